@@ -1,0 +1,23 @@
+// The smallest power of two that is at least each magnitude.
+#include "scales.cuh"
+#include "tile.cuh"
+
+using In = Tiled<X_TYPE, X_ACCESS, X_TRANSPOSED>;
+using Out = Tiled<Y_TYPE, Y_ACCESS, Y_TRANSPOSED>;
+
+struct Args {
+  Shape shape;
+  Grid grid;
+  Strides x, y;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    ceil_to_ue8m0(const In::Element* x, float* y, Args args) {
+  Place at = thread_place(args.grid[team_index()]);
+  await_previous_kernel();
+  auto rounded = [](float value, int, int, int) {
+    u32 magnitude = __float_as_uint(value) & MAGNITUDE;
+    return __uint_as_float(magnitude > EXPONENT ? QUIET_NAN : ceil_to_pow2(magnitude));
+  };
+  Out::store(y, args.y, args.shape, at, convert<float>(In::load(x, args.x, args.shape, at), rounded));
+}

@@ -1,0 +1,143 @@
+// The Hadamard transform of TILE positions a thread block: some narrow rows, or one wide row.
+//
+// Three stages work in registers, and trade float32 values through shared memory. The first and the last
+// take digits whose runs are far apart, which keeps global memory coalesced. The middle one takes the rest.
+#include "stages.cuh"
+
+using In = Padded<X_TYPE, X_ACCESS, X_DENSE>;
+using Out = Padded<Y_TYPE, Y_ACCESS, Y_DENSE>;
+using First = Stage<FIRST>;
+using Middle = Stage<MIDDLE>;
+using Last = Stage<LAST>;
+
+struct Args {
+  Rows rows;
+  Layout x, y;
+  i64 scale;  // float32 bits
+};
+
+// How many groups a thread takes, one after another.
+template <class S>
+constexpr int TURNS = (TILE / S::VALUES + THREADS - 1) / THREADS;
+
+// Where a thread's group starts in the tile. Left-over threads start beyond it.
+template <class S>
+DEVICE u32 group_start(int turn) {
+  return S::start(turn * THREADS + threadIdx.x);
+}
+
+template <class S>
+DEVICE bool in_tile(u32 start) {
+  return TILE / S::VALUES % THREADS == 0 || start < TILE;
+}
+
+// Permutes the 16-byte pieces of each 128 bytes, so that the lanes of every stage fall on different banks.
+DEVICE constexpr u32 swizzle(u32 i) { return i ^ ((i >> 5 ^ i >> 8) & 7) << 2; }
+
+// Calls `f(vector, i)` for the pieces of a group in shared memory; the vector holds its values from i on.
+template <class S, class F>
+DEVICE void each_piece(u32 start, F f) {
+  constexpr int UNIT = smaller(S::LANES == 1 ? S::VALUES : S::RUN, 4);
+  // Where start and offset share no bits, the swizzle splits, and most of it becomes an immediate.
+  constexpr bool SPLITS = (S::SPAN & (S::SPAN - 1)) == 0 || S::SPAN == TILE;
+  UNROLL
+  for (int i = 0; i < S::VALUES; i += UNIT) {
+    u32 moved = swizzle(S::offset(i));
+    u32 byte = SPLITS ? (4 * swizzle(start) ^ 4 * (moved & 31)) + 4 * (moved & ~31)
+                      : 4 * swizzle(start + S::offset(i));
+    f(*reinterpret_cast<Vector<UNIT>*>(shared_memory<u8>() + byte), i);
+  }
+}
+
+template <class S>
+DEVICE void put(u32 start, const typename S::Values& v) {
+  each_piece<S>(start, [&](auto& shared, int i) {
+    Vector<sizeof(shared) / 4> piece;
+    UNROLL
+    for (int j = 0; j < sizeof(shared) / 4; j++) piece.words[j] = __float_as_uint(v[i + j]);
+    shared = piece;
+  });
+}
+
+template <class S>
+DEVICE void take(u32 start, typename S::Values& v) {
+  each_piece<S>(start, [&](auto piece, int i) {
+    UNROLL
+    for (int j = 0; j < sizeof(piece) / 4; j++) v[i + j] = __uint_as_float(piece.words[j]);
+  });
+}
+
+// Whether each warp covers the same positions in both stages.
+template <class A, class B>
+constexpr bool WARP_LOCAL = A::VALUES == B::VALUES && 32 % A::LANES == 0 && 32 % B::LANES == 0;
+
+template <class A, class B>
+DEVICE void hand_over() {
+  if constexpr (WARP_LOCAL<A, B>) {
+    __syncwarp();
+  } else {
+    __syncthreads();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    hadamard(const In::Element* x, Out::Element* y, Args args) {
+  RawGroup<First, In::Element> raw[TURNS<First>];
+  auto fetch = [&](i64 tile) {
+    UNROLL
+    for (int turn = 0; turn < TURNS<First>; turn++) {
+      u32 start = group_start<First>(turn);
+      raw[turn] =
+          In::load<First>(x, args.x, args.rows, in_tile<First>(start) ? tile + start : args.rows.positions);
+    }
+  };
+  i64 tile = i64(blockIdx.x) * TILE;
+  await_previous_kernel();
+  fetch(tile);
+
+  // Where one row fills a multiprocessor, a PERSISTENT block fetches its next row while it works on this one.
+  do {
+    i64 next = tile + i64(gridDim.x) * TILE;
+    UNROLL
+    for (int turn = 0; turn < TURNS<First>; turn++) {
+      First::Values v;
+      raw[turn].widen(v);
+      butterflies<1, smaller(First::RUN, INNER)>(v);
+      First::transform(v);
+      if (PERSISTENT && turn == 0) __syncthreads();  // the previous tile has been taken
+      if (u32 start = group_start<First>(turn); in_tile<First>(start)) put<First>(start, v);
+    }
+    if constexpr (PERSISTENT) fetch(next);
+#if L2_AHEAD
+    if (threadIdx.x == 0 && tile + (L2_AHEAD + 1) * i64(TILE) <= args.rows.positions)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(x + tile + L2_AHEAD * i64(TILE)),
+                   "r"(u32(TILE * sizeof(X_TYPE))));
+#endif
+    hand_over<First, Middle>();
+
+    UNROLL
+    for (int turn = 0; turn < TURNS<Middle>; turn++) {
+      if (u32 start = group_start<Middle>(turn); in_tile<Middle>(start)) {
+        Middle::Values v;
+        take<Middle>(start, v);
+        Middle::transform(v);
+        put<Middle>(start, v);
+      }
+    }
+    hand_over<Middle, Last>();
+
+    UNROLL
+    for (int turn = 0; turn < TURNS<Last>; turn++) {
+      // The plan fills whole warps here, as a shifted store needs.
+      if (u32 start = group_start<Last>(turn); in_tile<Last>(start)) {
+        Last::Values v;
+        take<Last>(start, v);
+        Last::transform(v);
+        UNROLL
+        for (float& value : v) value = multiply(value, __uint_as_float(args.scale));
+        Out::store<Last>(y, args.y, args.rows, tile + start, v);
+      }
+    }
+    tile = next;
+  } while (PERSISTENT && tile < args.rows.positions);
+}

@@ -1,0 +1,157 @@
+// Moves packs between registers and one line of an array, whatever its alignment, step and length.
+#pragma once
+#include "ptx.cuh"
+
+enum class Access {
+  Aligned,  // every pack is aligned, and lies wholly inside the line or wholly outside
+  Shifted,  // contiguous only: aligned vectors move, and are shifted in registers
+  Strided,  // one element at a time
+};
+
+// In elements.
+struct Strides {
+  i64 batch, row, col;
+
+  DEVICE i64 offset(i64 b, i64 r, i64 c = 0) const { return b * batch + r * row + c * col; }
+};
+
+// A line beyond the array has length 0. Past its length it reads as zeros and ignores writes.
+template <class T>
+struct Line {
+  T* start;
+  i64 step, length;
+};
+
+// The type in which an element is held: float64 narrows as it is loaded.
+template <class T>
+struct Holding {
+  using Type = T;
+};
+template <>
+struct Holding<float64> {
+  using Type = float32;
+};
+template <class T>
+using Held = typename Holding<T>::Type;
+
+template <class T>
+DEVICE u32 read_element(const T* address) {
+  if constexpr (sizeof(T) == 8) return __float_as_uint(f64_to_f32(read<double>(address)));
+  if constexpr (sizeof(T) == 4) return read<u32>(address);
+  if constexpr (sizeof(T) == 2) return read<u16>(address);
+  if constexpr (sizeof(T) == 1) return read<u8>(address);
+}
+
+template <class T>
+DEVICE void write_element(T* address, u32 bits) {
+  if constexpr (sizeof(T) == 4) write<u32>(address, bits);
+  if constexpr (sizeof(T) == 2) write<u16>(address, bits);
+  if constexpr (sizeof(T) == 1) write<u8>(address, bits);
+}
+
+template <int UNIT, int WORDS>
+DEVICE void read_vectors(const void* address, u32 (&words)[WORDS]) {
+  UNROLL
+  for (int i = 0; i < WORDS; i += UNIT) {
+    auto vector = read<Vector<UNIT>>(static_cast<const u32*>(address) + i);
+    UNROLL
+    for (int j = 0; j < UNIT; j++) words[i + j] = vector.words[j];
+  }
+}
+
+template <int UNIT>
+DEVICE void write_vector(void* address, const u32* words) {
+  Vector<UNIT> vector;
+  UNROLL
+  for (int j = 0; j < UNIT; j++) vector.words[j] = words[j];
+  write(address, vector);
+}
+
+// Drops the first `bytes` (less than a vector) by selects: a run-time index would spill the registers.
+template <int UNIT, int WORDS>
+DEVICE void shift_down(u32 (&words)[WORDS], int bytes) {
+  UNROLL
+  for (int step = UNIT / 2; step > 0; step /= 2) {
+    UNROLL
+    for (int i = 0; i + step < WORDS; i++) words[i] = bytes & 4 * step ? words[i + step] : words[i];
+  }
+  UNROLL
+  for (int i = 0; i + 1 < WORDS; i++) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * bytes);
+}
+
+template <Access ACCESS, int N, class T>
+DEVICE Pack<Held<T>, N> load(Line<const T> line, i64 at) {
+  Pack<Held<T>, N> pack = {};
+  constexpr int WORDS = pack.WORDS, UNIT = smaller(WORDS, 4), SPAN = 4 * UNIT / sizeof(T);
+  if constexpr (ACCESS == Access::Aligned) {
+    if (at < line.length) read_vectors<UNIT>(line.start + at, pack.words);
+    return pack;
+  }
+  if constexpr (ACCESS == Access::Shifted) {
+    // The vectors overhang the pack, so the two ends of a line go element by element.
+    int lead = reinterpret_cast<u64>(line.start + at) / sizeof(T) % SPAN;
+    if (at >= lead && at - lead + N + SPAN <= line.length) {
+      u32 window[WORDS + UNIT];
+      read_vectors<UNIT>(line.start + at - lead, window);
+      shift_down<UNIT>(window, lead * sizeof(T));
+      UNROLL
+      for (int i = 0; i < WORDS; i++) pack.words[i] = window[i];
+      return pack;
+    }
+  }
+  int count = larger(smaller<i64>(line.length - at, N), 0ll);
+  const T* first = line.start + at * line.step;
+  UNROLL
+  for (int i = 0; i < N; i++) pack.put(i, i < count ? read_element(first + i * line.step) : 0);
+  return pack;
+}
+
+// Writes elements [from, to) of an aligned vector: as a vector, as words or singly.
+template <int UNIT, class T>
+DEVICE void write_part(T* address, const u32* words, int from, int to) {
+  constexpr int PER_WORD = 4 / sizeof(T), SPAN = UNIT * PER_WORD;
+  if (from <= 0 && to >= SPAN) return write_vector<UNIT>(address, words);
+  if (larger(from, 0) >= smaller(to, SPAN)) return;
+  if constexpr (UNIT > 1) {
+    write_part<UNIT / 2>(address, words, from, to);
+    write_part<UNIT / 2>(address + SPAN / 2, words + UNIT / 2, from - SPAN / 2, to - SPAN / 2);
+  } else if constexpr (PER_WORD > 1) {
+    UNROLL
+    for (int i = 0; i < PER_WORD; i++) {
+      if (i >= from && i < to) write_element(address + i, words[0] >> 8 * sizeof(T) * i);
+    }
+  }
+}
+
+// Groups of RUN lanes hold consecutive packs of one line. The whole warp must call this.
+template <Access ACCESS, int RUN, class T, int N>
+DEVICE void store(Line<T> line, i64 at, const Pack<T, N>& pack) {
+  constexpr int WORDS = Pack<T, N>::WORDS, UNIT = smaller(WORDS, 4), SPAN = 4 * UNIT / sizeof(T);
+  int count = larger(smaller<i64>(line.length - at, 2 * N), 0ll);
+  if constexpr (ACCESS == Access::Aligned) {
+    UNROLL
+    for (int i = 0; i < WORDS; i += UNIT) {
+      if (at < line.length) write_vector<UNIT>(line.start + at + i / UNIT * SPAN, pack.words + i);
+    }
+  } else if constexpr (ACCESS == Access::Shifted) {
+    // Each lane leaves its unaligned head to the lane before it, and takes the head of the next.
+    u32 window[UNIT + WORDS + UNIT] = {};
+    UNROLL
+    for (int i = 0; i < WORDS; i++) window[UNIT + i] = pack.words[i];
+    UNROLL
+    for (int i = 0; i < UNIT; i++) window[UNIT + WORDS + i] = __shfl_down_sync(~0u, pack.words[i], 1);
+    int head = -(reinterpret_cast<u64>(line.start + at) / sizeof(T)) % SPAN, lane = threadIdx.x % RUN;
+    shift_down<UNIT>(window, head * sizeof(T));
+    int from = lane == 0 ? 0 : head, to = smaller(count, lane == RUN - 1 ? N : N + head);
+    UNROLL
+    for (int i = 0; i <= WORDS / UNIT; i++) {
+      int start = head + (i - 1) * SPAN;
+      write_part<UNIT>(line.start + at + start, window + i * UNIT, i == 0 ? from - start : 0, to - start);
+    }
+  } else {
+    UNROLL
+    for (int i = 0; i < N; i++) {
+      if (i < count) write_element(line.start + (at + i) * line.step, pack.get(i));
+    }
+  }
+}

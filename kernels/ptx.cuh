@@ -1,0 +1,109 @@
+// Everything that only a GPU can do. tests/emulator/ptx.cuh gives the same functions on the CPU.
+#pragma once
+#include "types.cuh"
+
+// CuPy compiles with -ftz=true. Written as PTX, these keep subnormals and are never fused into an FMA.
+DEVICE float add(float a, float b) {
+  asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float subtract(float a, float b) {
+  asm("sub.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float multiply(float a, float b) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float reciprocal(float a) {
+  asm("rcp.rn.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+DEVICE float f64_to_f32(double a) {
+  float r;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(r) : "d"(a));
+  return r;
+}
+
+DEVICE float f16_to_f32(u16 a) {
+  float r;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(a));
+  return r;
+}
+
+DEVICE u32 f32_to_f16x2(float low, float high) {
+  u32 r;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high));
+#else
+  asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+      : "=r"(r)
+      : "f"(low), "f"(high));
+#endif
+  return r;
+}
+
+#if __CUDA_ARCH__ >= 800
+DEVICE u32 f32_to_bf16x2(float low, float high) {
+  u32 r;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high));
+  return r;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 890
+DEVICE u16 f32_to_e4m3x2(float low, float high) {
+  u16 r;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(r) : "f"(low), "f"(high));
+  return r;
+}
+
+DEVICE u16 f32_to_e5m2x2(float low, float high) {
+  u16 r;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(r) : "f"(low), "f"(high));
+  return r;
+}
+
+DEVICE u32 e4m3x2_to_f16x2(u16 a) {
+  u32 r;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(a));
+  return r;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 900
+DEVICE u32 max_u16x2(u32 a, u32 b) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+#endif
+
+// On Hopper a kernel starts while the one before it drains. Every thread calls this before it touches
+// global memory. No pointer is __restrict__, which would let the compiler move a load above the wait.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Global memory is reached through these two alone, so that the CPU build can check every access.
+template <class V>
+DEVICE V read(const void* address) {
+  return *static_cast<const V*>(address);
+}
+
+template <class V>
+DEVICE void write(void* address, V value) {
+  *static_cast<V*>(address) = value;
+}
+
+template <class T>
+DEVICE T* shared_memory() {
+  extern __shared__ __align__(16) u8 shared_bytes[];
+  return reinterpret_cast<T*>(shared_bytes);
+}

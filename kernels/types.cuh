@@ -1,0 +1,65 @@
+// The vocabulary of every kernel. No toolkit header is included: they cost seconds of compilation.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// Named as in Python. They give sizes and select conversions; values travel as words.
+using float64 = double;
+using float32 = float;
+enum class float16 : u16 {};
+enum class bfloat16 : u16 {};
+enum class float8_e4m3fn : u8 {};
+enum class float8_e5m2 : u8 {};
+enum class int8 : u8 {};
+
+template <class A, class B>
+constexpr bool SAME = false;
+template <class A>
+constexpr bool SAME<A, A> = true;
+
+template <class T>
+DEVICE constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+DEVICE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+
+// What one instruction moves: 1, 2 or 4 words.
+template <int WORDS>
+struct alignas(4 * WORDS) Vector {
+  u32 words[WORDS];
+};
+
+// N consecutive elements, in registers as they lie in memory. Indices must be known at compile time.
+template <class T, int N>
+struct Pack {
+  static constexpr int BITS = 8 * sizeof(T), PER_WORD = 32 / BITS, WORDS = (N + PER_WORD - 1) / PER_WORD;
+  u32 words[WORDS];
+
+  DEVICE u32 get(int i) const { return words[i / PER_WORD] >> i % PER_WORD * BITS & ~0u >> (32 - BITS); }
+  // The element must still be zero.
+  DEVICE void put(int i, u32 bits) { words[i / PER_WORD] |= bits << i % PER_WORD * BITS; }
+};
+
+// A divisor with floor((2^64 - 1) / value), from the plan: 64-bit division is a long subroutine.
+struct Divisor {
+  u64 value, inverse;
+
+  // Leaves the quotient in `n` and returns the remainder.
+  DEVICE i64 split(i64& n) const {
+    u64 quotient = __umul64hi(n, inverse), remainder = n - quotient * value;
+    bool low = remainder >= value;
+    n = quotient + low;
+    return low ? remainder - value : remainder;
+  }
+};
