@@ -1,0 +1,41 @@
+"""Low-precision quantization and Hadamard transforms for NVIDIA GPUs."""
+
+from ._backends import to_numpy
+from ._casts import (
+    ceil_to_ue8m0,
+    per_block_cast_to_fp8,
+    per_channel_cast_to_fp8,
+    per_custom_dims_cast_to_fp8,
+    per_token_cast_to_fp8,
+)
+from ._formats import Scheme
+from ._hadamard import (
+    hadamard_transform,
+    hadamard_transform_12n,
+    hadamard_transform_20n,
+    hadamard_transform_28n,
+    hadamard_transform_40n,
+)
+from ._integers import align, ceil_div
+from ._quantize import dequantize, quantize
+from ._quantized import Quantized
+
+__all__ = [
+    "Quantized",
+    "Scheme",
+    "align",
+    "ceil_div",
+    "ceil_to_ue8m0",
+    "dequantize",
+    "hadamard_transform",
+    "hadamard_transform_12n",
+    "hadamard_transform_20n",
+    "hadamard_transform_28n",
+    "hadamard_transform_40n",
+    "per_block_cast_to_fp8",
+    "per_channel_cast_to_fp8",
+    "per_custom_dims_cast_to_fp8",
+    "per_token_cast_to_fp8",
+    "quantize",
+    "to_numpy",
+]

@@ -1,0 +1,70 @@
+"""Sends each operation to the back end that its arrays live on."""
+
+import os
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from .._operations import Operation, operand_names
+from .._spec import Array
+from .base import Backend
+from .host import HOST
+
+
+@cache
+def _cupy_backend(device: int) -> Backend:
+    from .cuda import Cuda
+
+    return Cuda(device)
+
+
+def backend_of(array: Array, name: str) -> Backend:
+    if isinstance(array, (np.ndarray, np.generic)):
+        return HOST
+    cupy = sys.modules.get("cupy")  # whoever has a CuPy array has imported it
+    if cupy is not None and isinstance(array, cupy.ndarray):
+        return _cupy_backend(array.data.device_id)
+    raise TypeError(
+        f"{name} must be a NumPy or CuPy array, got {type(array).__module__}.{type(array).__name__}"
+    )
+
+
+def _common_backend(operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Backend:
+    backend = backend_of(inputs[0], operation.names[0])
+    if outs or len(inputs) > 1:
+        names = operand_names(operation, len(inputs), len(outs))
+        for name, array in zip(names[1:], (*inputs[1:], *outs), strict=False):
+            if (other := backend_of(array, name)) is not backend:
+                raise ValueError(f"{name} must be where {names[0]} is, in {backend}, got an array in {other}")
+    return backend
+
+
+def interpreting() -> bool:
+    return os.environ.get("CUQUANT_INTERPRET") == "1"
+
+
+def check(operation: Operation, inputs: Sequence[Array]) -> None:
+    """Raise what `run` would, and compute nothing."""
+    operation.results(*map(_common_backend(operation, inputs, ()).spec, inputs))
+
+
+def run(operation: Operation, inputs: Sequence[Array], outs: Sequence[Array] = ()) -> Sequence[Array]:
+    """The operation's results, in `outs` if there are any."""
+    backend = _common_backend(operation, inputs, outs)
+    if interpreting():
+        return backend.interpret(operation, inputs, outs)
+    return backend.run(operation, inputs, outs)
+
+
+def to_numpy(array: Array) -> np.ndarray[Any, Any]:
+    """Bring an array to the host, keeping its dtype. A NumPy array is not copied.
+
+    Examples
+    --------
+    >>> cuquant.to_numpy(cuquant.quantize(np.ones(2, np.float32)).codes)
+    array([448, 448], dtype=float8_e4m3fn)
+    """
+    return backend_of(array, "array").to_numpy(array)

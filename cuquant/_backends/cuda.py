@@ -1,0 +1,97 @@
+"""CuPy arrays, through the kernels: on their own device, on the current stream, with no synchronisation."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import cupy
+import numpy as np
+
+from .._operations import COPY, Operation
+from .._plans import Gpu, Kernel, Launch
+from .._source import OPTIONS, source
+from .._spec import Array, Spec
+from . import driver, float8
+from .device import Device, Launcher
+
+_OLDEST_ARCH = 75
+_current_device = cupy.cuda.runtime.getDevice
+
+
+def limits(device: int) -> Gpu:
+    handle = cupy.cuda.Device(device)
+    arch, attributes = int(handle.compute_capability), handle.attributes
+    if arch < _OLDEST_ARCH:
+        raise RuntimeError(f"cuquant needs compute capability 7.5 or later, and GPU {device} has {arch / 10}")
+    return Gpu(arch, attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"])
+
+
+class Cuda(Device):
+    def __init__(self, device: int, gpu: Gpu | None = None) -> None:
+        super().__init__(gpu or limits(device))
+        self.device = device
+        # Graphs can hold overlapping launches from CUDA 12.3 on.
+        self._overlap = self.gpu.arch >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
+        self._functions: dict[Kernel, Any] = {}
+        self._compiling = threading.Lock()
+        self._captured_scratch: list[object] = []
+
+    def __str__(self) -> str:
+        return f"CuPy on GPU {self.device}"
+
+    address = staticmethod(attrgetter("data.ptr"))
+
+    def run(self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Sequence[Array]:
+        if _current_device() == self.device:
+            return Device.run(self, operation, inputs, outs)
+        with cupy.cuda.Device(self.device):
+            return Device.run(self, operation, inputs, outs)
+
+    def allocator(self, spec: Spec) -> Callable[[], Array]:
+        stored = np.dtype(np.uint8) if float8.is_float8(spec.dtype) else spec.dtype
+        allocate = partial(cupy.ndarray, spec.shape, stored)
+        if spec.size and spec != Spec.dense(spec.shape, spec.dtype):
+            return lambda: float8.typed(allocate(cupy.cuda.alloc(spec.extent[1]), spec.strides), spec.dtype)
+        return allocate if stored == spec.dtype else lambda: float8.typed(allocate(), spec.dtype)
+
+    def scratch(self, size: int) -> tuple[object, int]:
+        memory = cupy.cuda.alloc(size)
+        if cupy.cuda.get_current_stream().is_capturing():
+            self._captured_scratch.append(memory)  # every replay writes here, so the pool must not reuse it
+        return memory, memory.ptr
+
+    def launcher(self, launch: Launch) -> Launcher:
+        with self._compiling:
+            if launch.kernel not in self._functions:
+                cupy.cuda.runtime.setDevice(self.device)
+                function = self.compile(source(launch.kernel), launch.kernel.name)
+                attribute = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                cupy.cuda.driver.funcSetAttribute(function.ptr, attribute, launch.shared_bytes)
+                self._functions[launch.kernel] = function
+        return driver.launcher(self._functions[launch.kernel].ptr, launch, self.device, self._overlap)
+
+    def compile(self, code: str, name: str) -> Any:
+        try:
+            return cupy.RawModule(code=code, options=OPTIONS).get_function(name).kernel
+        except OSError:  # the cache folder cannot be written
+            module = cupy.cuda.Module()
+            module.load(cupy.cuda.compiler.compile_using_nvrtc(code, OPTIONS, cache_in_memory=True)[0])
+            return module.get_function(name)
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        if not array.flags.c_contiguous:
+            (array,) = self.run(COPY, (array,), ())
+        host: np.ndarray[Any, Any] = float8.untyped(array).get().view(array.dtype)
+        return host
+
+    def from_numpy(self, array: np.ndarray[Any, Any], spec: Spec) -> Array:
+        with cupy.cuda.Device(self.device):
+            result = self.allocator(spec)()
+        self.assign(result, array)
+        return result
+
+    def assign(self, out: Array, values: np.ndarray[Any, Any]) -> None:
+        with cupy.cuda.Device(self.device):
+            self.run(COPY, (float8.upload(values),), (out,))

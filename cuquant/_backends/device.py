@@ -1,0 +1,71 @@
+"""Runs plans. A subclass supplies memory and launches, and knows nothing of quantization."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+from .._operations import Operation
+from .._plans import Buffer, Gpu, Launch, Plan
+from .._spec import VECTOR_BYTES, Array, OverlapCheck, Spec
+from .base import Backend, checked
+
+Launcher: TypeAlias = Callable[[list[int]], None]  # takes the address of every slot
+
+
+class _Program(NamedTuple):
+    """All of a call that is the same for arrays of the same layout."""
+
+    allocators: list[Callable[[], Array]]
+    check_overlap: OverlapCheck
+    scratch_bytes: list[int]
+    launchers: list[Launcher]
+
+
+class Device(Backend):
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self._program = lru_cache(maxsize=4096)(self._prepare)
+
+    @abstractmethod
+    def allocator(self, spec: Spec) -> Callable[[], Array]:
+        """A function that makes such an array, aligned and uninitialized."""
+
+    @abstractmethod
+    def scratch(self, size: int) -> tuple[object, int]:
+        """Aligned memory for the launches that follow: its owner, and its address."""
+
+    @abstractmethod
+    def launcher(self, launch: Launch) -> Launcher:
+        """Compile a launch's kernel, unless that has been done."""
+
+    def run(self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Sequence[Array]:
+        addresses, layouts = [], []
+        for array in (*inputs, *outs):
+            addresses.append(address := self.address(array))
+            layouts.append((array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
+        allocators, check_overlap, scratch_bytes, launchers = self._program(operation, len(inputs), *layouts)
+        if outs:
+            check_overlap(addresses)
+        else:
+            outs = [allocate() for allocate in allocators]
+            addresses += map(self.address, outs)
+        if scratch_bytes:
+            scratch = [self.scratch(size) for size in scratch_bytes]
+            addresses += [address for _, address in scratch]
+        for launch in launchers:
+            launch(addresses)
+        return outs
+
+    def _prepare(self, operation: Operation, inputs: int, *layouts: Any) -> _Program:
+        specs = [Spec(*layout) for layout in layouts]
+        if swapped := [spec.dtype for spec in specs if not spec.dtype.isnative]:
+            raise TypeError(f"an array on a GPU must be in native byte order, got dtype {swapped[0]}")
+        results, check_overlap = checked(operation, specs, inputs)
+        specs += results[len(specs) - inputs :]
+        plan = Plan(self.gpu, len(specs))
+        operation.plan(plan, *(Buffer(slot, spec) for slot, spec in enumerate(specs)))
+        launchers = [self.launcher(launch) for launch in plan.launches]
+        return _Program(
+            [self.allocator(spec) for spec in results], check_overlap, plan.scratch_bytes, launchers
+        )

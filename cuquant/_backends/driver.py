@@ -1,0 +1,76 @@
+"""Launches compiled kernels through the CUDA driver.
+
+CuPy's own launch cannot let a kernel start while the one before it drains (programmatic dependent launch),
+which is worth a microsecond or two of every call on Hopper.
+"""
+
+import ctypes
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from operator import itemgetter
+
+import cupy
+
+from .._plans import Launch
+
+_INVALID_CONTEXT = 201
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+_CONFIG = "7IPPI4x"  # CUlaunchConfig: grid, block, shared bytes, stream, attributes and their number
+_MOST_BUFFERS, _MOST_ARGUMENT_BYTES = 16, 4096
+_OVERLAP = ctypes.create_string_buffer(struct.pack("I4xi", _PROGRAMMATIC_STREAM_SERIALIZATION, 1), 72)
+
+_launch_kernel = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
+
+
+class _Frame(threading.local):
+    """One thread's memory for a launch: the configuration, the buffers' addresses, then the struct."""
+
+    def __init__(self) -> None:
+        start = struct.calcsize(_CONFIG)
+        memory = (ctypes.c_uint64 * ((start + _MOST_ARGUMENT_BYTES) // 8 + _MOST_BUFFERS))()
+        first = ctypes.addressof(memory) + start
+        self.parts = memory, (ctypes.c_void_p * _MOST_BUFFERS)(*range(first, first + 8 * _MOST_BUFFERS, 8))
+
+
+_frame = _Frame()
+
+
+def launcher(function: int, launch: Launch, device: int, overlap: bool) -> Callable[[list[int]], None]:
+    """A function that launches on the current stream, given the address of every slot."""
+    slots = launch.reads + launch.writes
+    pack = struct.Struct(f"{_CONFIG}{len(slots)}P{len(launch.arguments)}s").pack_into
+    pick, handle, attributes = itemgetter(*slots), ctypes.c_void_p(function), ctypes.addressof(_OVERLAP)
+    _, blocks, threads, shared_bytes, _, _, arguments = launch
+    current_stream = cupy.cuda.get_current_stream
+
+    def run(addresses: list[int]) -> None:
+        memory, parameters = _frame.parts
+        stream = current_stream(device).ptr
+        pack(
+            memory,
+            0,
+            blocks,
+            1,
+            1,
+            threads,
+            1,
+            1,
+            shared_bytes,
+            stream,
+            attributes,
+            overlap,
+            *pick(addresses),
+            arguments,
+        )
+        status = _launch_kernel(memory, handle, parameters, None)
+        if status == _INVALID_CONTEXT:  # a new thread, whose arrays all came from the pool
+            cupy.cuda.runtime.setDevice(device)
+            cupy.cuda.runtime.free(0)
+            status = _launch_kernel(memory, handle, parameters, None)
+        if status:
+            raise cupy.cuda.driver.CUDADriverError(status)
+
+    return run

@@ -1,0 +1,45 @@
+"""NumPy arrays, through the reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._operations import Operation
+from .._spec import Array, Spec
+from .base import Backend
+
+
+class Host(Backend):
+    def __str__(self) -> str:
+        return "NumPy"
+
+    def run(self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Sequence[Array]:
+        return self.interpret(operation, inputs, outs)
+
+    def interpret(
+        self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]
+    ) -> Sequence[Array]:
+        for name, out in zip(reversed(operation.names), reversed(outs), strict=False):
+            if not out.flags.writeable or not out.dtype.isnative:
+                raise ValueError(f"{name} must be writable and in native byte order")
+        return super().interpret(operation, inputs, outs)
+
+    def address(self, array: Array) -> int:
+        return int(np.asarray(array).__array_interface__["data"][0])
+
+    def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
+        return np.asarray(array)
+
+    def from_numpy(self, array: np.ndarray[Any, Any], spec: Spec) -> Array:
+        if array.strides == spec.strides:
+            return array
+        result = np.ndarray(spec.shape, spec.dtype, np.empty(spec.extent[1], np.uint8), strides=spec.strides)
+        result[...] = array
+        return result
+
+    def assign(self, out: Array, values: np.ndarray[Any, Any]) -> None:
+        out[...] = values
+
+
+HOST = Host()

@@ -1,0 +1,32 @@
+"""Rounding of sizes."""
+
+
+def ceil_div(x: int, y: int) -> int:
+    """Divide integers, rounding up.
+
+    Examples
+    --------
+    >>> cuquant.ceil_div(300, 128)
+    3
+    """
+    return -(-x // y)
+
+
+def align(x: int, y: int) -> int:
+    """Round `x` up to a multiple of `y`.
+
+    Examples
+    --------
+    >>> cuquant.align(300, 128)
+    384
+    """
+    return ceil_div(x, y) * y
+
+
+def ceil_pow2(n: int) -> int:
+    """The smallest power of two that is at least `n`, and at least 1."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def clamp(n: int, low: int, high: int) -> int:
+    return max(low, min(n, high))

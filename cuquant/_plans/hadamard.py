@@ -1,0 +1,137 @@
+"""Plans for Hadamard transforms. kernels/stages.cuh explains the terms."""
+
+from math import lcm
+from typing import NamedTuple
+
+from .._formats import FLOAT32
+from .._integers import align, ceil_div, clamp
+from .._matrices import core_matrix
+from .launch import Arguments, Buffer, Gpu, Plan, divisor, float_bits
+from .operands import View, folded
+
+_OUTER_THREADS = 128
+
+
+class Stage(NamedTuple):
+    run: int
+    digit: int  # how many runs: the size of the digit that this stage transforms
+    stride: int
+    order: int = 1  # of the matrix, unless it is Sylvester's
+
+    @property
+    def values(self) -> int:
+        return self.run * self.digit
+
+    def __str__(self) -> str:
+        """The template arguments of the kernels' `Stage`."""
+        matrix = core_matrix(self.order) if self.order > 1 else []
+        rows = [hex(sum(1 << j for j, sign in enumerate(row) if sign < 0)) for row in matrix]
+        return ", ".join([str(self.run), str(self.digit), str(self.stride), *rows])
+
+
+class Schedule(NamedTuple):
+    first: Stage
+    middle: Stage
+    last: Stage
+    tile: int
+    threads: int
+    resident: int  # thread blocks that the registers of a multiprocessor must hold
+    persistent: bool = False
+    ahead: int = 0
+
+
+def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: float) -> None:
+    """Pad rows to `width`, multiply them by scale * kron(H_order, Sylvester), and crop them."""
+    if y.spec.size == 0:
+        return
+    with folded(plan, [x], [y]) as (source, target):
+        batches, rows, _ = source.shape
+        positions = batches * rows * width
+        extent = [positions, divisor(rows)]
+        span = width
+        if 4 * width > plan.gpu.shared_bytes:
+            outer = Stage(2, order if order > 1 else 32, 0, order)
+            order, span = 1, width // outer.digit
+            source = _outer_pass(plan, source, outer._replace(stride=span), extent)
+
+        steps = schedule(order, span, min(source.dtype.itemsize, 4), target.dtype.itemsize, plan.gpu)
+        tiles = ceil_div(positions, steps.tile)
+        defines = {"FIRST": steps.first, "MIDDLE": steps.middle, "LAST": steps.last, "TILE": steps.tile}
+        defines |= {"WIDTH": width, "INNER": span // order, "RESIDENT": steps.resident}
+        defines |= {"PERSISTENT": steps.persistent, "L2_AHEAD": steps.ahead}
+        plan.launch(
+            "hadamard",
+            defines | _padded("X", source, steps.first, width) | _padded("Y", target, steps.last, width),
+            blocks=min(tiles, steps.resident * plan.gpu.multiprocessors) if steps.persistent else tiles,
+            threads=steps.threads,
+            shared_bytes=4 * steps.tile,
+            reads=[source.slot],
+            writes=[target.slot],
+            arguments=[extent, _layout(source), _layout(target), float_bits(scale)],
+        )
+
+
+def schedule(order: int, width: int, x_itemsize: int, y_itemsize: int, gpu: Gpu) -> Schedule:
+    first, middle, last = _stages(order, width, 16 // x_itemsize, 16 // y_itemsize)
+    # Whole rows, whole warps in the last stage, and enough threads to be worth a block.
+    tile = lcm(width, 32 * last.values)
+    while tile < 64 * first.values:
+        tile *= 2
+    values = max(first.values, middle.values, last.values)
+    threads = min(align(tile // max(first.values, min(values, 32)), 32), 512)
+    resident = clamp(gpu.shared_bytes // (4 * tile), 1, (512 if values > 32 else 1024) // threads or 1)
+    return Schedule(first, middle, last, tile, threads, resident, resident == 1 and x_itemsize == 2)
+
+
+def _stages(order: int, width: int, x_vector: int, y_vector: int) -> tuple[Stage, Stage, Stage]:
+    """Share out the digits of a position. Those below 64 need the middle stage, as lanes must cover them."""
+    inner = width // order
+    if order > 1 and inner <= 8:
+        lanes = width & -width
+        return (
+            Stage(x_vector if inner <= x_vector else 8, 1, lanes),
+            Stage(2, order, inner, order),
+            Stage(y_vector, 1, lanes),
+        )
+    if order > 1:
+        first = Stage(min(4 if order == 12 else 2, x_vector), order, inner, order)
+    else:
+        digit = clamp(1 << max(width.bit_length() - 6, 0) // 2, 1, 32) if width > 64 else 1
+        digit = max(digit, width // 1024)
+        inner = width // digit
+        first = Stage(min(x_vector, 64 // digit), digit, inner)
+    low = min(inner, 64)
+    middle = Stage(min(first.run, 4), low // first.run, first.run)
+    last = Stage(min(y_vector, 64 * low // inner), inner // low, low)
+    return first, middle, last
+
+
+def _outer_pass(plan: Plan, x: View, stage: Stage, extent: Arguments) -> View:
+    batches, rows, _ = x.shape
+    width = stage.digit * stage.stride
+    scratch = plan.scratch((batches, rows, width), FLOAT32)
+    plan.launch(
+        "hadamard_outer",
+        {"OUTER": stage, "WIDTH": width} | _padded("X", x, stage, width),
+        blocks=ceil_div(scratch.spec.size, stage.values * _OUTER_THREADS),
+        threads=_OUTER_THREADS,
+        reads=[x.slot],
+        writes=[scratch.slot],
+        arguments=[extent, _layout(x)],
+    )
+    return View(
+        scratch.slot, FLOAT32, scratch.spec.shape, (rows * width, width, 1), misalignment=0, grain=width
+    )
+
+
+def _padded(name: str, view: View, stage: Stage, width: int) -> dict[str, object]:
+    """The constants of the kernels' `Padded`."""
+    access = view.access(stage.run)
+    if name == "X" and access == "Access::Shifted" and stage.run <= 4:
+        access = "Access::Strided"  # a shift would cost more than these short runs save
+    dense = view.is_flat and view.shape[2] == width
+    return {f"{name}_TYPE": view.dtype, f"{name}_ACCESS": access, f"{name}_DENSE": dense}
+
+
+def _layout(view: View) -> Arguments:
+    return [view.strides, view.shape[2]]

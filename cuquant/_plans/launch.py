@@ -1,0 +1,96 @@
+"""The values that a plan hands to a back end."""
+
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._formats import DType, Shape
+from .._spec import Spec
+
+Arguments: TypeAlias = "int | Iterable[Arguments]"
+
+
+class Gpu(NamedTuple):
+    arch: int  # 90 for compute capability 9.0
+    multiprocessors: int
+    shared_bytes: int  # the most that a thread block may ask for
+
+
+class Kernel(NamedTuple):
+    name: str  # of its entry point and of its file
+    defines: tuple[tuple[str, str], ...]
+
+
+class Buffer(NamedTuple):
+    slot: int  # counts the inputs, then the outputs, then the scratch
+    spec: Spec
+
+
+class Launch(NamedTuple):
+    """The kernel takes the buffers that it reads, those that it writes, and one struct of 64-bit integers."""
+
+    kernel: Kernel
+    blocks: int
+    threads: int
+    shared_bytes: int
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    arguments: bytes
+
+
+class Plan:
+    """A sequence of launches, and the sizes of the scratch buffers between them."""
+
+    def __init__(self, gpu: Gpu, operands: int) -> None:
+        self.gpu, self.operands = gpu, operands
+        self.scratch_bytes: list[int] = []
+        self.launches: list[Launch] = []
+
+    def scratch(self, shape: Shape, dtype: DType) -> Buffer:
+        spec = Spec.dense(shape, dtype)
+        self.scratch_bytes.append(spec.size * dtype.itemsize)
+        return Buffer(self.operands + len(self.scratch_bytes) - 1, spec)
+
+    def launch(
+        self,
+        name: str,
+        defines: Mapping[str, object],
+        *,
+        blocks: int,
+        threads: int,
+        reads: Iterable[int],
+        writes: Iterable[int],
+        arguments: Arguments,
+        shared_bytes: int = 0,
+    ) -> None:
+        if blocks >= 2**31:
+            raise ValueError(f"the array needs {blocks} thread blocks, and a launch has 2^31 - 1: split it")
+        if blocks:
+            kernel = Kernel(name, tuple((k, _literal(v)) for k, v in {**defines, "THREADS": threads}.items()))
+            packed = b"".join(struct.pack("Q", value % 2**64) for value in _flatten(arguments))
+            self.launches.append(Launch(kernel, blocks, threads, shared_bytes, (*reads,), (*writes,), packed))
+
+
+def divisor(value: int) -> tuple[int, int]:
+    """The kernels' `Divisor`."""
+    return max(value, 1), (2**64 - 1) // max(value, 1)
+
+
+def float_bits(value: float) -> int:
+    """A float32 as an integer argument."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(value).view(np.uint32))
+
+
+def _literal(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _flatten(arguments: Arguments) -> Iterator[int]:
+    if isinstance(arguments, int):
+        yield arguments
+    else:
+        for item in arguments:
+            yield from _flatten(item)

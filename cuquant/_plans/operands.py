@@ -1,0 +1,131 @@
+"""Folds arrays of any rank into the (batch, rows, cols) that kernels see, copying those that do not fold."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from math import gcd, prod
+from typing import NamedTuple
+
+from .._formats import DType, Shape
+from .._integers import ceil_div
+from .._spec import VECTOR_BYTES, Spec
+from .launch import Buffer, Plan, divisor
+
+_UNITS = {1: "u8", 2: "u16", 4: "u32", 8: "Vector<2>", 16: "Vector<4>"}
+_COPY_THREADS = 256
+
+
+class View(NamedTuple):
+    """A folded buffer."""
+
+    slot: int
+    dtype: DType
+    shape: Shape
+    strides: Shape  # in elements
+    misalignment: int
+    grain: int  # divides the width, however many rows there are
+    joined: bool = False  # the one row was many, so its length must not shape a kernel
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the elements lie end to end, in C order."""
+        dense = (self.shape[1] * self.shape[2], self.shape[2], 1)
+        return all(n == 1 or s == d for n, s, d in zip(self.shape, self.strides, dense, strict=True))
+
+    @property
+    def transposed(self) -> "View":
+        (batches, rows, cols), (batch, row, col) = self.shape, self.strides
+        return self._replace(shape=(batches, cols, rows), strides=(batch, col, row), grain=rows)
+
+    def access(self, pack: int) -> str:
+        """The fastest way in which kernels can move `pack` elements of a row."""
+        itemsize = self.dtype.itemsize
+        if self.strides[2] != 1 or itemsize == 8 or pack * itemsize < 4:
+            return "Access::Strided"
+        offset = gcd(self.misalignment, *(stride * itemsize for stride in self.strides[:2]))
+        aligned = offset % min(pack * itemsize, VECTOR_BYTES) == 0 and self.grain % pack == 0
+        return "Access::Aligned" if aligned else "Access::Shifted"
+
+
+@contextmanager
+def folded(
+    plan: Plan, reads: Sequence[Buffer], writes: Sequence[Buffer], *, keep_rows: bool = False
+) -> Iterator[list[View]]:
+    """Views of buffers whose leading axes are alike. With `keep_rows`, the last two axes stay apart.
+
+    A buffer of rank 0 is broadcast. Launch the kernels inside the block: copies back follow them.
+    """
+    rank = max(2, *(len(buffer.spec.shape) for buffer in (*reads, *writes)))
+    buffers = [Buffer(slot, _with_rank(spec, rank)) for slot, spec in (*reads, *writes)]
+    seams = [_seams(buffer.spec) for buffer in buffers]
+    # Batch and row stride allow one seam. Where operands disagree, those with a seam elsewhere are copied.
+    common = set.union(*seams)
+    split = rank - 2 if keep_rows or len(common) > 1 else min(common, default=0)
+
+    copies_back = []
+    for i, buffer in enumerate(buffers):
+        if not _splits_at(buffer.spec, split) or _is_misaligned(buffer.spec):
+            buffers[i] = plan.scratch(buffer.spec.shape, buffer.spec.dtype)
+            if i < len(reads):
+                copy(plan, buffer, buffers[i])
+            else:
+                copies_back.append((buffers[i], buffer))
+    yield [_view(buffer, split) for buffer in buffers]
+    for source, target in copies_back:
+        copy(plan, source, target)
+
+
+def as_one_row(*views: View) -> list[View]:
+    """Join the rows of views of one shape, if all are flat."""
+    size = prod(views[0].shape)
+    if size and not all(view.is_flat for view in views):
+        return list(views)
+    return [view._replace(shape=(1, 1, size), strides=(0, 0, 1), joined=True) for view in views]
+
+
+def copy(plan: Plan, source: Buffer, target: Buffer) -> None:
+    a, b = source.spec, target.spec
+    axes, run = list(zip(a.shape, a.strides, b.strides, strict=True)), a.dtype.itemsize
+    if axes and a.strides[-1] == b.strides[-1] == run:
+        run *= axes.pop()[0]
+    unit = gcd(VECTOR_BYTES, run, a.misalignment, b.misalignment, *(s for axis in axes for s in axis[1:]))
+    axes.append((run // unit, unit, unit))
+    units = prod(axis[0] for axis in axes)
+    plan.launch(
+        "copy",
+        {"UNIT": _UNITS[unit], "RANK": len(axes)},
+        blocks=ceil_div(units, _COPY_THREADS),
+        threads=_COPY_THREADS,
+        reads=[source.slot],
+        writes=[target.slot],
+        arguments=[units, [(divisor(n), *strides) for n, *strides in reversed(axes)]],
+    )
+
+
+def _with_rank(spec: Spec, rank: int) -> Spec:
+    missing = rank - len(spec.shape)
+    return spec._replace(shape=(1,) * missing + spec.shape, strides=(0,) * missing + spec.strides)
+
+
+def _seams(spec: Spec, start: int = 0, stop: int = -1) -> set[int]:
+    """The axes in a range that do not continue the one before them in memory."""
+    axes = [axis for axis in range(len(spec.shape))[start:stop] if spec.shape[axis] > 1 and spec.size]
+    return {b for a, b in pairwise(axes) if spec.strides[a] != spec.strides[b] * spec.shape[b]}
+
+
+def _splits_at(spec: Spec, split: int) -> bool:
+    return not _seams(spec, 0, split) and not _seams(spec, split)
+
+
+def _is_misaligned(spec: Spec) -> bool:
+    return gcd(spec.misalignment, *spec.strides) % spec.dtype.itemsize != 0
+
+
+def _view(buffer: Buffer, split: int) -> View:
+    shape, strides, dtype, misalignment = buffer.spec
+    groups = [range(split), range(split, len(shape) - 1), range(len(shape) - 1, len(shape))]
+    steps = [[strides[a] // dtype.itemsize for a in group if shape[a] > 1] for group in groups]
+    # The stride of a lone row means nothing. Zero keeps it from counting against the alignment.
+    folded_strides = tuple(step[-1] if step else idle for step, idle in zip(steps, (0, 0, 1), strict=True))
+    sizes = tuple(prod(shape[a] for a in group) for group in groups)
+    return View(buffer.slot, dtype, sizes, folded_strides, misalignment, grain=shape[-1])

@@ -1,0 +1,121 @@
+"""The general interface: `quantize` and `dequantize`."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from . import _backends
+from ._formats import Scheme, as_scheme, float_dtype
+from ._operations import Dequantize, Quantize
+from ._quantized import Quantized, inverse, to_last
+from ._spec import Array
+
+
+def quantize(
+    x: Array,
+    scheme: str | Scheme = "fp8",
+    *,
+    axis: int = -1,
+    tensor_scale: float | Array | None = None,
+    out: Quantized | None = None,
+) -> Quantized:
+    """Quantize an array to low-precision codes, with one scale for each block.
+
+    Parameters
+    ----------
+    x : array
+        NumPy or CuPy; float16, bfloat16 or float32. float64 is treated as float32.
+    scheme : {"fp8", "int8", "fp8_block", "fp8_row", "fp8_tensor"} or Scheme
+    axis : int
+        The axis that blocks run along. The result is that of ``moveaxis(x, axis, -1)``.
+    tensor_scale : float or array, optional
+        Replaces the computed scale of a whole-array block, which saves a pass. Values beyond it saturate.
+        An array must be float32, with one element, on the device of `x`.
+    out : Quantized, optional
+        Receives the result and is returned. It must have the same scheme, and takes on `axis` and the dtype.
+
+    Returns
+    -------
+    Quantized
+        On the device of `x`. A block that holds NaN or infinity has a NaN scale.
+
+    Examples
+    --------
+    >>> q = cuquant.quantize(np.array([[0.5, -7.0, 3.3]], np.float32), "fp8")
+    >>> q.codes, q.scales
+    (array([[32, -448, 208]], dtype=float8_e4m3fn), array([[0.015625]], dtype=float32))
+    """
+    scheme = as_scheme(scheme)
+    if type(axis) is not int or axis != -1:
+        x = _moved_last(x, axis, "x")
+    inputs: tuple[Array, ...] = (x,)
+    number = None
+    if tensor_scale is not None:
+        if scheme.block is not None:
+            raise ValueError(
+                f"tensor_scale needs a scheme with block=None, such as 'fp8_tensor', got {scheme}"
+            )
+        if isinstance(tensor_scale, Real):
+            number = _checked_scale(float(tensor_scale))
+        else:
+            inputs = (x, tensor_scale)
+
+    if out is None:
+        # The checks of Quantized() would double the cost of a small call.
+        out = Quantized.__new__(Quantized)
+        out.codes, out.scales = _backends.run(Quantize(scheme, 0.0, number), inputs)
+    elif not isinstance(out, Quantized):
+        raise TypeError(f"out must be a Quantized, got {type(out).__name__}")
+    elif out.scheme != scheme:
+        raise ValueError(f"out must have the scheme {scheme}, got {out.scheme}")
+    else:
+        _backends.run(Quantize(scheme, 0.0, number), inputs, (out.codes, out.scales))
+    out.scheme, out.axis, out.dtype = scheme, axis, float_dtype(x.dtype, "x")
+    return out
+
+
+def dequantize(q: Quantized, dtype: Any = None, *, out: Array | None = None) -> Array:
+    """Multiply codes by their scales.
+
+    Parameters
+    ----------
+    q : Quantized
+    dtype : dtype, optional
+        float16, bfloat16 or float32; by default ``q.dtype``. Results saturate at its largest finite value.
+    out : array, optional
+        Receives the result and is returned. It must have the result's shape, dtype and device.
+
+    Returns
+    -------
+    array
+        Of shape ``q.shape``, on the device of `q`.
+
+    Examples
+    --------
+    >>> cuquant.dequantize(cuquant.quantize(np.array([0.5, -7.0, 3.3], np.float32)))
+    array([ 0.5 , -7.  ,  3.25], dtype=float32)
+    """
+    if not isinstance(q, Quantized):
+        raise TypeError(f"q must be a Quantized, got {type(q).__name__}")
+    dtype = q.dtype if dtype is None else float_dtype(dtype, "dtype")
+    order = None if q.axis == -1 else inverse(to_last(q.axis, q.codes.ndim))
+    operation, inputs = Dequantize(q.scheme, dtype, order), (q.codes, q.scales)
+    if out is None:
+        (y,) = _backends.run(operation, inputs)
+        return y.transpose(order) if order else y
+    if order and getattr(out, "shape", q.shape) != q.shape:
+        raise ValueError(f"out must have shape {q.shape}, got {out.shape}")
+    _backends.run(operation, inputs, (_moved_last(out, q.axis, "out") if order else out,))
+    return out
+
+
+def _moved_last(array: Array, axis: int, name: str) -> Array:
+    _backends.backend_of(array, name)
+    return array.transpose(to_last(axis, array.ndim))
+
+
+def _checked_scale(scale: float) -> float:
+    if not 2.0**-126 <= scale <= float(np.finfo(np.float32).max):
+        raise ValueError(f"tensor_scale must be positive and within float32's normal range, got {scale}")
+    return scale

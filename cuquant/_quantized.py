@@ -1,0 +1,81 @@
+"""Codes and scales, with what it takes to read them."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from . import _backends
+from ._formats import DType, Scheme, Shape, as_scheme, float_dtype
+from ._operations import Dequantize
+from ._spec import Array
+
+
+def checked_axis(axis: Any, ndim: int, name: str = "axis") -> int:
+    """`axis`, counted from the front."""
+    try:
+        index = operator.index(axis)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {axis!r}") from None
+    if not -ndim <= index < ndim:
+        raise ValueError(f"{name} must be from {-ndim} to {ndim - 1} for an array of rank {ndim}, got {axis}")
+    return index % ndim
+
+
+def to_last(axis: int, ndim: int) -> Shape:
+    """The transposition that moves `axis` to the end."""
+    axis = checked_axis(axis, ndim)
+    return (*range(axis), *range(axis + 1, ndim), axis)
+
+
+def inverse(order: Shape) -> Shape:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+class Quantized:
+    """A quantized array: what `quantize` returns, or codes and scales made elsewhere.
+
+    Parameters
+    ----------
+    codes : array
+        One for each element, in the dtype of the scheme's element format.
+    scales : array
+        float32, one for each block, on the same device. A value is its code times its scale.
+    scheme : str or Scheme
+    axis : int
+        The axis of the original array that is last in `codes`.
+    dtype : dtype
+        That of the original array, and the default of `dequantize`.
+
+    Examples
+    --------
+    >>> codes, scales = np.array([[1, -2, 3]], np.int8), np.array([[0.5]], np.float32)
+    >>> cuquant.dequantize(cuquant.Quantized(codes, scales, "int8"))
+    array([[ 0.5, -1. ,  1.5]], dtype=float32)
+    """
+
+    __slots__ = ("axis", "codes", "dtype", "scales", "scheme")
+
+    def __init__(
+        self, codes: Array, scales: Array, scheme: str | Scheme, *, axis: int = -1, dtype: Any = np.float32
+    ) -> None:
+        self.codes: Array = codes
+        self.scales: Array = scales
+        self.scheme: Scheme = as_scheme(scheme)
+        self.axis: int = axis
+        self.dtype: DType = float_dtype(dtype, "dtype")
+        _backends.check(Dequantize(self.scheme, self.dtype), (codes, scales))
+        checked_axis(axis, codes.ndim)
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the original array."""
+        return tuple(self.codes.shape[axis] for axis in inverse(to_last(self.axis, self.codes.ndim)))
+
+    @property
+    def tensor_scale(self) -> Array:
+        """The one scale of a whole-array block, else None."""
+        return self.scales if self.scheme.block is None else None
+
+    def __repr__(self) -> str:
+        return f"Quantized(shape={self.shape}, dtype={self.dtype}, scheme={self.scheme}, axis={self.axis})"

@@ -1,0 +1,108 @@
+"""The definition of every operation, as plain array code over a namespace `xp`.
+
+It shares no arithmetic with the kernels, and writes nothing in place.
+"""
+
+from math import prod
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ._formats import ELEMENTS, Block, DType, Element, Scheme
+from ._matrices import core_matrix
+from ._spec import Array
+
+_SLAB = 1 << 18  # elements transformed at a time: bounds the temporaries, and keeps them in cache
+
+
+def quantize(xp: Any, x: Array, scheme: Scheme, floor: float, scales: Array = None) -> tuple[Array, Array]:
+    element = ELEMENTS[scheme.element]
+    x = x.astype(np.float32) if x.dtype == np.float64 else x
+    if scales is None:
+        scales = _scales(xp, _amax(xp, x, scheme.block), scheme, floor)
+    return _cast(xp, x * _spread(xp, np.float32(1) / scales, scheme.block, x.shape), element), scales
+
+
+def dequantize(xp: Any, codes: Array, scales: Array, block: Block, dtype: DType) -> Array:
+    largest = np.float32(ml_dtypes.finfo(dtype).max)
+    values = codes.astype(np.float32) * _spread(xp, scales, block, codes.shape)
+    return xp.clip(values, -largest, largest).astype(dtype)
+
+
+def ceil_to_pow2(xp: Any, x: Array) -> Array:
+    bits = _magnitude_bits(x)
+    exponent = (bits >> 23) + (bits % (1 << 23) != 0)
+    return xp.where(xp.isnan(x), np.float32(np.nan), (exponent << 23).view(np.float32))
+
+
+def hadamard(xp: Any, x: Array, order: int, width: int, scale: float, dtype: DType) -> Array:
+    """Pad the last axis to `width`, multiply it by scale * kron(H_order, Sylvester), and crop it."""
+    cols, core = x.shape[-1], core_matrix(order).astype(np.float32)
+    if x.size == 0:
+        return x.astype(dtype)
+
+    def transform(rows: Array) -> Array:
+        y = xp.pad(rows.astype(np.float32), ((0, 0), (0, width - cols)))
+        y = _sylvester(xp, y.reshape(len(rows), order // len(core), len(core), width // order))
+        y = _sylvester(xp, (core @ y).swapaxes(1, -1)).swapaxes(1, -1)
+        return (y.reshape(len(rows), width)[:, :cols] * np.float32(scale)).astype(dtype)
+
+    rows, step = x.reshape(prod(x.shape[:-1]), cols), max(_SLAB // width, 1)
+    return xp.concatenate([transform(rows[i : i + step]) for i in range(0, len(rows), step)]).reshape(x.shape)
+
+
+def _sylvester(xp: Any, x: Array) -> Array:
+    for _ in range(x.shape[-1].bit_length() - 1):
+        even, odd = x[..., 0::2], x[..., 1::2]
+        x = xp.concatenate([even + odd, even - odd], axis=-1)
+    return x
+
+
+def _magnitude_bits(x: Array) -> Array:
+    return x.astype(np.float32).view(np.uint32) & np.uint32(0x7FFFFFFF)
+
+
+def _amax(xp: Any, x: Array, block: Block) -> Array:
+    # On the bits, where NaN is the largest value: not every library's max keeps it.
+    bits = _magnitude_bits(x)
+    if block is None:
+        return bits.max(initial=0).view(np.float32)
+    bits = _max_in_runs(xp, bits, block[1])
+    if x.ndim > 1:
+        bits = _max_in_runs(xp, bits.swapaxes(-1, -2), block[0]).swapaxes(-1, -2)
+    return bits.view(np.float32)
+
+
+def _max_in_runs(xp: Any, a: Array, run: int | None) -> Array:
+    """The maximum of each `run` along the last axis. The last run may be short."""
+    if run is None:
+        return a.max(-1, keepdims=True, initial=0)
+    count, ragged = divmod(a.shape[-1], run)
+    whole = a[..., : count * run].reshape(*a.shape[:-1], count, run).max(-1)
+    return xp.concatenate([whole, a[..., -ragged:].max(-1, keepdims=True)], axis=-1) if ragged else whole
+
+
+def _scales(xp: Any, amax: Array, scheme: Scheme, floor: float) -> Array:
+    step = np.float32(1 / ELEMENTS[scheme.element].max)
+    scales = xp.maximum(xp.maximum(amax, np.float32(floor)) * step, np.float32(2**-126))
+    if scheme.scale == "pow2":
+        scales = ceil_to_pow2(xp, scales)
+    return xp.where(xp.isfinite(amax), scales, np.float32(np.nan))
+
+
+def _spread(xp: Any, scales: Array, block: Block, shape: tuple[int, ...]) -> Array:
+    """Each element's scale, in a shape that broadcasts."""
+    for axis, side in zip((-1, -2)[: len(shape)], reversed(block or ()), strict=False):
+        if side not in (1, None) and scales.shape[axis] > 1:
+            crop = (..., slice(shape[axis])) + (slice(None),) * (-1 - axis)
+            scales = xp.repeat(scales, side, axis)[crop]
+    return scales
+
+
+def _cast(xp: Any, values: Array, element: Element) -> Array:
+    values = xp.clip(values, np.float32(-element.max), np.float32(element.max))
+    if element.dtype == np.int8:
+        values = xp.where(xp.isnan(values), np.float32(0), values)
+        values = xp.rint(values)
+    return values.astype(element.dtype)

@@ -1,0 +1,85 @@
+"""What is known of an array without its contents, and the checks that need no more."""
+
+from collections.abc import Sequence
+from math import prod
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ._formats import DType, Shape
+
+Array: TypeAlias = Any  # a NumPy or CuPy array
+
+VECTOR_BYTES = 16
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: DType
+    misalignment: int = 0  # the address, modulo VECTOR_BYTES
+
+    @classmethod
+    def dense(cls, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> "Spec":
+        """A new array, whose axes lie in memory in `order`, slowest first."""
+        strides, step = [0] * len(shape), dtype.itemsize
+        for axis in reversed(order or range(len(shape))):
+            strides[axis] = step
+            step *= max(shape[axis], 1)
+        return cls(shape, tuple(strides), dtype)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The bytes that the elements span, counted from the array's address."""
+        if self.size == 0:
+            return 0, 0
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + self.dtype.itemsize
+
+
+def check_outputs(names: Sequence[str], outs: Sequence[Spec], results: Sequence[Spec]) -> None:
+    for name, out, result in zip(names, outs, results, strict=True):
+        if out.shape != result.shape:
+            raise ValueError(f"{name} must have shape {result.shape}, got {out.shape}")
+        if out.dtype != result.dtype:
+            raise TypeError(f"{name} must have dtype {result.dtype}, got {out.dtype}")
+        span = out.dtype.itemsize
+        for stride, n in sorted((abs(s), n) for s, n in zip(out.strides, out.shape, strict=True) if n > 1):
+            if stride < span and out.size:
+                raise ValueError(f"{name} must not overlap itself, got strides {out.strides} for {out.shape}")
+            span += stride * (n - 1)
+
+
+class OverlapCheck:
+    """Refuses outputs that share a byte with another operand. Interleaved views pass."""
+
+    def __init__(self, names: Sequence[str], specs: Sequence[Spec], inputs: int) -> None:
+        self.names, self.specs = names, specs
+        # Two operands can only meet if the distance between their addresses lies in a range.
+        self.pairs = [
+            (i, j, specs[j].extent[0] - specs[i].extent[1], specs[j].extent[1] - specs[i].extent[0])
+            for i in range(inputs, len(specs))
+            for j in range(i)
+        ]
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        for i, j, low, high in self.pairs:
+            distance = addresses[i] - addresses[j]
+            if low < distance < high and _share_memory(self.specs[i], self.specs[j], distance):
+                raise ValueError(f"{self.names[i]} must not share memory with {self.names[j]}")
+
+
+def _share_memory(a: Spec, b: Spec, distance: int) -> bool:
+    # NumPy solves this exactly, and never follows the made-up addresses.
+    def phantom(spec: Spec, address: int) -> Array:
+        layout = {"shape": spec.shape, "strides": spec.strides, "typestr": f"|V{spec.dtype.itemsize}"}
+        return np.asarray(
+            SimpleNamespace(__array_interface__={"version": 3, "data": (address, True), **layout})
+        )
+
+    return bool(np.shares_memory(phantom(a, (1 << 48) + distance), phantom(b, 1 << 48)))
