@@ -1,0 +1,35 @@
+"""The `cuquant` command. Results go to stdout, and all else to stderr."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from .arguments import parse
+from .device import choose_device
+from .errors import CommandError
+from .render import as_json, as_text
+from .report import build_report
+from .sources import open_source
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # tensors may have any name
+    try:
+        arguments = parse(argv)
+        report = build_report(open_source(arguments.source), arguments.schemes, choose_device())
+        print(as_json(report) if arguments.json else as_text(report), flush=True)
+    except BrokenPipeError:
+        # Python flushes stdout again as it exits, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (CommandError, OSError) as error:
+        print("cuquant:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0

@@ -1,0 +1,61 @@
+"""Which files of a model hold its weights. Folders and repositories follow the same rules."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path, PureWindowsPath
+
+from .errors import CommandError
+
+WEIGHTS, INDEX = ".safetensors", ".safetensors.index.json"
+PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
+NO_PICKLES = "cuquant never unpickles, since that can run code; convert to safetensors"
+
+
+def choose_files(model: str, files: Collection[str]) -> list[str]:
+    """One index, or the weight files themselves, out of the paths within a model."""
+    top = sorted(name for name in files if "/" not in name and not name.startswith("."))
+    # The usual names come first, because some models keep a second copy of their weights beside them.
+    for usual in (f"model{WEIGHTS}", f"model{INDEX}"):
+        if usual in top:
+            return [usual]
+    if indexes := [name for name in top if name.endswith(INDEX)]:
+        if len(indexes) > 1:
+            raise CommandError(f"{model}: has several indexes ({', '.join(indexes)}); give the path of one")
+        return indexes
+    if weights := [name for name in top if name.endswith(WEIGHTS)]:
+        _check_numbered_shards(model, weights)
+        return weights
+
+    if nested := sorted(name for name in files if "/" in name and name.endswith(WEIGHTS)):
+        raise CommandError(f"{model}: has weights only in subfolders, as {nested[0]}; give the path of one")
+    if pickles := [name for name in top if name.endswith(PICKLES)]:
+        raise CommandError(f"{model}: has only pickle weights ({pickles[0]}): {NO_PICKLES}")
+    raise CommandError(f"{model}: has no {WEIGHTS} files")
+
+
+def read_index(index: Path) -> dict[str, str]:
+    """The shard of each tensor, as a path within the index's folder."""
+    try:
+        shard_of = json.loads(index.read_bytes())["weight_map"]
+    except (ValueError, KeyError, TypeError):
+        shard_of = None
+    if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
+        raise CommandError(f"{index}: is cut short, or is not JSON with a weight_map of file names")
+    for shard in sorted(set(shard_of.values())):
+        # By name and not by resolve(): a snapshot in Hugging Face's cache is made of links that lead out.
+        path = PureWindowsPath(shard)  # which knows both separators, and drives
+        if path.anchor or ".." in path.parts:
+            raise CommandError(f"{index}: names {shard}, which is outside its folder")
+        if not shard.endswith(WEIGHTS):
+            raise CommandError(f"{index}: names {shard}, which is not a {WEIGHTS} file")
+    return shard_of
+
+
+def _check_numbered_shards(model: str, weights: list[str]) -> None:
+    """With no index, only the names can show that a download is unfinished."""
+    shards = (re.fullmatch(r"(.+)-\d+-of-(\d+)\.safetensors", name) for name in weights)
+    for (stem, count), found in Counter(shard.groups() for shard in shards if shard).items():
+        if found < int(count):
+            raise CommandError(f"{model}: has only {found} of the shards {stem}-*-of-{count}{WEIGHTS}")

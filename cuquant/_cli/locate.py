@@ -1,0 +1,67 @@
+"""Turns what the user typed into a local path, downloading a model if need be."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from .errors import CommandError, import_extra
+from .layout import INDEX, PICKLES, WEIGHTS, choose_files, read_index
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_ENDINGS = (WEIGHTS, *PICKLES, ".npy", ".npz", ".json", ".gguf", ".onnx")
+
+
+def locate(name: str) -> Path:
+    """The file or folder of that name if there is one, else the Hugging Face model's folder in the cache."""
+    path = Path(name)
+    if name and path.exists():
+        return path
+    missing = f"{name or repr(name)}: no such file or folder"
+    if not _HUB_NAME.fullmatch(name) or name.endswith(_FILE_ENDINGS):
+        raise CommandError(missing)
+    if "/" in name and path.parent.is_dir():
+        raise CommandError(f"{missing} (taken as a path, because the folder {path.parent} exists)")
+
+    hub = import_extra("huggingface_hub", f"{missing}, and looking on Hugging Face")
+    import_extra("safetensors", f"{name}: reading it")  # find out before the download
+    hub.logging.set_verbosity_error()
+    try:
+        files = hub.list_repo_files(name)
+    except Exception as error:  # the HTTP library's own errors come through, and it varies with the version
+        if (cached := _cached(hub, name)) is None:
+            raise CommandError(f"{missing}, and {_hub_problem(error)}") from None
+        print(f"cuquant: {name}: using the cached copy, as {_hub_problem(error)}", file=sys.stderr)
+        return cached
+
+    paths = [_download(hub, name, file) for file in choose_files(name, files)]
+    if paths[0].name.endswith(INDEX):
+        shards = sorted(set(read_index(paths[0]).values()))
+        if absent := [shard for shard in shards if shard not in files]:
+            raise CommandError(f"{name}: {absent[0]} is missing, though {paths[0].name} names it")
+        for shard in shards:
+            _download(hub, name, shard)
+    return paths[0].parent
+
+
+def _download(hub: Any, name: str, file: str) -> Path:
+    try:
+        return Path(hub.hf_hub_download(name, file))
+    except Exception as error:
+        raise CommandError(f"{name}: cannot download {file}: {_hub_problem(error)}") from None
+
+
+def _cached(hub: Any, name: str) -> Path | None:
+    try:
+        # No file is required of the snapshot here: Model says what it lacks.
+        return Path(hub.snapshot_download(name, allow_patterns=[], local_files_only=True))
+    except (OSError, ValueError):
+        return None
+
+
+def _hub_problem(error: Exception) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):  # the hub does not tell a private model from a missing one
+        return "Hugging Face has no such model open to you (a private or gated one needs `hf auth login`)"
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"the request to Hugging Face failed ({cause})"

@@ -1,0 +1,18 @@
+"""A progress bar on stderr, where that is a terminal and tqdm is installed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress(total_values: int) -> Iterator[Callable[[int], object]]:
+    """Gives a function to call with each count of values done. The bar is erased at the end."""
+    try:
+        from tqdm import tqdm
+    except ImportError:
+        tqdm = None
+    if tqdm is None:
+        yield lambda values: None
+        return
+    with tqdm(total=total_values, unit=" values", unit_scale=True, leave=False, disable=None) as bar:
+        yield bar.update

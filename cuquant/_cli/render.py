@@ -1,0 +1,105 @@
+"""A report as text for people, or as JSON for programs."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from .measure import Cost
+from .report import Report, Trial
+
+_WORST = 3  # tensors listed for each scheme
+_NAMED = 2  # tensors named for each reason to pass over
+
+
+def as_json(report: Report) -> str:
+    document = {
+        "source": report.source,
+        "device": report.device.name,
+        "why_no_gpu": report.device.why_no_gpu,
+        "results": [
+            {
+                **trial._asdict(),
+                **_figures(Cost.total(costs.values())),
+                "tensors": [{"name": name, **_figures(cost)} for name, cost in _worst_first(costs)],
+            }
+            for trial, costs in report.costs.items()
+        ],
+        "passed_over": [{"name": name, "reason": reason} for name, reason in report.passed_over.items()],
+    }
+    return json.dumps(document, indent=2, allow_nan=False)
+
+
+def as_text(report: Report) -> str:
+    sections = _heading(report), _summary(report), _worst(report), _passed_over(report)
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _figures(cost: Cost) -> dict[str, Any]:
+    names = "values", "bits_per_value", "relative_error", "snr_db", "gigabytes_per_second"
+    return {name: getattr(cost, name) for name in names}
+
+
+def _worst_first(costs: dict[str, Cost]) -> list[tuple[str, Cost]]:
+    return sorted(costs.items(), key=lambda item: -item[1].relative_error)
+
+
+def _heading(report: Report) -> list[str]:
+    costs, device = next(iter(report.costs.values())), report.device
+    values = Cost.total(costs.values()).values
+    how = "; samples match the reference bit for bit" if device.is_gpu else f", because {device.why_no_gpu}"
+    return [
+        f"{report.source}: {_count(len(costs), 'tensor')}, {_count(values, 'value')}",
+        f"Computed by {device.name}{how}.",
+    ]
+
+
+def _summary(report: Report) -> list[str]:
+    rows = [("scheme", "bits/value", "rel. error", "SNR", "GB/s")]
+    for trial, costs in report.costs.items():
+        total = Cost.total(costs.values())
+        speed = total.gigabytes_per_second
+        throughput = f"{speed:.0f}" if speed >= 100 else f"{speed:.2f}"
+        rows.append((_label(trial), f"{total.bits_per_value:.3f}", *_error(total), throughput))
+    return _table(rows, "<>>>>")
+
+
+def _worst(report: Report) -> list[str]:
+    rows = [
+        ("" if rank else _label(trial), *_error(cost), name)
+        for trial, costs in report.costs.items()
+        if len(costs) > 1
+        # Where the list would be all of them, only the first is news.
+        for rank, (name, cost) in enumerate(_worst_first(costs)[: _WORST if len(costs) > _WORST else 1])
+    ]
+    return ["Worst tensors:", *_table(rows, "<>><")] if rows else []
+
+
+def _passed_over(report: Report) -> list[str]:
+    by_reason = defaultdict(list)
+    for name, reason in report.passed_over.items():
+        by_reason[reason].append(name)
+    rows = [(reason, str(len(names)), _some(names)) for reason, names in by_reason.items()]
+    return [f"Passed over {_count(len(report.passed_over), 'tensor')}:", *_table(rows, "<><")] if rows else []
+
+
+def _label(trial: Trial) -> str:
+    return f"{trial.scheme} after Hadamard" if trial.hadamard else trial.scheme
+
+
+def _error(cost: Cost) -> tuple[str, str]:
+    return f"{cost.relative_error:.2%}", "exact" if cost.snr_db is None else f"{cost.snr_db:.1f} dB"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (", ..." if len(names) > _NAMED else "")
+
+
+def _table(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
+    return ["  " + "  ".join(map(format, row, formats)).rstrip() for row in rows]

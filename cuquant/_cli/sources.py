@@ -1,0 +1,95 @@
+"""What a report is made from: named tensors, each read only when its turn comes."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .._formats import Shape
+from .._spec import Array
+from .errors import CommandError
+from .layout import INDEX, NO_PICKLES, PICKLES, WEIGHTS
+from .locate import locate
+from .model import Model, Stored
+
+_TOKENS, _CHANNELS, _OUTLIER_CHANNELS = 256, 4096, 32
+_OUTLIER_GAINS = (10, 30, 100)
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: Shape
+    read: Callable[[], Array]
+    unfit: str | None = None  # why it is passed over, where the header alone shows that
+
+
+class Source(NamedTuple):
+    name: str
+    tensors: list[Tensor]
+    hadamard: bool = False  # whether to measure after a Hadamard transform too
+
+
+def open_source(name: str | None) -> Source:
+    if name is None:
+        return _built_in()
+    path = locate(name)
+    if path.is_dir() or path.name.endswith((WEIGHTS, INDEX)):
+        model = Model(path)
+        return Source(name, [_from_model(model, key) for key in model.tensors])
+    if path.suffix == ".npy":
+        return Source(name, [_from_npy(path)])
+    if path.suffix in PICKLES:
+        raise CommandError(f"{name}: is named like a pickle: {NO_PICKLES}")
+    raise CommandError(f"{name}: is not a {WEIGHTS} or .npy file")
+
+
+def _built_in() -> Source:
+    shape = (_TOKENS, _CHANNELS)
+    tensors = [Tensor(f"outliers_x{gain}", shape, partial(_activations, gain)) for gain in _OUTLIER_GAINS]
+    name = f"built-in activations ({_TOKENS} x {_CHANNELS}, {_OUTLIER_CHANNELS} outlier channels)"
+    return Source(name, tensors, hadamard=True)
+
+
+def _activations(gain: int) -> Array:
+    """Normal values, with a few channels far larger in every token, as in a language model."""
+    rng = np.random.default_rng(gain)
+    x = rng.standard_normal((_TOKENS, _CHANNELS), np.float32)
+    x[:, rng.choice(_CHANNELS, _OUTLIER_CHANNELS, replace=False)] *= gain
+    return x
+
+
+def _from_model(model: Model, name: str) -> Tensor:
+    stored = model.tensors[name]
+    return Tensor(name, stored.shape, partial(model.read, name), _unfit_in_model(stored))
+
+
+def _unfit_in_model(stored: Stored) -> str | None:
+    if stored.dtype not in ("F16", "BF16", "F32", "F64"):
+        kinds = {"F8": "already float8", "I": "integer", "U": "integer", "BOOL": "bool"}
+        known = (reason for start, reason in kinds.items() if stored.dtype.startswith(start))
+        return next(known, f"dtype {stored.dtype}")
+    # Norms and biases are small, and nobody quantizes them.
+    return _unfit_shape(stored.shape) or ("vector" if len(stored.shape) == 1 else None)
+
+
+def _unfit_shape(shape: Shape) -> str | None:
+    return "scalar" if not shape else "empty" if 0 in shape else None
+
+
+def _from_npy(path: Path) -> Tensor:
+    try:
+        # Mapping checks the file's length, and has no way to unpickle.
+        mapped = np.lib.format.open_memmap(path, mode="r")
+    except OSError as error:
+        raise CommandError(f"{path}: {error.strerror or error}") from None
+    except Exception as error:  # a damaged header fails in NumPy's tokenizer or parser, in many ways
+        raise CommandError(f"{path}: is cut short, or is not a .npy file of numbers ({error})") from None
+    unfit = _unfit_shape(mapped.shape)
+    if mapped.dtype.type not in (np.float16, np.float32, np.float64):
+        kinds = {"i": "integer", "u": "integer", "b": "bool"}
+        kinds["V"] = "raw bytes or records; .npy cannot name bfloat16 or float8"
+        unfit = kinds.get(mapped.dtype.kind, f"dtype {mapped.dtype}")
+    read = partial(np.ascontiguousarray, mapped, mapped.dtype.newbyteorder("="))
+    return Tensor(path.name, mapped.shape, read, unfit)
