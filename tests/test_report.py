@@ -1,0 +1,256 @@
+"""The figures of `cuquant report`, and how it behaves as a process. On a GPU, these run there."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import cuquant
+from cuquant import _cli
+from cuquant._backends.probe import why_no_gpu
+from cuquant._cli import check, measure
+from cuquant._cli.device import Device
+from cuquant._formats import SCHEMES
+
+STAND_IN = Device(np, "a stand-in GPU")  # takes the GPU's path, with NumPy's arrays
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def python(*arguments, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+    return subprocess.run([sys.executable, *map(str, arguments)], check=False, **options)
+
+
+def without(modules, *arguments):
+    block = f"import sys; sys.modules.update(dict.fromkeys({modules}))"
+    return python("-c", f"{block}; from cuquant._cli import main; sys.exit(main())", *arguments)
+
+
+@pytest.fixture
+def report(capsys):
+    def run(*arguments):
+        assert _cli.main(["report", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+    return run
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(**tensors):
+        save_file(tensors, tmp_path / "model.safetensors")
+        return tmp_path / "model.safetensors"
+
+    return save
+
+
+def test_figures_worked_by_hand(report, saved):
+    # Every scale is 1, so 0.25 rounds to 0 and 3.5 to 4.
+    rows = {"exact": [127, 1, 2, 3], "better": [127, 0.25, 0, 0], "worse": [127, 3.5, 0, 0]}
+    path = saved(**{name: np.array([row], np.float32) for name, row in rows.items()})
+    (result,) = report(path, "--scheme", "int8")["results"]
+    signal, noise = sum(v * v for row in rows.values() for v in row), 0.25**2 + 0.5**2
+    assert result["values"] == 12
+    assert result["bits_per_value"] == 8 + 32 / 4
+    assert result["relative_error"] == pytest.approx((noise / signal) ** 0.5)
+    assert result["snr_db"] == pytest.approx(10 * np.log10(signal / noise))
+    assert [t["name"] for t in result["tensors"]] == ["worse", "better", "exact"]
+    assert result["tensors"][0]["relative_error"] == pytest.approx(0.5 / np.hypot(127, 3.5))
+    assert result["tensors"][2]["snr_db"] is None
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+def test_every_scheme_by_default(report, saved, dtype, monkeypatch):
+    monkeypatch.setattr(measure, "_SLAB", 50_000)  # several slabs, the last one short
+    x = normal(256, 512).astype(dtype)
+    results = {result["scheme"]: result for result in report(saved(w=x))["results"]}
+    assert list(results) == list(SCHEMES)
+    for scheme, block in {"fp8": 128, "fp8_block": 128 * 128, "fp8_row": 512, "fp8_tensor": x.size}.items():
+        assert results[scheme]["bits_per_value"] == 8 + 32 / block
+    for scheme, result in results.items():
+        wide, back = x.astype(np.float64), cuquant.dequantize(cuquant.quantize(x, scheme), np.float32)
+        assert result["relative_error"] == pytest.approx(np.linalg.norm(back - wide) / np.linalg.norm(wide))
+
+
+@pytest.mark.parametrize("spelling", ["--scheme int8 fp8", "--scheme int8 --scheme fp8 int8"])
+def test_schemes_can_be_listed_or_repeated(report, saved, spelling):
+    results = report(saved(w=normal(2, 8)), *spelling.split())["results"]
+    assert [result["scheme"] for result in results] == ["int8", "fp8"]
+
+
+def test_unknown_scheme_lists_the_known_ones(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        _cli.main(["report", "--scheme", "fp7"])
+    assert "fp8_block" in capsys.readouterr().err
+
+
+def test_extreme_values(report, saved):
+    x = normal(4, 128)
+    tensors = {"huge": x * 2.0**125, "tiny": x * 2.0**-100, "subnormal": x * 2.0**-140, "zero": x * 0}
+    for result in report(saved(plain=x, **tensors))["results"]:
+        errors = {tensor["name"]: tensor["relative_error"] for tensor in result["tensors"]}
+        assert errors["huge"] == errors["tiny"] == pytest.approx(errors["plain"])
+        assert 0.99 < errors["subnormal"] <= 1  # far below the smallest scale
+        assert errors["zero"] == 0
+
+
+def test_hadamard_helps_int8_and_not_fp8(report):
+    first, second = report(), report("--scheme", "int8")
+    snr = {(result["scheme"], result["hadamard"]): result["snr_db"] for result in first["results"]}
+    assert snr["int8", True] > snr["int8", False] + 10
+    assert snr["fp8", True] < snr["fp8", False]
+    assert snr["fp8_tensor", True] == pytest.approx(snr["fp8_tensor", False], abs=0.5)
+    assert [result["snr_db"] for result in second["results"]] == [snr["int8", False], snr["int8", True]]
+
+
+def test_text(saved, capsys, monkeypatch):
+    monkeypatch.setenv("CUQUANT_INTERPRET", "1")
+    path = saved(w=np.array([[127, 3.5]], np.float32), zero=np.zeros((1, 2), np.float32), bias=normal(4))
+    assert _cli.main(["report", str(path), "--scheme", "int8"]) == 0
+    out, err = capsys.readouterr()
+    lines = [" ".join(line.split()) for line in out.splitlines() if line]
+    assert lines[:2] == [
+        f"{path}: 2 tensors, 4 values",
+        "Computed by the NumPy reference, because CUQUANT_INTERPRET=1 is set.",
+    ]
+    assert lines[3].startswith("int8 24.000 0.39% 48.1 dB ")
+    assert lines[4:] == ["Worst tensors:", "int8 0.39% 48.1 dB w", "Passed over 1 tensor:", "vector 1 bias"]
+    assert not err
+
+
+def test_the_gpu_is_used_where_there_is_one(report, saved):
+    result = report(saved(w=normal(2, 8)))
+    assert result["why_no_gpu"] == why_no_gpu()
+    assert ("reference" in result["device"]) == bool(why_no_gpu())
+
+
+def test_throughput_leaves_out_the_warm_up_and_waits_for_the_device(monkeypatch):
+    clock = {"now": 0, "queued": 0, "compiling": 1000}
+
+    def launch(*arguments, **options):
+        clock["now"] += clock.pop("compiling", 0)
+        clock["queued"] += 2
+        return cuquant.quantize(*arguments, **options)
+
+    def synchronize():
+        clock.update(now=clock["now"] + clock["queued"], queued=0)
+
+    monkeypatch.setattr(measure, "quantize", launch)
+    monkeypatch.setattr(measure, "perf_counter", lambda: clock["now"])
+    cost, _ = measure.measure(STAND_IN._replace(synchronize=synchronize), normal(1, 128), "fp8", 128.0)
+    assert cost.seconds == 2
+    assert cost.gigabytes_per_second == (128 * 4 + 128 + 4) / 2 / 1e9
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("shape", [(5,), (1000,), (300, 700), (700, 130), (2, 3, 200, 600)], ids=str)
+def test_the_sample_check_sees_one_bit(shape, scheme):
+    x = normal(*shape)
+    q = cuquant.quantize(x, scheme)
+    assert check.mismatch(x, q) is None
+    if q.scheme.block is not None:  # else the sample is quantized afresh
+        q.codes.view(np.uint8).flat[3] ^= 1
+        assert check.mismatch(x, q).endswith("codes differ")
+        q.scales.view(np.uint32).flat[0] ^= 1
+        assert check.mismatch(x, q).endswith("scales differ")
+
+
+def test_a_mismatch_ends_the_report(saved, capsys, monkeypatch):
+    arguments = ["report", str(saved(w=normal(4, 128))), "--scheme", "int8"]
+    monkeypatch.setattr(_cli, "choose_device", lambda: STAND_IN)
+    assert _cli.main(arguments) == 0
+    assert "a stand-in GPU; samples match the reference" in capsys.readouterr().out
+
+    monkeypatch.setattr(measure, "quantize", lambda x, scheme, out: cuquant.quantize(-x, scheme))
+    assert _cli.main(arguments) == 1
+    out, err = capsys.readouterr()
+    assert not out
+    assert err.startswith("cuquant: w: MISMATCH between a stand-in GPU and the reference in int8")
+
+
+def test_memory_is_a_small_multiple_of_one_tensor(report, saved, monkeypatch):
+    monkeypatch.setenv("CUQUANT_INTERPRET", "1")
+    x = normal(1024, 1024)
+    path = saved(**{f"w{i}": x for i in range(16)})
+    tracemalloc.start()
+    try:
+        report(path, "--scheme", "int8")
+        assert tracemalloc.get_traced_memory()[1] < 8 * x.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_progress_goes_to_a_terminal_on_stderr(report, saved, monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    report(saved(w=normal(4, 128)))
+    assert "/512" in terminal.getvalue()
+
+
+def test_importing_the_library_leaves_out_the_command_and_cupy():
+    modules = python("-c", "import sys, cuquant; print(*sys.modules)").stdout.split()
+    assert "cuquant" in modules
+    assert not {"cupy", "cuquant._cli", "torch"} & set(modules)
+
+
+def test_without_the_extras(tmp_path, saved, monkeypatch):
+    monkeypatch.delenv("CUQUANT_INTERPRET", raising=False)
+    extras = ["cupy", "tqdm", "safetensors", "huggingface_hub"]
+    plain = without(extras)
+    assert (plain.returncode, plain.stderr) == (0, "")
+    assert "int8 after Hadamard" in plain.stdout
+    assert "because CuPy is not installed (pip install" in plain.stdout
+
+    np.save(tmp_path / "x.npy", normal(8))
+    assert without(extras, "report", tmp_path / "x.npy").returncode == 0
+
+    for source in saved(w=normal(2, 8)), "some/model":
+        failed = without(extras, "report", source)
+        (line,) = failed.stderr.splitlines()
+        assert failed.returncode == 1
+        assert line.startswith(f"cuquant: {source}: ")
+        assert line.endswith("pip install 'cuquant[models]'")
+
+
+def test_a_closed_pipe_is_quiet(saved):
+    read, write = os.pipe()
+    os.close(read)
+    done = python("-m", "cuquant", "report", saved(w=normal(2, 8)), stdout=write)
+    os.close(write)
+    assert (done.returncode, done.stderr) == (141, "")
+
+
+def test_ctrl_c_is_quiet(capsys, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(measure, "quantize", interrupt)
+    assert _cli.main([]) == 130
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_real_model_by_name(capsys):
+    status = _cli.main(["report", "sentence-transformers/all-MiniLM-L6-v2", "--scheme", "fp8", "--json"])
+    out, err = capsys.readouterr()
+    if status and "the request to Hugging Face failed" in err and "CI" not in os.environ:
+        pytest.skip(err.strip())
+    assert status == 0, err
+    document = json.loads(out)
+    (result,) = document["results"]
+    # Six layers of six matrices, three embeddings and the pooler.
+    assert len(result["tensors"]) == 40
+    assert result["values"] == 6 * 12 * 384**2 + (30522 + 512 + 2 + 384) * 384
+    assert result["bits_per_value"] == 8.25
+    assert result["relative_error"] == pytest.approx(0.0256, abs=0.001)
+    assert {"name": "embeddings.position_ids", "reason": "integer"} in document["passed_over"]
+    assert {"name": "pooler.dense.bias", "reason": "vector"} in document["passed_over"]
