@@ -35,10 +35,10 @@ struct Block {
 
   DEVICE Block(Place at, int r, int i) : batch(at.batch), row(at.row + r), col(at.col + i) {}
 
-  // An empty axis still has its WHOLE block.
+  // A ragged block exists for the threads beyond the edge too, and an empty axis still has its WHOLE block.
   DEVICE bool exists(Shape shape) const {
-    return batch < shape.batches && (BLOCK_ROWS == WHOLE || row < shape.rows) &&
-           (BLOCK_COLS == WHOLE || col < shape.cols);
+    return batch < shape.batches && (BLOCK_ROWS == WHOLE || row - row % BLOCK_ROWS < shape.rows) &&
+           (BLOCK_COLS == WHOLE || col - col % BLOCK_COLS < shape.cols);
   }
   // The thread with a block's first element writes its entry.
   DEVICE bool is_mine(Shape shape) const {

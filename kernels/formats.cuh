@@ -66,7 +66,7 @@ DEVICE Pack<T, N> encode(const float* values) {
     for (int i = 0; i < N; i++) pack.words[i] = __float_as_uint(values[i]);
   } else {
     UNROLL
-    for (int i = 0; i < N; i += 2) pack.put(i, encode_pair<T>(values[i], values[i + 1]));
+    for (int i = 0; i < N; i += 2) pack.put(i, encode_pair<T>(values[i], N > 1 ? values[i + 1] : 0));
   }
   return pack;
 }

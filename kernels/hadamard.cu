@@ -34,37 +34,41 @@ DEVICE bool in_tile(u32 start) {
 // Permutes the 16-byte pieces of each 128 bytes, so that the lanes of every stage fall on different banks.
 DEVICE constexpr u32 swizzle(u32 i) { return i ^ ((i >> 5 ^ i >> 8) & 7) << 2; }
 
-// Calls `f(vector, i)` for the pieces of a group in shared memory; the vector holds its values from i on.
-template <class S, class F>
-DEVICE void each_piece(u32 start, F f) {
-  constexpr int UNIT = smaller(S::LANES == 1 ? S::VALUES : S::RUN, 4);
+// How many of a group's values move through shared memory at once.
+template <class S>
+constexpr int PIECE = smaller(S::LANES == 1 ? S::VALUES : S::RUN, 4);
+
+// The piece that holds a group's values from i on.
+template <class S>
+DEVICE Vector<PIECE<S>>& piece(u32 start, int i) {
+  u32 byte = 4 * swizzle(start + S::offset(i));
   // Where start and offset share no bits, the swizzle splits, and most of it becomes an immediate.
-  constexpr bool SPLITS = (S::SPAN & (S::SPAN - 1)) == 0 || S::SPAN == TILE;
-  UNROLL
-  for (int i = 0; i < S::VALUES; i += UNIT) {
-    u32 moved = swizzle(S::offset(i));
-    u32 byte = SPLITS ? (4 * swizzle(start) ^ 4 * (moved & 31)) + 4 * (moved & ~31)
-                      : 4 * swizzle(start + S::offset(i));
-    f(*reinterpret_cast<Vector<UNIT>*>(shared_memory<u8>() + byte), i);
+  if constexpr ((S::SPAN & (S::SPAN - 1)) == 0 || S::SPAN == TILE) {
+    u32 offset = swizzle(S::offset(i));
+    byte = (4 * swizzle(start) ^ 4 * (offset & 31)) + 4 * (offset & ~31);
   }
+  return *reinterpret_cast<Vector<PIECE<S>>*>(shared_memory<u8>() + byte);
 }
 
 template <class S>
 DEVICE void put(u32 start, const typename S::Values& v) {
-  each_piece<S>(start, [&](auto& shared, int i) {
-    Vector<sizeof(shared) / 4> piece;
+  UNROLL
+  for (int i = 0; i < S::VALUES; i += PIECE<S>) {
+    Vector<PIECE<S>> vector;
     UNROLL
-    for (int j = 0; j < sizeof(shared) / 4; j++) piece.words[j] = __float_as_uint(v[i + j]);
-    shared = piece;
-  });
+    for (int j = 0; j < PIECE<S>; j++) vector.words[j] = __float_as_uint(v[i + j]);
+    piece<S>(start, i) = vector;
+  }
 }
 
 template <class S>
 DEVICE void take(u32 start, typename S::Values& v) {
-  each_piece<S>(start, [&](auto piece, int i) {
+  UNROLL
+  for (int i = 0; i < S::VALUES; i += PIECE<S>) {
+    auto vector = piece<S>(start, i);
     UNROLL
-    for (int j = 0; j < sizeof(piece) / 4; j++) v[i + j] = __uint_as_float(piece.words[j]);
-  });
+    for (int j = 0; j < PIECE<S>; j++) v[i + j] = __uint_as_float(vector.words[j]);
+  }
 }
 
 // Whether each warp covers the same positions in both stages.

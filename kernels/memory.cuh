@@ -5,7 +5,8 @@
 enum class Access {
   Aligned,  // every pack is aligned, and lies wholly inside the line or wholly outside
   Shifted,  // contiguous only: aligned vectors move, and are shifted in registers
-  Strided,  // one element at a time
+  Singly,   // contiguous, one element at a time
+  Strided,  // any step, one element at a time
 };
 
 // In elements.
@@ -71,12 +72,11 @@ DEVICE void write_vector(void* address, const u32* words) {
 template <int UNIT, int WORDS>
 DEVICE void shift_down(u32 (&words)[WORDS], int bytes) {
   UNROLL
-  for (int step = UNIT / 2; step > 0; step /= 2) {
-    UNROLL
-    for (int i = 0; i + step < WORDS; i++) words[i] = bytes & 4 * step ? words[i + step] : words[i];
+  for (int i = 0; i + larger(UNIT / 2, 1) < WORDS; i++) {
+    u32 stay = words[i], move = words[i + larger(UNIT / 2, 1)];
+    words[i] = UNIT == 1 ? __funnelshift_r(stay, move, 8 * bytes) : bytes & 2 * UNIT ? move : stay;
   }
-  UNROLL
-  for (int i = 0; i + 1 < WORDS; i++) words[i] = __funnelshift_r(words[i], words[i + 1], 8 * bytes);
+  if constexpr (UNIT > 1) shift_down<UNIT / 2>(words, bytes);
 }
 
 template <Access ACCESS, int N, class T>
@@ -99,27 +99,27 @@ DEVICE Pack<Held<T>, N> load(Line<const T> line, i64 at) {
       return pack;
     }
   }
-  int count = larger(smaller<i64>(line.length - at, N), 0ll);
   const T* first = line.start + at * line.step;
   UNROLL
-  for (int i = 0; i < N; i++) pack.put(i, i < count ? read_element(first + i * line.step) : 0);
+  for (int i = 0; i < N; i++) pack.put(i, at + i < line.length ? read_element(first + i * line.step) : 0);
   return pack;
 }
 
-// Writes elements [from, to) of an aligned vector: as a vector, as words or singly.
+// Writes those elements of an aligned vector whose bit is set in `mask`.
 template <int UNIT, class T>
-DEVICE void write_part(T* address, const u32* words, int from, int to) {
+DEVICE void write_masked(T* address, const u32* words, u32 mask) {
   constexpr int PER_WORD = 4 / sizeof(T), SPAN = UNIT * PER_WORD;
-  if (from <= 0 && to >= SPAN) return write_vector<UNIT>(address, words);
-  if (larger(from, 0) >= smaller(to, SPAN)) return;
-  if constexpr (UNIT > 1) {
-    write_part<UNIT / 2>(address, words, from, to);
-    write_part<UNIT / 2>(address + SPAN / 2, words + UNIT / 2, from - SPAN / 2, to - SPAN / 2);
-  } else if constexpr (PER_WORD > 1) {
-    UNROLL
-    for (int i = 0; i < PER_WORD; i++) {
-      if (i >= from && i < to) write_element(address + i, words[0] >> 8 * sizeof(T) * i);
+  constexpr u32 WORD = (1 << PER_WORD) - 1, ALL = (1 << SPAN) - 1;
+  mask &= ALL;
+  if (mask == ALL) return write_vector<UNIT>(address, words);
+  if (mask == 0) return;
+  UNROLL
+  for (int i = 0; i < SPAN; i++) {
+    if (PER_WORD == 4 && i % 4 == 0 && (mask >> i & WORD) == WORD) {
+      write(address + i, words[i / 4]);
+      mask ^= WORD << i;
     }
+    if (mask >> i & 1) write_element(address + i, words[i / PER_WORD] >> i % PER_WORD * 8 * sizeof(T));
   }
 }
 
@@ -127,7 +127,6 @@ DEVICE void write_part(T* address, const u32* words, int from, int to) {
 template <Access ACCESS, int RUN, class T, int N>
 DEVICE void store(Line<T> line, i64 at, const Pack<T, N>& pack) {
   constexpr int WORDS = Pack<T, N>::WORDS, UNIT = smaller(WORDS, 4), SPAN = 4 * UNIT / sizeof(T);
-  int count = larger(smaller<i64>(line.length - at, 2 * N), 0ll);
   if constexpr (ACCESS == Access::Aligned) {
     UNROLL
     for (int i = 0; i < WORDS; i += UNIT) {
@@ -142,16 +141,17 @@ DEVICE void store(Line<T> line, i64 at, const Pack<T, N>& pack) {
     for (int i = 0; i < UNIT; i++) window[UNIT + WORDS + i] = __shfl_down_sync(~0u, pack.words[i], 1);
     int head = -(reinterpret_cast<u64>(line.start + at) / sizeof(T)) % SPAN, lane = threadIdx.x % RUN;
     shift_down<UNIT>(window, head * sizeof(T));
+    int count = larger(smaller<i64>(line.length - at, 2 * N), 0ll);
     int from = lane == 0 ? 0 : head, to = smaller(count, lane == RUN - 1 ? N : N + head);
+    u64 mask = (u64(~0u << from & ((1u << to) - 1)) << SPAN) >> head;
     UNROLL
     for (int i = 0; i <= WORDS / UNIT; i++) {
-      int start = head + (i - 1) * SPAN;
-      write_part<UNIT>(line.start + at + start, window + i * UNIT, i == 0 ? from - start : 0, to - start);
+      write_masked<UNIT>(line.start + at + head + (i - 1) * SPAN, window + i * UNIT, mask >> i * SPAN);
     }
   } else {
     UNROLL
     for (int i = 0; i < N; i++) {
-      if (i < count) write_element(line.start + (at + i) * line.step, pack.get(i));
+      if (at + i < line.length) write_element(line.start + (at + i) * line.step, pack.get(i));
     }
   }
 }

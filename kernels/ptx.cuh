@@ -99,7 +99,15 @@ DEVICE V read(const void* address) {
 
 template <class V>
 DEVICE void write(void* address, V value) {
-  *static_cast<V*>(address) = value;
+  // Left to itself, the compiler sometimes splits a vector into words.
+  if constexpr (sizeof(V) == 16) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.words[0]),
+                 "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3]));
+  } else if constexpr (sizeof(V) == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(value.words[0]), "r"(value.words[1]));
+  } else {
+    *static_cast<V*>(address) = value;
+  }
 }
 
 template <class T>

@@ -48,7 +48,7 @@ DEVICE void fold_team(PerBlock<u32>& amax) {
     }
   }
   if constexpr (TEAM > 32 && (SHARING_ROWS > 1 || SHARING_COLS > 32)) {
-    constexpr int WARPS = TEAM / 32, LANES = smaller(TEAM_COLS, 32);
+    constexpr int WARPS = larger(TEAM / 32, 1), LANES = smaller(TEAM_COLS, 32);
     __shared__ u32 maxima[THREADS / 32][SCALE_ROWS][SCALE_COLS][LANES];
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first = warp / WARPS * WARPS;
     if (lane < LANES) each_block([&](int r, int i) { maxima[warp][r][i][lane] = amax(r, i); });

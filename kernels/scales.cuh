@@ -23,10 +23,10 @@ DEVICE u32 ceil_to_pow2(u32 magnitude) { return (magnitude + 0x7fffff) & EXPONEN
 
 constexpr u32 SMALLEST_NORMAL = 0x00800000;
 
-template <class Code, Rule RULE>
+template <class Code, Rule ROUNDING>
 DEVICE float scale_for(u32 amax, u32 floor) {
   constexpr float STEP = 1.f / LARGEST<Code>;
   u32 scale = larger(__float_as_uint(multiply(__uint_as_float(larger(amax, floor)), STEP)), SMALLEST_NORMAL);
-  if constexpr (RULE == Rule::pow2) scale = ceil_to_pow2(scale);
+  if constexpr (ROUNDING == Rule::pow2) scale = ceil_to_pow2(scale);
   return __uint_as_float(amax >= EXPONENT ? QUIET_NAN : scale);
 }

@@ -58,7 +58,7 @@ struct Padded {
     if constexpr (DENSE) return {data + position, 1, inside ? WIDTH : 0};
     i64 batch = u64(position) / WIDTH, col = position - batch * WIDTH, row = rows.per_batch.split(batch);
     i64 step = ACCESS == Access::Strided ? layout.strides.col : 1;
-    return {data + layout.strides.offset(batch, row) + col * step, step, inside ? layout.cols - col : 0};
+    return {data + layout.strides.offset(batch, row) + col * step, step, inside ? int(layout.cols - col) : 0};
   }
 
   template <class S>

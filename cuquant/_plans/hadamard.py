@@ -55,6 +55,8 @@ def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: f
             source = _outer_pass(plan, source, outer._replace(stride=span), extent)
 
         steps = schedule(order, span, min(source.dtype.itemsize, 4), target.dtype.itemsize, plan.gpu)
+        if steps.last.digit >= 8 and target.access(steps.last.run) != "Access::Aligned":
+            steps = steps._replace(last=steps.last._replace(run=1))  # cheaper than so many shifted stores
         tiles = ceil_div(positions, steps.tile)
         defines = {"FIRST": steps.first, "MIDDLE": steps.middle, "LAST": steps.last, "TILE": steps.tile}
         defines |= {"WIDTH": width, "INNER": span // order, "RESIDENT": steps.resident}
@@ -126,9 +128,8 @@ def _outer_pass(plan: Plan, x: View, stage: Stage, extent: Arguments) -> View:
 
 def _padded(name: str, view: View, stage: Stage, width: int) -> dict[str, object]:
     """The constants of the kernels' `Padded`."""
-    access = view.access(stage.run)
-    if name == "X" and access == "Access::Shifted" and stage.run <= 4:
-        access = "Access::Strided"  # a shift would cost more than these short runs save
+    # Shifted loads wait for one another, so they pay only where a group is a single run.
+    access = view.access(stage.run, shift=name == "Y" or stage.digit == 1)
     dense = view.is_flat and view.shape[2] == width
     return {f"{name}_TYPE": view.dtype, f"{name}_ACCESS": access, f"{name}_DENSE": dense}
 

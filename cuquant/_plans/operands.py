@@ -37,14 +37,16 @@ class View(NamedTuple):
         (batches, rows, cols), (batch, row, col) = self.shape, self.strides
         return self._replace(shape=(batches, cols, rows), strides=(batch, col, row), grain=rows)
 
-    def access(self, pack: int) -> str:
+    def access(self, pack: int, *, shift: bool = True) -> str:
         """The fastest way in which kernels can move `pack` elements of a row."""
         itemsize = self.dtype.itemsize
-        if self.strides[2] != 1 or itemsize == 8 or pack * itemsize < 4:
+        if self.strides[2] != 1:
             return "Access::Strided"
+        if itemsize == 8 or pack * itemsize < 4:
+            return "Access::Singly"
         offset = gcd(self.misalignment, *(stride * itemsize for stride in self.strides[:2]))
         aligned = offset % min(pack * itemsize, VECTOR_BYTES) == 0 and self.grain % pack == 0
-        return "Access::Aligned" if aligned else "Access::Shifted"
+        return "Access::Aligned" if aligned else "Access::Shifted" if shift else "Access::Singly"
 
 
 @contextmanager

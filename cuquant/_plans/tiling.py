@@ -40,9 +40,12 @@ class Tiling(NamedTuple):
         defines: dict[str, object] = {name.upper(): value for name, value in self._asdict().items()}
         for name, view in views.items():
             transposed = is_transposed(view) and self.thread_rows > 1
-            access = view.transposed.access(self.thread_rows) if transposed else view.access(self.pack)
-            if transposed and access == "Access::Shifted":
-                access = "Access::Strided"  # a shift would cost more than these short packs save
+            # Transposed packs are short and many: shifting each would cost more than it saves.
+            access = (
+                view.transposed.access(self.thread_rows, shift=False)
+                if transposed
+                else view.access(self.pack)
+            )
             defines |= {
                 f"{name}_TYPE": view.dtype,
                 f"{name}_ACCESS": access,
