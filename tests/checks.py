@@ -1,0 +1,78 @@
+"""Comparisons that several test files share."""
+
+import ml_dtypes
+import numpy as np
+
+import cuquant
+from cuquant import to_numpy
+from cuquant._matrices import core_matrix
+from cuquant.testing import assert_close, assert_equal
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+TRANSFORMS = {1: cuquant.hadamard_transform} | {
+    k: getattr(cuquant, f"hadamard_transform_{k}n") for k in (12, 20, 28, 40)
+}
+
+
+def normal(shape, dtype=BF16, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+
+
+def bits(array):
+    """The bit patterns, with one pattern for every NaN."""
+    array = to_numpy(array)
+    return np.where(np.isnan(array.astype(np.float32)), -1, array.view(f"u{array.itemsize}").astype(np.int64))
+
+
+def assert_same_bits(ref, got):
+    assert (got.dtype, got.shape) == (ref.dtype, ref.shape)
+    assert_equal(bits(ref), bits(got))
+
+
+def assert_same_quantized(ref, got):
+    assert (got.scheme, got.shape, got.dtype) == (ref.scheme, ref.shape, ref.dtype)
+    assert_same_bits(ref.scales, got.scales)
+    assert_same_bits(ref.codes, got.codes)
+
+
+def check_round_trip(target, x, scheme, **options):
+    """Quantize and dequantize on a target, bit for bit as the reference does."""
+    ref, got = cuquant.quantize(x, scheme, **options), cuquant.quantize(target.put(x), scheme, **options)
+    assert_same_quantized(ref, got)
+    assert_same_bits(cuquant.dequantize(ref), cuquant.dequantize(got))
+
+
+def sylvester(order):
+    i = np.arange(order)
+    return np.where(np.bitwise_count(i[:, None] & i) % 2, -1.0, 1.0)
+
+
+def exact_transform(x, order):
+    """Pad, multiply by dense matrices in float64, and crop."""
+    width = order * (8 if order == 1 else 4)
+    while width < x.shape[-1]:
+        width *= 2
+    x = x.astype(np.float32 if x.dtype == np.float64 else x.dtype).astype(np.float64)
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
+    low = min(width // order, 256)
+    core = core_matrix(order)
+    high = np.kron(np.kron(sylvester(order // len(core)), core), sylvester(width // order // low))
+    return (high @ padded.reshape(-1, len(high), low) @ sylvester(low)).reshape(padded.shape)[
+        ..., : x.shape[-1]
+    ]
+
+
+def check_transform(target, x, order, scale=0.125):
+    got = to_numpy(TRANSFORMS[order](target.put(x), scale))
+    assert got.dtype == (np.float32 if x.dtype == np.float64 else x.dtype)
+    exact = exact_transform(x, order) * scale
+    if got.dtype == np.float32:
+        assert_close(exact, got, maxtol=3e-6, rmstol=4e-7, verbose=False)
+    else:
+        assert_close(exact, got, verbose=False)
+        # One rounding: no worse than rounding the exact result, but for float32's own noise.
+        error, rounding = (
+            np.linalg.norm(y.astype(np.float64) - exact) for y in (got, exact.astype(got.dtype))
+        )
+        assert error <= 1.01 * rounding + 1e-6 * np.linalg.norm(exact)

@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from . import targets
+
+# Nearly every example compiles a kernel, so there are few; the thorough profile draws new ones each run.
+_COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=60, derandomize=True, **_COMMON)
+settings.register_profile("thorough", max_examples=1000, derandomize=False, **_COMMON)
+
+
+@pytest.fixture(params=targets.KERNELS)
+def kernels(request):
+    """Each place where the kernels run. The ones whose names end in 75 have no FP8 instructions."""
+    with targets.get(request.param).active() as target:
+        yield target
+
+
+@pytest.fixture(params=["numpy", "cpu90", "gpu"])
+def anywhere(request):
+    """The reference, and the kernels."""
+    with targets.get(request.param).active() as target:
+        yield target
+
+
+@pytest.fixture
+def cupy():
+    return targets.need_gpu()
+
+
+settings.register_profile("noshrink", max_examples=40, derandomize=True, phases=[Phase.generate], **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))

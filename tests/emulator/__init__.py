@@ -1,0 +1,102 @@
+"""A back end for tests: the real plans drive the real kernel source, built for the CPU.
+
+Every access to global memory is checked against the bytes that the operands really cover, and every output
+byte must be written.
+"""
+
+import ctypes
+import itertools
+import struct
+
+import numpy as np
+
+from cuquant._backends.device import Device
+from cuquant._backends.host import Host
+from cuquant._source import KERNELS, source
+from cuquant._spec import Spec
+
+from . import build
+
+READABLE, WRITABLE = 1, 2
+
+
+class KernelFault(AssertionError):
+    pass
+
+
+class Emulated(np.ndarray):
+    """An array in the emulator's memory."""
+
+
+def allocate(spec):
+    """An array with exactly this layout, full of 0xff: NaN in every float format."""
+    low, high = spec.extent
+    memory = np.full(high - low + 32, 0xFF, np.uint8)
+    offset = -low + (spec.misalignment + low - memory.ctypes.data) % 16
+    return np.ndarray(spec.shape, spec.dtype, memory, offset, spec.strides).view(Emulated)
+
+
+class Region:
+    """The rights to each byte that an array spans."""
+
+    def __init__(self, array, rights):
+        low, high = Spec(array.shape, array.strides, array.dtype).extent
+        self.array, self.start, self.bytes = array, array.ctypes.data + low, np.zeros(high - low, np.uint8)
+        shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
+        self.elements = np.ndarray(shape, np.uint8, self.bytes, -low, strides) if array.size else self.bytes
+        self.elements[...] = rights
+
+    def packed(self):
+        return struct.pack("3P", self.start, self.bytes.size, self.bytes.ctypes.data)
+
+
+class Emulator(Device):
+    address, to_numpy, assign = Host.address, Host.to_numpy, Host.assign
+
+    def __init__(self, gpu, edit=lambda code: code):
+        super().__init__(gpu)
+        self.edit, self.seeds, self.regions = edit, itertools.count(), []
+
+    def __str__(self):
+        return "the emulator"
+
+    def run(self, operation, inputs, outs):
+        self.regions = [Region(a, READABLE) for a in inputs] + [Region(a, WRITABLE) for a in outs]
+        results = super().run(operation, inputs, outs)
+        for region in self.regions[len(inputs) : len(inputs) + len(results)]:
+            if not (region.elements & READABLE).all():
+                raise KernelFault("part of an output was never written")
+        return results
+
+    def from_numpy(self, array, spec):
+        result = allocate(spec)
+        result[...] = array
+        return result
+
+    def allocator(self, spec):
+        def output():
+            self.regions.append(Region(allocate(spec), WRITABLE))
+            return self.regions[-1].array
+
+        return output
+
+    def scratch(self, size):
+        memory = self.allocator(Spec.dense((size,), np.dtype(np.uint8)))()
+        return memory, memory.ctypes.data
+
+    def launcher(self, launch):
+        assert launch.shared_bytes <= self.gpu.shared_bytes
+        code = self.edit(source(launch.kernel, [build.HERE, KERNELS]))
+        kernel = build.kernel(code, launch.kernel.name, self.gpu.arch)
+
+        def run(addresses):
+            slots = launch.reads + launch.writes
+            parameters = b"".join(struct.pack("P", addresses[slot]) for slot in slots) + launch.arguments
+            assert len(parameters) == kernel.parameter_bytes()
+            grid = launch.blocks, launch.threads, launch.shared_bytes
+            regions = b"".join(region.packed() for region in self.regions), len(self.regions)
+            seed = ctypes.c_uint(next(self.seeds))
+            if fault := build.runtime().run_grid(kernel.entry, parameters, *grid, *regions, seed):
+                raise KernelFault(f"{launch.kernel.name}: {fault.decode()}")
+
+        return run

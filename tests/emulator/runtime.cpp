@@ -1,0 +1,159 @@
+// Runs a grid on the CPU, one thread block at a time. Threads are fibers that yield at barriers and shuffles.
+//
+// A warp runs as far as it can before the next one starts, and a lane before the next lane. That is the
+// schedule under which a missing barrier does the most harm.
+#include "runtime.hpp"
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+Index threadIdx, blockIdx, gridDim;
+
+// A buffer, with the rights to each of its bytes.
+struct Region {
+  const char* start;
+  size_t size;
+  uint8_t* rights;
+};
+
+namespace {
+
+constexpr uint8_t READABLE = 1, WRITABLE = 2;
+constexpr size_t STACK_BYTES = 128 << 10, GUARD_BYTES = 256 << 10, MOST_THREADS = 1024;
+
+enum class State { Ready, AtWarpBarrier, AtBlockBarrier, Done };
+
+struct Fiber {
+  ucontext_t context;
+  State state;
+  bool waited;
+  unsigned shuffles, offered[2];
+};
+
+Fiber fibers[MOST_THREADS];
+char stacks[MOST_THREADS][STACK_BYTES];
+alignas(16) char shared[2 * GUARD_BYTES];
+ucontext_t scheduler;
+std::vector<Region> regions;
+std::string fault;
+void (*entry)(const char*);
+const char* parameters;
+
+void yield(State state) {
+  fibers[threadIdx.x].state = state;
+  swapcontext(&fibers[threadIdx.x].context, &scheduler);
+}
+
+void fail(const std::string& what) {
+  fault = what + " in thread " + std::to_string(threadIdx.x) + " of block " + std::to_string(blockIdx.x);
+  yield(State::Done);
+}
+
+void run_thread() {
+  entry(parameters);
+  yield(State::Done);
+}
+
+// Releases threads [from, to) if all that are left wait at this barrier.
+bool release(unsigned from, unsigned to, State barrier) {
+  auto count = [&](State s) {
+    return std::count_if(fibers + from, fibers + to, [&](const Fiber& f) { return f.state == s; });
+  };
+  if (count(barrier) == 0 || count(barrier) != to - from) return false;
+  std::for_each(fibers + from, fibers + to, [](Fiber& f) { f.state = State::Ready; });
+  return true;
+}
+
+// Forwards, backwards or shuffled, by the seed.
+std::vector<unsigned> arranged(unsigned count, unsigned seed) {
+  std::vector<unsigned> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  if (seed % 3 == 1) std::reverse(order.begin(), order.end());
+  if (seed % 3 == 2) std::shuffle(order.begin(), order.end(), std::minstd_rand(seed));
+  return order;
+}
+
+void run_block(unsigned threads, unsigned seed) {
+  for (unsigned t = 0; t < threads; t++) {
+    fibers[t] = {};
+    getcontext(&fibers[t].context);
+    fibers[t].context.uc_stack.ss_sp = stacks[t];
+    fibers[t].context.uc_stack.ss_size = STACK_BYTES;
+    makecontext(&fibers[t].context, run_thread, 0);
+  }
+  auto warps = arranged(threads / 32, seed), lanes = arranged(32, seed);
+  do {
+    for (unsigned warp : warps) {
+      do {
+        for (unsigned lane : lanes) {
+          threadIdx.x = 32 * warp + lane;
+          if (fibers[threadIdx.x].state == State::Ready)
+            swapcontext(&scheduler, &fibers[threadIdx.x].context);
+          if (!fault.empty()) return;
+        }
+      } while (release(32 * warp, 32 * warp + 32, State::AtWarpBarrier));
+    }
+  } while (release(0, threads, State::AtBlockBarrier));
+  if (std::any_of(fibers, fibers + threads, [](const Fiber& f) { return f.state != State::Done; })) {
+    fault = "a barrier or shuffle that only some threads reach";
+  }
+}
+
+}  // namespace
+
+void block_barrier() { yield(State::AtBlockBarrier); }
+void warp_barrier() { yield(State::AtWarpBarrier); }
+void note_wait() { fibers[threadIdx.x].waited = true; }
+void* dynamic_shared() { return shared; }
+
+unsigned read_lane(unsigned value, unsigned lane) {
+  // Two slots, as a lane may offer its next value before the others have taken this one.
+  unsigned slot = fibers[threadIdx.x].shuffles++ % 2;
+  fibers[threadIdx.x].offered[slot] = value;
+  warp_barrier();
+  return fibers[threadIdx.x / 32 * 32 + lane].offered[slot];
+}
+
+void check_access(const void* address, unsigned size, bool writing) {
+  if (!fibers[threadIdx.x].waited) fail("an access before the previous kernel has ended");
+  if (reinterpret_cast<uintptr_t>(address) % size) fail("a misaligned access");
+  bool allowed[16] = {};
+  for (const Region& region : regions) {
+    for (unsigned i = 0; i < size; i++) {
+      size_t offset = static_cast<const char*>(address) + i - region.start;
+      if (offset >= region.size || !(region.rights[offset] & (writing ? WRITABLE : READABLE))) continue;
+      allowed[i] = true;
+      region.rights[offset] |= READABLE;
+    }
+  }
+  if (std::count(allowed, allowed + size, false)) {
+    fail(writing ? "a write outside the outputs" : "a read of memory that is no input and was not written");
+  }
+}
+
+// Returns what went wrong, or an empty string.
+extern "C" const char* run_grid(void (*kernel)(const char*), const char* packed, unsigned blocks,
+                                unsigned threads, unsigned shared_bytes, const Region* buffers,
+                                unsigned count, unsigned seed) {
+  if (threads % 32 || threads > MOST_THREADS) return "a block that is not 1 to 32 whole warps";
+  entry = kernel, parameters = packed, gridDim.x = blocks;
+  regions.assign(buffers, buffers + count);
+  fault.clear();
+  std::memset(shared, 0xff, shared_bytes + GUARD_BYTES);
+  for (unsigned block : arranged(blocks, seed)) {
+    blockIdx.x = block;
+    std::memset(shared, 0xff, shared_bytes);  // NaN
+    run_block(threads, seed + block);
+    if (!fault.empty()) return fault.c_str();
+  }
+  char* guard = shared + shared_bytes;
+  return std::count(guard, guard + GUARD_BYTES, char(0xff)) == GUARD_BYTES ? ""
+                                                                           : "a write beyond shared memory";
+}

@@ -1,0 +1,117 @@
+"""The places where tests run cuquant: NumPy, the CPU build of the kernels, and a GPU."""
+
+import os
+from contextlib import contextmanager
+from functools import cache
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from cuquant import _backends
+from cuquant._backends.probe import why_no_gpu
+from cuquant._plans import Gpu
+from cuquant._source import OPTIONS
+from cuquant._spec import Spec
+
+from . import emulator
+
+# Few multiprocessors, so that small arrays reach the loops that large ones do.
+HOPPER = Gpu(arch=90, multiprocessors=3, shared_bytes=227 * 1024)
+TURING = Gpu(arch=75, multiprocessors=40, shared_bytes=64 * 1024)
+
+
+class Target:
+    """Makes arrays that a back end computes on."""
+
+    def __init__(self, backend, array_type):
+        self.backend, self.array_type = backend, array_type
+
+    def put(self, array):
+        """A copy of a NumPy array with the same strides and alignment."""
+        spec = _backends.HOST.spec(array)
+        host = emulator.allocate(spec)
+        host[...] = array
+        return self.adopt(host, spec)
+
+    def empty(self, shape, dtype):
+        return self.put(np.asarray(emulator.allocate(Spec.dense(shape, np.dtype(dtype)))))
+
+    def adopt(self, host, spec):
+        return host.view(self.array_type)
+
+    @contextmanager
+    def active(self):
+        usual = _backends.backend_of
+
+        def backend_of(array, name):
+            return self.backend if isinstance(array, self.array_type) else usual(array, name)
+
+        with mock.patch.object(_backends, "backend_of", backend_of):
+            yield self
+
+
+class GpuTarget(Target):
+    def adopt(self, host, spec):
+        import cupy
+
+        from cuquant._backends import float8
+
+        low, high = spec.extent
+        memory = cupy.cuda.alloc(high - low + 16)
+        start = memory + (spec.misalignment + low) % 16
+        if high:
+            start.copy_from_host(host.ctypes.data + low, high - low)
+        stored = np.uint8 if float8.is_float8(spec.dtype) else spec.dtype
+        return float8.typed(cupy.ndarray(spec.shape, stored, start + -low, spec.strides), spec.dtype)
+
+
+def unavailable(reason):
+    """Skip, except in CI, which installs everything but a GPU."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def emulated(gpu, **options):
+    if not emulator.build.COMPILER:
+        unavailable("no C++ compiler to build the kernels for the CPU")
+    return Target(emulator.Emulator(gpu, **options), emulator.Emulated)
+
+
+def need_gpu():
+    if reason := why_no_gpu():
+        pytest.skip(reason)
+    import cupy
+
+    return cupy
+
+
+def _as_turing():
+    """This GPU, running PTX for compute capability 7.5 within that one's limits."""
+    cupy = need_gpu()
+    from cuquant._backends.cuda import Cuda
+
+    from . import nvrtc
+
+    class AsTuring(Cuda):
+        def compile(self, code, name):
+            module = cupy.cuda.Module()
+            module.load(nvrtc.compile_source(code, [*OPTIONS, "-ftz=true", "-arch=compute_75"]))
+            return module.get_function(name)
+
+    return GpuTarget(AsTuring(0, TURING), cupy.ndarray)
+
+
+_TARGETS = {
+    "numpy": lambda: Target(_backends.HOST, np.ndarray),
+    "cpu90": lambda: emulated(HOPPER),
+    "cpu75": lambda: emulated(TURING),
+    "gpu": lambda: GpuTarget(_backends.backend_of(need_gpu().empty(1), "x"), need_gpu().ndarray),
+    "gpu75": _as_turing,
+}
+ALL = list(_TARGETS)
+KERNELS = ALL[1:]
+
+
+@cache
+def get(name):
+    return _TARGETS[name]()

@@ -1,0 +1,102 @@
+"""What is compiled, and when."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from cuquant import Scheme
+from cuquant._formats import ELEMENTS, FLOAT32, SCHEMES
+from cuquant._operations import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Quantize
+from cuquant._plans import Buffer, Gpu, Plan
+from cuquant._source import KERNELS, OPTIONS, source
+from cuquant._spec import Spec
+
+from . import nvrtc, targets
+from .checks import BF16
+from .strategies import FLOATS, SIDES
+
+FLOAT16 = np.dtype(np.float16)
+SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def gpu_of(arch):
+    return Gpu(arch, 100, SHARED_KB[arch] * 1024)
+
+
+def launches(gpu, operation, *inputs):
+    specs = [*inputs, *operation.results(*inputs)]
+    plan = Plan(gpu, len(specs))
+    operation.plan(plan, *itertools.starmap(Buffer, enumerate(specs)))
+    return plan.launches
+
+
+def round_trip(gpu, scheme, x):
+    codes, scales = Quantize(scheme).results(x)
+    y = Dequantize(scheme, FLOAT32 if x.dtype == np.float64 else x.dtype)
+    return launches(gpu, Quantize(scheme), x) + launches(gpu, y, codes, scales)
+
+
+def covering_launches(gpu):
+    """Every file, PTX function, dtype, element, access and source of scales."""
+    dense = Spec.dense
+    for element, dtype in zip(ELEMENTS, FLOATS, strict=True):
+        yield from round_trip(gpu, Scheme(element, scale="pow2"), dense((4, 1024), dtype))
+    yield from round_trip(gpu, SCHEMES["fp8_row"], dense((4, 1001), FLOAT16))
+    yield from round_trip(gpu, Scheme(block=(None, 1)), dense((512, 128), BF16))
+    yield from launches(gpu, Quantize(SCHEMES["fp8_block"]), dense((256, 256), BF16, order=(1, 0)))
+    yield from launches(gpu, Quantize(SCHEMES["fp8_tensor"], scale=1.0), dense((4, 64), np.dtype(np.float64)))
+    yield from launches(gpu, CEIL_TO_POW2, dense((4, 64), FLOAT32))
+    yield from launches(gpu, COPY, dense((4, 64), BF16))
+    for order, width, dtype in [(1, 137, FLOAT16), (12, 48, FLOAT32), (40, 40960, BF16)]:
+        yield from launches(gpu, Hadamard(order, 1.0), dense((4, width), dtype))
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_nvrtc_compiles_without_a_warning(arch):
+    try:
+        import cupy
+
+        cupy.cuda.nvrtc.getVersion()
+    except (ImportError, RuntimeError) as error:
+        targets.unavailable(f"no NVRTC: {error}")
+    for launch in covering_launches(gpu_of(arch)):
+        cubin = nvrtc.compile_source(source(launch.kernel), [*OPTIONS, "-ftz=true", f"-arch=sm_{arch}"])
+        assert launch.kernel.name.encode() in cubin
+
+
+def test_the_covering_set_has_every_kernel():
+    names = {launch.kernel.name for launch in covering_launches(gpu_of(75))}
+    assert names == {path.stem for path in KERNELS.glob("*.cu")}
+
+
+@pytest.mark.parametrize("width", [24, 137, 7168, 100_000])
+def test_a_new_row_count_needs_no_new_kernel(width):
+    def kernels(rows):
+        x, gpu = Spec.dense((*rows, width), BF16), gpu_of(90)
+        plans = [
+            round_trip(gpu, Scheme(block=block), x) for block in [None, *itertools.product(SIDES, SIDES)]
+        ]
+        plans += [launches(gpu, Hadamard(order, 1.0), x) for order in (1, 12, 40) if width < 10_000]
+        return [[launch.kernel for launch in plan] for plan in plans]
+
+    first = kernels([1])
+    for rows in [2], [3], [128], [1001], [70_000], [5, 7]:
+        assert kernels(rows) == first
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_transforms_keep_within_shared_memory(arch):
+    gpu = gpu_of(arch)
+    for order, log, dtype in itertools.product([1, 12, 20, 28, 40], range(2, 16), FLOATS):
+        if order == 1 or log <= 10:
+            plan = launches(gpu, Hadamard(order, 1.0), Spec.dense((5, order << log), dtype))
+            assert len(plan) == (1 if 4 * order << log <= gpu.shared_bytes else 2)
+            assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan)
+
+
+def test_an_edited_header_changes_the_text_that_keys_the_cache(tmp_path):
+    (launch,) = launches(gpu_of(90), COPY, Spec.dense((4,), BF16))
+    (tmp_path / "types.cuh").write_text((KERNELS / "types.cuh").read_text() + "// edited\n")
+    assert "#include" not in source(launch.kernel)
+    assert "// edited" in source(launch.kernel, [tmp_path, KERNELS])

@@ -1,0 +1,81 @@
+"""The kernels against the reference, on inputs that Hypothesis draws."""
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+import cuquant
+from cuquant import Quantized, Scheme
+from cuquant.testing import assert_close
+
+from . import strategies
+from .checks import TRANSFORMS, assert_same_bits, assert_same_quantized, check_round_trip, check_transform
+from .strategies import arrays, laid_out, schemes, shapes, views
+
+
+@given(arrays(), schemes, st.sampled_from([-1, -1, -1, 0, -2]))
+def test_round_trip_equals_the_reference(kernels, x, scheme, axis):
+    check_round_trip(kernels, x, scheme, axis=max(axis, -x.ndim))
+
+
+@given(arrays(), schemes, views, views, views)
+def test_out_may_have_any_layout(kernels, x, scheme, codes_view, scales_view, y_view):
+    ref = cuquant.quantize(x, scheme)
+    scales = np.zeros_like(ref.scales)
+    codes = kernels.put(laid_out(np.zeros_like(ref.codes), codes_view))
+    out = Quantized(codes, kernels.put(laid_out(scales, scales_view) if scales.ndim else scales), scheme)
+    assert cuquant.quantize(kernels.put(x), scheme, out=out) is out
+    assert_same_quantized(ref, out)
+    y = kernels.put(laid_out(np.zeros(x.shape, ref.dtype), y_view))
+    assert cuquant.dequantize(out, out=y) is y
+    assert_same_bits(cuquant.dequantize(ref), y)
+
+
+@given(arrays(), st.sampled_from(["e4m3", "e5m2", "int8"]), st.floats(2**-30, 2**30, width=32), st.booleans())
+def test_given_scale_equals_the_reference(kernels, x, element, scale, on_device):
+    scheme = Scheme(element, None)
+    given_scale = kernels.put(np.array([scale], np.float32)) if on_device else scale
+    got = cuquant.quantize(kernels.put(x), scheme, tensor_scale=given_scale)
+    assert_same_quantized(cuquant.quantize(x, scheme, tensor_scale=scale), got)
+
+
+@given(arrays(shapes(most=20_000)), st.data(), st.booleans())
+def test_custom_dims_equal_the_reference(kernels, x, data, use_ue8m0):
+    dims = data.draw(st.lists(st.integers(-x.ndim, x.ndim - 1), max_size=3))
+    refs = cuquant.per_custom_dims_cast_to_fp8(x, dims, use_ue8m0)
+    for ref, got in zip(
+        refs, cuquant.per_custom_dims_cast_to_fp8(kernels.put(x), dims, use_ue8m0), strict=True
+    ):
+        assert_same_bits(ref, got)
+
+
+@given(arrays(shapes(most=20_000)))
+def test_ceil_to_ue8m0_equals_the_reference(kernels, x):
+    assert_same_bits(cuquant.ceil_to_ue8m0(x), cuquant.ceil_to_ue8m0(kernels.put(x)))
+
+
+@st.composite
+def transform_inputs(draw):
+    order = draw(st.sampled_from([1, *TRANSFORMS]))
+    padded = order << draw(st.integers(0, 15 if order == 1 else 10))
+    widths = st.just(padded) | st.integers(padded // 2 + 1, padded)
+    return draw(arrays(shapes(widths), kinds=["outliers", "ties", "zeros"])), order
+
+
+@given(transform_inputs())
+def test_transform_agrees_with_the_reference_and_with_float64(kernels, case):
+    x, order = case
+    scale = 2**-8
+    check_transform(kernels, x, order, scale)
+    assert_close(TRANSFORMS[order](x, scale), TRANSFORMS[order](kernels.put(x), scale), verbose=False)
+
+
+@given(arrays(kinds=strategies.FINITE), schemes)
+def test_finite_input_comes_back_finite_and_near(x, scheme):
+    q = cuquant.quantize(x, scheme)
+    assert np.isfinite(cuquant.dequantize(q).astype(np.float32)).all()
+    y, x = cuquant.dequantize(q, np.float32).astype(np.float64), x.astype(np.float64)
+    ones = np.ones(x.shape, q.codes.dtype)
+    scales = cuquant.dequantize(Quantized(ones, q.scales, scheme)).astype(np.float64)
+    relative, absolute = {"e4m3": (2**-4, 2**-10), "e5m2": (2**-3, 2**-17), "int8": (0, 0.5)}[scheme.element]
+    assert (abs(y - x) <= np.maximum(relative * abs(x), absolute * scales) + 2**-21 * abs(x) + 2**-149).all()
