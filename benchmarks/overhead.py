@@ -1,0 +1,70 @@
+"""What a call costs the host: when warm, and the first time."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+
+import cupy
+
+import cuquant
+
+from . import timing
+from .cases import BF16
+
+_FIRST_CALL = """
+import time, cupy, cuquant, ml_dtypes, numpy
+x = cupy.asarray(numpy.ones((16, {width}), ml_dtypes.bfloat16))
+start = time.perf_counter()
+cuquant.{call}
+cupy.cuda.Device().synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def _microseconds(call):
+    times = []
+    for _ in range(10):
+        cupy.cuda.Device().synchronize()
+        start = time.perf_counter()
+        for _ in range(400):
+            call()
+        times.append((time.perf_counter() - start) / 400)
+    return min(times) * 1e6
+
+
+def warm_calls():
+    x = timing.inputs(16, 1024, BF16)[0]
+    calls = {"CuPy's a + 1": partial(x.astype("float32").__add__, 1)}
+    for name in "fp8", "fp8_block", "fp8_row", "fp8_tensor":
+        calls[f"quantize, {name}"] = partial(cuquant.quantize, x, name)
+    calls["quantize, fp8, with out="] = partial(cuquant.quantize, x, out=cuquant.quantize(x))
+    calls["dequantize"] = partial(cuquant.dequantize, cuquant.quantize(x))
+    for function in cuquant.per_token_cast_to_fp8, cuquant.hadamard_transform:
+        calls[function.__name__] = partial(function, x)
+    times = {name: _microseconds(call) for name, call in calls.items()}
+    base = times["CuPy's a + 1"]
+    return [{"call": name, "us": f"{t:.1f}", "times a + 1": f"{t / base:.2f}"} for name, t in times.items()]
+
+
+def first_calls():
+    for call, width in [
+        ("quantize(x)", 7168),
+        ("quantize(x, 'fp8_tensor')", 7168),
+        ("hadamard_transform(x)", 4096),
+        ("hadamard_transform_28n(x)", 28672),
+        ("hadamard_transform(x)", 4095),
+    ]:
+        with tempfile.TemporaryDirectory() as cache:
+            # The driver keeps a cache of its own, which NVRTC uses too.
+            environment = os.environ | {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+            command = [sys.executable, "-c", _FIRST_CALL.format(call=call, width=width)]
+            cold, cached = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
+        yield {
+            "call": f"`{call}`",
+            "width": width,
+            "empty cache, s": f"{cold:.2f}",
+            "new process, s": f"{cached:.2f}",
+        }

@@ -1,0 +1,102 @@
+"""Prints each operation's speed as Markdown tables, after checking its result."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import sys
+
+import cupy
+
+from . import cases, overhead, peers, timing
+from .cases import BF16, DTYPES, arrays_of
+
+GROUPS = {"casts": cases.casts, "transforms": cases.transforms, "awkward": cases.awkward}
+ROW_COUNTS = [1, 16, 1024, 16384]
+
+
+def check(job):
+    """In a worker process, so that the kernels compile side by side."""
+    group, index, dtype = job
+    case = list(GROUPS[group]())[index]
+    x = cupy.random.default_rng(0).standard_normal(
+        (256 if group != "transforms" else 70, case.width), "float32"
+    )
+    case.check(x.astype(dtype))
+
+
+def measure(case, rows, dtype, rivals):
+    """The bytes that a call must move, our time, and each peer's."""
+    arguments = [case.prepare(x) for x in timing.inputs(rows, case.width, dtype)]
+    result = case.call(arguments[0])
+    ours, theirs = timing.seconds(case.call, arguments), {}
+    for name, peer in rivals.items() if case.key else ():
+        if measured := peer(case, arguments):
+            expected = arrays_of(result)[0].astype("float32")
+            error = float(((measured[0] - expected) ** 2).sum() / (expected**2).sum()) ** 0.5
+            if not error < 0.03:
+                sys.exit(f"{name} and cuquant differ by {error:.3g} on {case.name}")
+            theirs[name] = measured[1]
+    return case.bytes_moved(arguments[0], result), ours, theirs
+
+
+def shares(case, rivals, copy):
+    rows = 2**27 // case.width if case.name.startswith("Hadamard") else ROW_COUNTS[-1]
+    ours, others = {}, {}
+    for dtype in DTYPES:
+        moved, time, theirs = measure(case, rows, dtype, rivals if dtype == BF16 else {})
+        ours[dtype.name] = f"{moved / time / copy:.1%}"
+        others |= {name: f"{moved / t / copy:.1%}" for name, t in theirs.items()}
+    return {"operation": case.name} | ours | others
+
+
+def times(case, rivals):
+    row = {"operation": case.name}
+    for rows in ROW_COUNTS:
+        if rows * case.width <= timing.POOL:
+            _, ours, theirs = measure(case, rows, BF16, rivals)
+            row[f"{rows} rows"] = " / ".join(f"{t * 1e6:.1f}" for t in [ours, *sorted(theirs.values())[:1]])
+    return row
+
+
+def table(title, rows):
+    if rows := list(rows):
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        lines = [
+            columns,
+            ["---"] * len(columns),
+            *([row.get(column, "") for column in columns] for row in rows),
+        ]
+        print(
+            f"\n### {title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "pattern", nargs="?", default="", help="measure the operations whose name matches this"
+    )
+    parser.add_argument("--no-peers", action="store_true", help="measure cuquant alone")
+    options = parser.parse_args()
+    chosen = {
+        group: {i: case for i, case in enumerate(make()) if re.search(options.pattern, case.name)}
+        for group, make in GROUPS.items()
+    }
+    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count(), 16)) as workers:
+        workers.map(
+            check, [(group, i, dtype) for group in chosen for i in chosen[group] for dtype in DTYPES], 1
+        )
+
+    rivals = {} if options.no_peers else peers.installed()
+    copy, card = timing.copy_bytes_per_second(), cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    print(
+        f"{card}, CuPy {cupy.__version__}. Copy: {copy / 1e12:.2f} TB/s. Peers: {', '.join(rivals) or 'none'}."
+    )
+    for group, members in chosen.items():
+        table(f"Share of copy: {group}", (shares(case, rivals, copy) for case in members.values()))
+    keyed = [case for members in chosen.values() for case in members.values() if case.key]
+    table("Microseconds by row count: cuquant / the best peer", (times(case, rivals) for case in keyed))
+    if not options.pattern:
+        table("Host time of a warm call", overhead.warm_calls())
+        table("The first call", overhead.first_calls())

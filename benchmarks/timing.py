@@ -1,0 +1,72 @@
+"""Device time of a call, and the copy that it is measured against."""
+
+import statistics
+from functools import cache
+from pathlib import Path
+
+import cupy
+
+from cuquant._backends import backend_of, driver
+from cuquant._plans import Plan
+from cuquant._source import KERNELS, source
+
+POOL = 2**28  # elements: several times the L2 cache
+
+
+@cache
+def pool(dtype):
+    return cupy.random.default_rng(0).standard_normal(POOL, "float32").astype(dtype)
+
+
+def inputs(rows, width, dtype):
+    """Arrays to take in turn, so that a call does not find its input in the cache."""
+    size = rows * width
+    step = -(-size // 256) * 256
+    starts = [i % (POOL // step) * step for i in range(max(4, min(POOL // step, 64)))]
+    return [pool(dtype)[start : start + size].reshape(rows, width) for start in starts]
+
+
+def replay_seconds(replay, calls, stream):
+    """The median time of one call, over replays of a graph that makes `calls`."""
+    events = [cupy.cuda.Event() for _ in range(12)]
+    for event in events:
+        replay()
+        event.record(stream)
+    stream.synchronize()
+    return statistics.median(map(cupy.cuda.get_elapsed_time, events[2:], events[3:])) / 1e3 / calls
+
+
+@cache
+def stream():
+    return cupy.cuda.Stream()
+
+
+def seconds(call, arguments):
+    with stream():
+        call(arguments[0])
+        stream().begin_capture()
+        try:
+            results = [call(argument) for argument in arguments]  # kept, so that each call has its own output
+        finally:
+            graph = stream().end_capture()
+        return replay_seconds(graph.launch, len(results), stream())
+
+
+def copy_bytes_per_second():
+    sources = inputs(1, POOL // 2, "float16")
+    size, backend = sources[0].nbytes, backend_of(sources[0], "x")
+    plan = Plan(backend.gpu, 2)
+    plan.launch(
+        "copy", {}, blocks=size // 16 // 256, threads=256, reads=[0], writes=[1], arguments=size // 16
+    )
+    (launch,) = plan.launches
+    function = backend.compile(source(launch.kernel, [Path(__file__).parent, KERNELS]), "copy")
+    run = driver.launcher(function.ptr, launch, backend.device, backend.gpu.arch >= 90)
+
+    def copy(x):
+        y = cupy.empty_like(x)
+        run([x.data.ptr, y.data.ptr])
+        return y
+
+    assert (copy(sources[0]) == sources[0]).all()
+    return 2 * size / seconds(copy, sources)
