@@ -112,11 +112,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       if (u32 start = group_start<First>(turn); in_tile<First>(start)) put<First>(start, v);
     }
     if constexpr (PERSISTENT) fetch(next);
-#if L2_AHEAD
-    if (threadIdx.x == 0 && tile + (L2_AHEAD + 1) * i64(TILE) <= args.rows.positions)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(x + tile + L2_AHEAD * i64(TILE)),
-                   "r"(u32(TILE * sizeof(X_TYPE))));
-#endif
+    if (i64 ahead = tile + AHEAD * i64(TILE);
+        AHEAD > 0 && threadIdx.x == 0 && ahead < args.rows.positions - TILE) {
+      prefetch_range(x + ahead, TILE * sizeof(*x));
+    }
     hand_over<First, Middle>();
 
     UNROLL

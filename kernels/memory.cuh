@@ -105,49 +105,67 @@ DEVICE Pack<Held<T>, N> load(Line<const T> line, i64 at) {
   return pack;
 }
 
-// Writes those elements of an aligned vector whose bit is set in `mask`.
-template <int UNIT, class T>
-DEVICE void write_masked(T* address, const u32* words, u32 mask) {
-  constexpr int PER_WORD = 4 / sizeof(T), SPAN = UNIT * PER_WORD;
-  constexpr u32 WORD = (1 << PER_WORD) - 1, ALL = (1 << SPAN) - 1;
-  mask &= ALL;
-  if (mask == ALL) return write_vector<UNIT>(address, words);
-  if (mask == 0) return;
+// A run of lanes that starts off a vector's boundary has one vector's worth of elements left over: the
+// first `head` of its first pack, and the end of its last. Its lanes share them out.
+template <int RUN, class T, int N>
+DEVICE void store_ends(Line<T> line, i64 at, const Pack<T, N>& pack, int head) {
+  constexpr int WORDS = Pack<T, N>::WORDS, UNIT = smaller(WORDS, 4), PER_WORD = 4 / sizeof(T);
+  constexpr int SPAN = UNIT * PER_WORD;
+  int lane = threadIdx.x % RUN;
   UNROLL
-  for (int i = 0; i < SPAN; i++) {
-    if (PER_WORD == 4 && i % 4 == 0 && (mask >> i & WORD) == WORD) {
-      write(address + i, words[i / 4]);
-      mask ^= WORD << i;
+  for (int base = 0; base < SPAN; base += RUN) {
+    int i = base + lane, owner = threadIdx.x - lane + (i < head ? 0 : RUN - 1);
+    u32 word = 0;
+    UNROLL
+    for (int w = base / PER_WORD; w < UNIT && w * PER_WORD < base + RUN; w++) {
+      u32 front = pack.words[w], back = pack.words[WORDS - UNIT + w];
+      u32 offered = __shfl_sync(~0u, lane == 0 ? front : back, owner);
+      if (i / PER_WORD == w) word = offered;
     }
-    if (mask >> i & 1) write_element(address + i, words[i / PER_WORD] >> i % PER_WORD * 8 * sizeof(T));
+    i64 place = at + (i - lane * N + (i < head ? 0 : RUN * N - SPAN));
+    if (i < SPAN && place < line.length) write_element(line.start + place, word >> i % PER_WORD * pack.BITS);
+  }
+}
+
+// Each lane leaves its unaligned head to the lane before it, and takes the head of the next.
+template <int RUN, class T, int N>
+DEVICE void store_shifted(Line<T> line, i64 at, const Pack<T, N>& pack) {
+  constexpr int WORDS = Pack<T, N>::WORDS, UNIT = smaller(WORDS, 4), SPAN = 4 * UNIT / sizeof(T);
+  int head = -(reinterpret_cast<u64>(line.start + at) / sizeof(T)) % SPAN;
+  store_ends<RUN>(line, at, pack, head);
+
+  Pack<T, N + SPAN> window;
+  UNROLL
+  for (int i = 0; i < WORDS + UNIT; i++) {
+    window.words[i] = i < WORDS ? pack.words[i % WORDS] : __shfl_down_sync(~0u, pack.words[i % WORDS], 1);
+  }
+  shift_down<UNIT>(window.words, head * sizeof(T));
+  T* address = line.start + at + head;
+  int count = larger(smaller<i64>(line.length - at - head, threadIdx.x % RUN == RUN - 1 ? N - SPAN : N), 0ll);
+  UNROLL
+  for (int first = 0; first < N; first += SPAN) {
+    if (first + SPAN <= count) {
+      write_vector<UNIT>(address + first, window.words + first / window.PER_WORD);
+    } else if (first < count) {
+      UNROLL
+      for (int i = first; i < first + SPAN - 1; i++) {
+        if (i < count) write_element(address + i, window.get(i));
+      }
+    }
   }
 }
 
 // Groups of RUN lanes hold consecutive packs of one line. The whole warp must call this.
 template <Access ACCESS, int RUN, class T, int N>
 DEVICE void store(Line<T> line, i64 at, const Pack<T, N>& pack) {
-  constexpr int WORDS = Pack<T, N>::WORDS, UNIT = smaller(WORDS, 4), SPAN = 4 * UNIT / sizeof(T);
   if constexpr (ACCESS == Access::Aligned) {
+    constexpr int WORDS = Pack<T, N>::WORDS, UNIT = smaller(WORDS, 4);
     UNROLL
     for (int i = 0; i < WORDS; i += UNIT) {
-      if (at < line.length) write_vector<UNIT>(line.start + at + i / UNIT * SPAN, pack.words + i);
+      if (at < line.length) write_vector<UNIT>(line.start + at + i * pack.PER_WORD, pack.words + i);
     }
-  } else if constexpr (ACCESS == Access::Shifted) {
-    // Each lane leaves its unaligned head to the lane before it, and takes the head of the next.
-    u32 window[UNIT + WORDS + UNIT] = {};
-    UNROLL
-    for (int i = 0; i < WORDS; i++) window[UNIT + i] = pack.words[i];
-    UNROLL
-    for (int i = 0; i < UNIT; i++) window[UNIT + WORDS + i] = __shfl_down_sync(~0u, pack.words[i], 1);
-    int head = -(reinterpret_cast<u64>(line.start + at) / sizeof(T)) % SPAN, lane = threadIdx.x % RUN;
-    shift_down<UNIT>(window, head * sizeof(T));
-    int count = larger(smaller<i64>(line.length - at, 2 * N), 0ll);
-    int from = lane == 0 ? 0 : head, to = smaller(count, lane == RUN - 1 ? N : N + head);
-    u64 mask = (u64(~0u << from & ((1u << to) - 1)) << SPAN) >> head;
-    UNROLL
-    for (int i = 0; i <= WORDS / UNIT; i++) {
-      write_masked<UNIT>(line.start + at + head + (i - 1) * SPAN, window + i * UNIT, mask >> i * SPAN);
-    }
+  } else if constexpr (ACCESS == Access::Shifted && RUN > 1) {
+    store_shifted<RUN>(line, at, pack);
   } else {
     UNROLL
     for (int i = 0; i < N; i++) {

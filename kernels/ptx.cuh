@@ -110,6 +110,15 @@ DEVICE void write(void* address, V value) {
   }
 }
 
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Both arguments are multiples of 16.
+DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]] u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
 template <class T>
 DEVICE T* shared_memory() {
   extern __shared__ __align__(16) u8 shared_bytes[];

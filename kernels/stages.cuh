@@ -46,7 +46,8 @@ struct RawGroup {
   }
 };
 
-// An array in global memory. A DENSE one is contiguous and unpadded, so a position is its own offset.
+// An array in global memory. A DENSE one is contiguous, unpadded and not Shifted, so a position is its own
+// offset.
 template <class T, Access ACCESS, bool DENSE>
 struct Padded {
   using Element = T;
@@ -58,7 +59,8 @@ struct Padded {
     if constexpr (DENSE) return {data + position, 1, inside ? WIDTH : 0};
     i64 batch = u64(position) / WIDTH, col = position - batch * WIDTH, row = rows.per_batch.split(batch);
     i64 step = ACCESS == Access::Strided ? layout.strides.col : 1;
-    return {data + layout.strides.offset(batch, row) + col * step, step, inside ? int(layout.cols - col) : 0};
+    return {data + layout.strides.offset(batch, row) + col * step, step,
+            int((inside ? layout.cols : 0) - col)};
   }
 
   template <class S>

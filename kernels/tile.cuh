@@ -64,6 +64,14 @@ struct Tiled {
   }
 
   static DEVICE Fragment<Held<T>> load(const T* data, Strides strides, Shape shape, Place at) {
+    if constexpr (ACCESS == Access::Shifted) {
+      // Shifted loads wait for one another. This has the later ones wait for the L2 cache only.
+      UNROLL
+      for (int i = 1; i < THREAD_ROWS * THREAD_PACKS; i++) {
+        auto line = row(data, strides, shape, at.batch, at.row + i % THREAD_ROWS);
+        if (i64 col = at.col + i / THREAD_ROWS * PACK_STRIDE; col < line.length) prefetch(line.start + col);
+      }
+    }
     Fragment<Held<T>> fragment = {};
     UNROLL
     for (int p = 0; p < THREAD_PACKS; p++) {

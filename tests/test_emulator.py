@@ -29,8 +29,8 @@ FAULTS = {
     ),
     "a last element not written": (
         HOPPER,
-        "(line.length - at, 2 * N)",
-        "(line.length - at - 1, 2 * N)",
+        "(line.length - at - head,",
+        "(line.length - at - head - 1,",
         cast("fp8", (3, 130)),
     ),
     "a row too many": (HOPPER, "index < shape.rows", "index <= shape.rows", cast("fp8_block", (100, 128))),

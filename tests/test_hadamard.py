@@ -76,3 +76,8 @@ def test_nan_stays_in_its_row(anywhere):
 def test_many_rows_give_the_same_result_every_time(kernels):
     x = kernels.put(normal((8193, 32)))
     assert_same_bits(cuquant.hadamard_transform(x), cuquant.hadamard_transform(x))
+
+
+@pytest.mark.parametrize("width", [32, 4096])
+def test_a_contiguous_array_that_starts_off_a_vector(kernels, width):
+    check_transform(kernels, normal(3 * width + 3)[3:].reshape(3, width), 1)

@@ -13,6 +13,10 @@ from .._spec import Array
 from .base import Backend
 from .host import HOST
 
+# os.environ.get() raises and catches twice for a missing name, which is a tenth of a small call.
+_ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+_INTERPRET, _ON = os.environ.encodekey("CUQUANT_INTERPRET"), os.environ.encodevalue("1")
+
 
 @cache
 def _cupy_backend(device: int) -> Backend:
@@ -43,7 +47,7 @@ def _common_backend(operation: Operation, inputs: Sequence[Array], outs: Sequenc
 
 
 def interpreting() -> bool:
-    return os.environ.get("CUQUANT_INTERPRET") == "1"
+    return _ENVIRONMENT.get(_INTERPRET) == _ON
 
 
 def check(operation: Operation, inputs: Sequence[Array]) -> None:

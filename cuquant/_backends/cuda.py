@@ -50,11 +50,14 @@ class Cuda(Device):
             return Device.run(self, operation, inputs, outs)
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
-        stored = np.dtype(np.uint8) if float8.is_float8(spec.dtype) else spec.dtype
-        allocate = partial(cupy.ndarray, spec.shape, stored)
-        if spec.size and spec != Spec.dense(spec.shape, spec.dtype):
-            return lambda: float8.typed(allocate(cupy.cuda.alloc(spec.extent[1]), spec.strides), spec.dtype)
-        return allocate if stored == spec.dtype else lambda: float8.typed(allocate(), spec.dtype)
+        shape, strides, dtype, _ = spec
+        stored = np.dtype(np.uint8) if float8.is_float8(dtype) else dtype
+        if spec.size and spec != Spec.dense(shape, dtype):
+            size = spec.extent[1]
+            return lambda: float8.typed(cupy.ndarray(shape, stored, cupy.cuda.alloc(size), strides), dtype)
+        if stored != dtype:
+            return lambda: cupy.ndarray(shape, stored).view(dtype, float8.Float8Array)
+        return partial(cupy.ndarray, shape, dtype)
 
     def scratch(self, size: int) -> tuple[object, int]:
         memory = cupy.cuda.alloc(size)

@@ -60,7 +60,7 @@ def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: f
         tiles = ceil_div(positions, steps.tile)
         defines = {"FIRST": steps.first, "MIDDLE": steps.middle, "LAST": steps.last, "TILE": steps.tile}
         defines |= {"WIDTH": width, "INNER": span // order, "RESIDENT": steps.resident}
-        defines |= {"PERSISTENT": steps.persistent, "L2_AHEAD": steps.ahead}
+        defines |= {"PERSISTENT": steps.persistent, "AHEAD": steps.ahead}
         plan.launch(
             "hadamard",
             defines | _padded("X", source, steps.first, width) | _padded("Y", target, steps.last, width),
@@ -130,7 +130,7 @@ def _padded(name: str, view: View, stage: Stage, width: int) -> dict[str, object
     """The constants of the kernels' `Padded`."""
     # Shifted loads wait for one another, so they pay only where a group is a single run.
     access = view.access(stage.run, shift=name == "Y" or stage.digit == 1)
-    dense = view.is_flat and view.shape[2] == width
+    dense = view.is_flat and view.shape[2] == width and access != "Access::Shifted"
     return {f"{name}_TYPE": view.dtype, f"{name}_ACCESS": access, f"{name}_DENSE": dense}
 
 

@@ -135,6 +135,7 @@ def for_elementwise(source: View, target: View, *, down_columns: bool = False) -
     packs = 128 if target.joined else ceil_pow2(ceil_div(target.shape[2], pack))
     if is_transposed(source) or is_transposed(target):
         return Tiling(16, min(packs, 4), 8, pack)
+    loads = 4
     if down_columns or packs < 32:
-        return Tiling(pack, min(packs, 32), thread_rows=4)
-    return Tiling(pack, min(packs // 4, 32), thread_packs=4)
+        return Tiling(pack, min(packs, 32), thread_rows=loads)
+    return Tiling(pack, min(packs // 2, 32), thread_packs=2)

@@ -28,6 +28,8 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return (static_cast<unsigned long long>(high) << 32 | low) >> shift % 32;
 }
 
+inline unsigned __shfl_sync(unsigned, unsigned value, int lane) { return read_lane(value, lane % 32); }
+
 inline unsigned __shfl_xor_sync(unsigned, unsigned value, int mask) {
   return read_lane(value, threadIdx.x % 32 ^ mask);
 }

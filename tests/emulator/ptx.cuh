@@ -57,6 +57,13 @@ void write(void* address, V value) {
   *static_cast<V*>(address) = value;
 }
 
+inline void prefetch(const void* address) { check_access(address, 1, false); }
+
+inline void prefetch_range(const void* address, u32 bytes) {
+  check_access(address, 16, false);
+  check_access(static_cast<const u8*>(address) + bytes - 16, 16, false);
+}
+
 template <class T>
 T* shared_memory() {
   return static_cast<T*>(dynamic_shared());
