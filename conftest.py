@@ -6,6 +6,9 @@ import pytest
 import cuquant
 import cuquant.testing
 
+# These have no examples, and import only where there is a GPU.
+collect_ignore = [f"cuquant/_backends/{name}.py" for name in ("cuda", "driver", "float8")]
+
 
 @pytest.fixture(autouse=True)
 def _example_names(doctest_namespace):

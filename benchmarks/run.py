@@ -90,9 +90,8 @@ def main():
 
     rivals = {} if options.no_peers else peers.installed()
     copy, card = timing.copy_bytes_per_second(), cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    print(
-        f"{card}, CuPy {cupy.__version__}. Copy: {copy / 1e12:.2f} TB/s. Peers: {', '.join(rivals) or 'none'}."
-    )
+    print(f"{card}, CuPy {cupy.__version__}. Copy: {copy / 1e12:.2f} TB/s.")
+    print(f"Peers: {', '.join(rivals) or 'none'}.")
     for group, members in chosen.items():
         table(f"Share of copy: {group}", (shares(case, rivals, copy) for case in members.values()))
     keyed = [case for members in chosen.values() for case in members.values() if case.key]

@@ -3,6 +3,7 @@
 A back end needs nothing else, so it runs a new operation with no change.
 """
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from ._plans import Buffer, Plan, casts, hadamard, operands
 from ._spec import Array, Spec
 
 
-class Operation(Protocol):
+class Operation(Hashable, Protocol):
     @property
     def names(self) -> tuple[str, ...]:
         """What messages call the inputs, and then the outputs."""

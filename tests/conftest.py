@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, settings
 
 from . import targets
 
@@ -9,6 +9,7 @@ from . import targets
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=60, derandomize=True, **_COMMON)
 settings.register_profile("thorough", max_examples=1000, derandomize=False, **_COMMON)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture(params=targets.KERNELS)
@@ -28,7 +29,3 @@ def anywhere(request):
 @pytest.fixture
 def cupy():
     return targets.need_gpu()
-
-
-settings.register_profile("noshrink", max_examples=40, derandomize=True, phases=[Phase.generate], **_COMMON)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))

@@ -51,7 +51,7 @@ class Backend(ABC):
 def checked(
     operation: Operation, specs: Sequence[Spec], inputs: int
 ) -> tuple[tuple[Spec, ...], OverlapCheck]:
-    """Check the inputs and any outputs after them. Returns the results, and the check that needs addresses."""
+    """Check the inputs and any outputs after them. Returns the results and the overlap check."""
     results = operation.results(*specs[:inputs])
     names = operand_names(operation, inputs, len(results))
     if outs := specs[inputs:]:

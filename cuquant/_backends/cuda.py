@@ -15,16 +15,16 @@ from .._source import OPTIONS, source
 from .._spec import Array, Spec
 from . import driver, float8
 from .device import Device, Launcher
+from .probe import why_too_old
 
-_OLDEST_ARCH = 75
 _current_device = cupy.cuda.runtime.getDevice
 
 
 def limits(device: int) -> Gpu:
     handle = cupy.cuda.Device(device)
     arch, attributes = int(handle.compute_capability), handle.attributes
-    if arch < _OLDEST_ARCH:
-        raise RuntimeError(f"cuquant needs compute capability 7.5 or later, and GPU {device} has {arch / 10}")
+    if reason := why_too_old(arch):
+        raise RuntimeError(reason)
     return Gpu(arch, attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"])
 
 
@@ -41,7 +41,7 @@ class Cuda(Device):
     def __str__(self) -> str:
         return f"CuPy on GPU {self.device}"
 
-    address = staticmethod(attrgetter("data.ptr"))
+    address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
 
     def run(self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Sequence[Array]:
         if _current_device() == self.device:

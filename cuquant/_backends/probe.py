@@ -31,14 +31,20 @@ def why_no_gpu() -> str | None:
         if status == _INSUFFICIENT_DRIVER:
             return f"the NVIDIA driver is too old for this CuPy (update it, or {_INSTALL})"
         return f"CUDA cannot start: {_last_line(error)}"
-    if arch < 75:
-        return f"the GPU has compute capability {arch / 10}, and cuquant needs 7.5 or later"
+    if reason := why_too_old(arch):
+        return reason
 
     try:
         cupy.cuda.nvrtc.getVersion()
     except Exception:  # CuPy loads the library on first use, and each version fails in its own way
         return f"NVRTC, which compiles the kernels, was not found ({_INSTALL})"
     return None
+
+
+def why_too_old(arch: int) -> str | None:
+    return (
+        f"the GPU has compute capability {arch / 10}, and cuquant needs 7.5 or later" if arch < 75 else None
+    )
 
 
 def _last_line(error: Exception) -> str:

@@ -10,6 +10,7 @@ from .launch import Arguments, Buffer, Gpu, Plan, divisor, float_bits
 from .operands import View, folded
 
 _OUTER_THREADS = 128
+_LEAST_TILE = 2048
 
 
 class Stage(NamedTuple):
@@ -24,7 +25,7 @@ class Stage(NamedTuple):
 
     def __str__(self) -> str:
         """The template arguments of the kernels' `Stage`."""
-        matrix = core_matrix(self.order) if self.order > 1 else []
+        matrix = core_matrix(self.order).tolist() if self.order > 1 else []
         rows = [hex(sum(1 << j for j, sign in enumerate(row) if sign < 0)) for row in matrix]
         return ", ".join([str(self.run), str(self.digit), str(self.stride), *rows])
 
@@ -47,7 +48,7 @@ def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: f
     with folded(plan, [x], [y]) as (source, target):
         batches, rows, _ = source.shape
         positions = batches * rows * width
-        extent = [positions, divisor(rows)]
+        extent: Arguments = [positions, divisor(rows)]
         span = width
         if 4 * width > plan.gpu.shared_bytes:
             outer = Stage(2, order if order > 1 else 32, 0, order)
@@ -74,38 +75,37 @@ def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: f
 
 
 def schedule(order: int, width: int, x_itemsize: int, y_itemsize: int, gpu: Gpu) -> Schedule:
-    first, middle, last = _stages(order, width, 16 // x_itemsize, 16 // y_itemsize)
-    # Whole rows, whole warps in the last stage, and enough threads to be worth a block.
+    stages = first, middle, last = _stages(order, width, 16 // x_itemsize, 16 // y_itemsize)
+    # Whole rows, and whole warps in the last stage. With less than _LEAST_TILE, starting blocks is the limit.
+    values = max(middle.values if middle.order > 1 else first.values, 32)
     tile = lcm(width, 32 * last.values)
-    while tile < 64 * first.values:
+    while tile < max(64 * values, _LEAST_TILE):
         tile *= 2
-    values = max(first.values, middle.values, last.values)
-    threads = min(align(tile // max(first.values, min(values, 32)), 32), 512)
-    resident = clamp(gpu.shared_bytes // (4 * tile), 1, (512 if values > 32 else 1024) // threads or 1)
+    threads = min(align(tile // values, 32), 512)
+    most = max(stage.values for stage in stages)
+    registers = 64 if most <= 32 else 80 if first.values <= 48 or order == 1 else 128
+    resident = max(min(gpu.shared_bytes // (4 * tile), 65536 // (registers * threads)), 1)
     return Schedule(first, middle, last, tile, threads, resident, resident == 1 and x_itemsize == 2)
 
 
 def _stages(order: int, width: int, x_vector: int, y_vector: int) -> tuple[Stage, Stage, Stage]:
-    """Share out the digits of a position. Those below 64 need the middle stage, as lanes must cover them."""
+    """Share out the digits of a position. Lanes cover those below 64, so the middle stage must take them."""
     inner = width // order
     if order > 1 and inner <= 8:
+        # The matrix's inputs lie too close together to be loaded directly.
         lanes = width & -width
-        return (
-            Stage(x_vector if inner <= x_vector else 8, 1, lanes),
-            Stage(2, order, inner, order),
-            Stage(y_vector, 1, lanes),
-        )
+        middle = Stage(2 if order < 40 else 1, order, inner, order)
+        return Stage(max(x_vector, inner), 1, lanes), middle, Stage(y_vector, 1, lanes)
+    values = 32 if order == 1 and width <= 4096 else 64
     if order > 1:
-        first = Stage(min(4 if order == 12 else 2, x_vector), order, inner, order)
+        first = Stage(4 if order == 12 else 2, order, inner, order)
     else:
-        digit = clamp(1 << max(width.bit_length() - 6, 0) // 2, 1, 32) if width > 64 else 1
-        digit = max(digit, width // 1024)
+        digit = max(clamp(width // 64, 1, 4), width // (16 * values))
         inner = width // digit
-        first = Stage(min(x_vector, 64 // digit), digit, inner)
+        first = Stage(min(x_vector, values // digit), digit, inner)
     low = min(inner, 64)
-    middle = Stage(min(first.run, 4), low // first.run, first.run)
-    last = Stage(min(y_vector, 64 * low // inner), inner // low, low)
-    return first, middle, last
+    middle = Stage(min(first.run, first.run * values // low), low // first.run, first.run)
+    return first, middle, Stage(clamp(32 * low // inner, 4, y_vector), inner // low, low)
 
 
 def _outer_pass(plan: Plan, x: View, stage: Stage, extent: Arguments) -> View:

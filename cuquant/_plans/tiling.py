@@ -86,6 +86,7 @@ class Tiling(NamedTuple):
         )
 
 
+_LONG_ROW = Tiling(_PACK, team_cols=512, thread_packs=2)  # a piece of a row that takes two passes
 FOLD = Tiling(8, team_cols=4, team_rows=64, thread_rows=4)  # down the columns of partial maxima
 
 
@@ -104,9 +105,9 @@ def for_quantize(x: View, codes: View, block: Block) -> Tiling:
             # Shifted stores pay at both ends of a team's run, so those runs are long.
             aligned = codes.access(_PACK) == "Access::Aligned"
             return Tiling(_PACK, min(ceil_div(cols, _PACK) if aligned else 32, ceil_pow2(packs)))
-        return _one_row(packs if width * itemsize <= _REGISTER_BYTES else 4 * _THREADS, itemsize)
+        return _one_row(packs, itemsize) if width * itemsize <= _REGISTER_BYTES else _LONG_ROW
     if x.joined:
-        return _one_row(4 * _THREADS, itemsize)
+        return _LONG_ROW
 
     # Fewer columns a thread mean fewer divisions where each column has its own scale.
     pack, thread_rows = (8, 8) if cols == 1 or transposed else (_PACK, 4)
@@ -130,12 +131,11 @@ def _one_row(packs: int, itemsize: int) -> Tiling:
 
 
 def for_elementwise(source: View, target: View, *, down_columns: bool = False) -> Tiling:
-    """A tiling that writes whole vectors, with four loads in flight a thread."""
+    """A tiling that writes whole vectors, with several loads in flight a thread."""
     pack = 16 // target.dtype.itemsize
     packs = 128 if target.joined else ceil_pow2(ceil_div(target.shape[2], pack))
     if is_transposed(source) or is_transposed(target):
         return Tiling(16, min(packs, 4), 8, pack)
-    loads = 4
     if down_columns or packs < 32:
-        return Tiling(pack, min(packs, 32), thread_rows=loads)
+        return Tiling(pack, min(packs, 32), thread_rows=4)
     return Tiling(pack, min(packs // 2, 32), thread_packs=2)

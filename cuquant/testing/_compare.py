@@ -27,7 +27,7 @@ def assert_equal(ref: Any, tri: Any) -> None:
     """
     __tracebackhide__ = True
     if not (_is_array(ref) or _is_array(tri)):
-        if not ref == tri:  # noqa: SIM201 - an object's != need not be the opposite
+        if not ref == tri:
             raise AssertionError(f"expected {ref!r}, got {tri!r}")
         return
     ref, tri = _host(ref), _host(tri)
