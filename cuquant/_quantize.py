@@ -43,8 +43,8 @@ def quantize(
     Examples
     --------
     >>> q = cuquant.quantize(np.array([[0.5, -7.0, 3.3]], np.float32), "fp8")
-    >>> q.codes, q.scales
-    (array([[32, -448, 208]], dtype=float8_e4m3fn), array([[0.015625]], dtype=float32))
+    >>> print(q.codes.dtype, q.codes, q.scales)
+    float8_e4m3fn [[32 -448 208]] [[0.015625]]
     """
     scheme = as_scheme(scheme)
     if type(axis) is not int or axis != -1:

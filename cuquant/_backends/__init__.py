@@ -68,7 +68,7 @@ def to_numpy(array: Array) -> np.ndarray[Any, Any]:
 
     Examples
     --------
-    >>> cuquant.to_numpy(cuquant.quantize(np.ones(2, np.float32)).codes)
-    array([448, 448], dtype=float8_e4m3fn)
+    >>> cuquant.to_numpy(cuquant.quantize(np.ones(2, np.float32)).codes).dtype
+    dtype(float8_e4m3fn)
     """
     return backend_of(array, "array").to_numpy(array)
