@@ -138,7 +138,11 @@ def per_custom_dims_cast_to_fp8(
 
 
 def _contiguous(array: Array) -> Array:
-    return array if array.flags.c_contiguous else _backends.run(COPY, (array,))[0]
+    if array.flags.c_contiguous:
+        return array
+    (copy,) = _backends.run(COPY, (array,))
+    _backends.backend_of(array, "x").keep_for_graphs(array, copy)
+    return copy
 
 
 def _reshaped(array: Array, shape: Shape) -> Array:

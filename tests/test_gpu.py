@@ -54,12 +54,15 @@ def test_a_graph_replays_on_new_input(cupy):
             assert_same_bits(chain(normal(x.shape, seed=seed)), y)
 
 
-def test_a_graph_keeps_its_scratch(cupy):
+@pytest.mark.parametrize(
+    "call", [lambda x: quantize(x, "fp8_tensor"), lambda x: cuquant.per_custom_dims_cast_to_fp8(x, [1])]
+)
+def test_a_graph_keeps_its_temporaries(cupy, call):
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        x = cupy.asarray(normal((64, 1024)))
-        q = quantize(x, "fp8_tensor")
+        x = cupy.asarray(normal((4, 8, 16)))
+        call(x)
         stream.begin_capture()
-        quantize(x, "fp8_tensor", out=q)
+        _outputs = call(x)
         graph = stream.end_capture()
         bystanders = [cupy.zeros(1, np.float32) for _ in range(64)]
         graph.launch()
@@ -89,6 +92,12 @@ def test_first_calls_from_several_threads(cupy):
     quantize(cupy.zeros_like(on_device), scheme, out=out)
     with ThreadPoolExecutor(1) as pool:  # a thread whose first CUDA call is the launch
         assert_same_quantized(quantize(x, scheme), pool.submit(quantize, on_device, scheme, out=out).result())
+
+
+def test_threads_that_make_the_very_first_calls(cupy, tmp_path):
+    setup = """from concurrent.futures import ThreadPoolExecutor
+list(ThreadPoolExecutor(8).map(lambda _: cuquant.dequantize(cuquant.quantize(x)), range(8)))"""
+    assert start_process(tmp_path, setup).communicate()[0] == "4.0\n"
 
 
 def start_process(cache, setup=""):

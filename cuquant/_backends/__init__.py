@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,13 @@ _ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 _INTERPRET, _ON = os.environ.encodekey("CUQUANT_INTERPRET"), os.environ.encodevalue("1")
 
 
-@cache
-def _cupy_backend(device: int) -> Backend:
+_CUDA: dict[int, Backend] = {}
+
+
+def _new_cuda(device: int) -> Backend:
     from .cuda import Cuda
 
-    return Cuda(device)
+    return _CUDA.setdefault(device, Cuda(device))  # threads that race here must get the same one
 
 
 def backend_of(array: Array, name: str) -> Backend:
@@ -30,7 +31,8 @@ def backend_of(array: Array, name: str) -> Backend:
         return HOST
     cupy = sys.modules.get("cupy")  # whoever has a CuPy array has imported it
     if cupy is not None and isinstance(array, cupy.ndarray):
-        return _cupy_backend(array.data.device_id)
+        device = array.data.device_id
+        return _CUDA.get(device) or _new_cuda(device)
     raise TypeError(
         f"{name} must be a NumPy or CuPy array, got {type(array).__module__}.{type(array).__name__}"
     )

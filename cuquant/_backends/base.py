@@ -29,6 +29,9 @@ class Backend(ABC):
     @abstractmethod
     def assign(self, out: Array, values: np.ndarray[Any, Any]) -> None: ...
 
+    def keep_for_graphs(self, *temporaries: object) -> None:  # noqa: B027
+        """Keep memory that is about to be dropped, if a graph that uses it is being captured."""
+
     def spec(self, array: Array) -> Spec:
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         return Spec(array.shape, array.strides, dtype, self.address(array) % VECTOR_BYTES)

@@ -36,7 +36,7 @@ class Cuda(Device):
         self._overlap = self.gpu.arch >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self._functions: dict[Kernel, Any] = {}
         self._compiling = threading.Lock()
-        self._captured_scratch: list[object] = []
+        self._captured: list[object] = []
 
     def __str__(self) -> str:
         return f"CuPy on GPU {self.device}"
@@ -61,9 +61,12 @@ class Cuda(Device):
 
     def scratch(self, size: int) -> tuple[object, int]:
         memory = cupy.cuda.alloc(size)
-        if cupy.cuda.get_current_stream().is_capturing():
-            self._captured_scratch.append(memory)  # every replay writes here, so the pool must not reuse it
+        self.keep_for_graphs(memory)
         return memory, memory.ptr
+
+    def keep_for_graphs(self, *temporaries: object) -> None:
+        if cupy.cuda.get_current_stream(self.device).is_capturing():
+            self._captured += temporaries  # every replay writes there, so the pool must not reuse them
 
     def launcher(self, launch: Launch) -> Launcher:
         with self._compiling:
