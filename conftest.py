@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import cuquant
-import cuquant.testing
 
 # These have no examples, and import only where there is a GPU.
 collect_ignore = [f"cuquant/_backends/{name}.py" for name in ("cuda", "driver", "float8")]

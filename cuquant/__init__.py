@@ -1,5 +1,6 @@
 """Low-precision quantization and Hadamard transforms for NVIDIA GPUs."""
 
+from . import testing
 from ._backends import to_numpy
 from ._casts import (
     ceil_to_ue8m0,
@@ -20,6 +21,8 @@ from ._integers import align, ceil_div
 from ._quantize import dequantize, quantize
 from ._quantized import Quantized
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Quantized",
     "Scheme",
@@ -37,5 +40,6 @@ __all__ = [
     "per_custom_dims_cast_to_fp8",
     "per_token_cast_to_fp8",
     "quantize",
+    "testing",
     "to_numpy",
 ]

@@ -83,6 +83,8 @@ class Scheme:
     (4, 2)
     """
 
+    __module__ = "cuquant"  # pickles must not depend on private names
+
     element: str = "e4m3"
     block: Block = (1, 128)
     scale: str = "float32"

@@ -9,7 +9,7 @@ def ceil_div(x: int, y: int) -> int:
     >>> cuquant.ceil_div(300, 128)
     3
     """
-    return -(-x // y)
+    return x // y + (x % y != 0)  # no negation or sum, which would wrap NumPy's integers
 
 
 def align(x: int, y: int) -> int:

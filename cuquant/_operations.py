@@ -58,7 +58,9 @@ class Quantize(NamedTuple):
 
     def reference(self, xp: Any, *inputs: Array) -> tuple[Array, ...]:
         x, *given = inputs
-        scale = given[0].reshape(()) if given else None if self.scale is None else np.float32(self.scale)
+        scale = (
+            given[0].reshape(()).copy() if given else None if self.scale is None else np.float32(self.scale)
+        )
         return _reference.quantize(xp, x, self.scheme, self.floor, scale)
 
     def plan(self, plan: Plan, *buffers: Buffer) -> None:

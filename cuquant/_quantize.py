@@ -1,5 +1,6 @@
 """The general interface: `quantize` and `dequantize`."""
 
+import math
 from numbers import Real
 from typing import Any
 
@@ -38,7 +39,7 @@ def quantize(
     Returns
     -------
     Quantized
-        On the device of `x`. A block that holds NaN or infinity has a NaN scale.
+        On the device of `x`. A block that holds NaN or infinity has a NaN scale, unless its scale was given.
 
     Examples
     --------
@@ -48,7 +49,7 @@ def quantize(
     """
     scheme = as_scheme(scheme)
     if type(axis) is not int or axis != -1:
-        x = _moved_last(x, axis, "x")
+        x, axis = _moved_last(x, axis, "x"), int(axis)
     inputs: tuple[Array, ...] = (x,)
     number = None
     if tensor_scale is not None:
@@ -57,9 +58,11 @@ def quantize(
                 f"tensor_scale needs a scheme with block=None, such as 'fp8_tensor', got {scheme}"
             )
         if isinstance(tensor_scale, Real):
-            number = _checked_scale(float(tensor_scale))
-        else:
+            number = _checked_scale(float(tensor_scale), scheme)
+        elif hasattr(tensor_scale, "dtype"):
             inputs = (x, tensor_scale)
+        else:
+            raise TypeError(f"tensor_scale must be a number or a float32 array, got {tensor_scale!r}")
 
     if out is None:
         # The checks of Quantized() would double the cost of a small call.
@@ -104,6 +107,8 @@ def dequantize(q: Quantized, dtype: Any = None, *, out: Array | None = None) -> 
     if out is None:
         (y,) = _backends.run(operation, inputs)
         return y.transpose(order) if order else y
+    if getattr(out, "dtype", dtype) != dtype:
+        raise TypeError(f"out must have dtype {dtype}, or dtype= must name its own, got {out.dtype}")
     if order and getattr(out, "shape", q.shape) != q.shape:
         raise ValueError(f"out must have shape {q.shape}, got {out.shape}")
     _backends.run(operation, inputs, (_moved_last(out, q.axis, "out") if order else out,))
@@ -115,7 +120,9 @@ def _moved_last(array: Array, axis: int, name: str) -> Array:
     return array.transpose(to_last(axis, array.ndim))
 
 
-def _checked_scale(scale: float) -> float:
+def _checked_scale(scale: float, scheme: Scheme) -> float:
     if not 2.0**-126 <= scale <= float(np.finfo(np.float32).max):
         raise ValueError(f"tensor_scale must be positive and within float32's normal range, got {scale}")
+    if scheme.scale == "pow2" and math.frexp(scale)[0] != 0.5:
+        raise ValueError(f"tensor_scale must be a power of two for {scheme}, got {scale}")
     return scale

@@ -17,6 +17,8 @@ def checked_axis(axis: Any, ndim: int, name: str = "axis") -> int:
         index = operator.index(axis)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {axis!r}") from None
+    if ndim == 0:
+        raise ValueError(f"{name} needs an array with at least one axis, got shape ()")
     if not -ndim <= index < ndim:
         raise ValueError(f"{name} must be from {-ndim} to {ndim - 1} for an array of rank {ndim}, got {axis}")
     return index % ndim
@@ -54,6 +56,7 @@ class Quantized:
     array([[ 0.5, -1. ,  1.5]], dtype=float32)
     """
 
+    __module__ = "cuquant"  # pickles must not depend on private names
     __slots__ = ("axis", "codes", "dtype", "scales", "scheme")
 
     def __init__(
@@ -62,20 +65,15 @@ class Quantized:
         self.codes: Array = codes
         self.scales: Array = scales
         self.scheme: Scheme = as_scheme(scheme)
-        self.axis: int = axis
         self.dtype: DType = float_dtype(dtype, "dtype")
         _backends.check(Dequantize(self.scheme, self.dtype), (codes, scales))
         checked_axis(axis, codes.ndim)
+        self.axis: int = int(axis)
 
     @property
     def shape(self) -> Shape:
         """The shape of the original array."""
         return tuple(self.codes.shape[axis] for axis in inverse(to_last(self.axis, self.codes.ndim)))
-
-    @property
-    def tensor_scale(self) -> Array:
-        """The one scale of a whole-array block, else None."""
-        return self.scales if self.scheme.block is None else None
 
     def __repr__(self) -> str:
         return f"Quantized(shape={self.shape}, dtype={self.dtype}, scheme={self.scheme}, axis={self.axis})"

@@ -70,11 +70,14 @@ class OverlapCheck:
     def __call__(self, addresses: Sequence[int]) -> None:
         for i, j, low, high in self.pairs:
             distance = addresses[i] - addresses[j]
-            if low < distance < high and _share_memory(self.specs[i], self.specs[j], distance):
+            if low < distance < high and _clash(self.specs[i], self.specs[j], distance):
                 raise ValueError(f"{self.names[i]} must not share memory with {self.names[j]}")
 
 
-def _share_memory(a: Spec, b: Spec, distance: int) -> bool:
+def _clash(a: Spec, b: Spec, distance: int) -> bool:
+    if distance == 0 and a.size == b.size == 1 and a.dtype == b.dtype:
+        return False  # one element in place, such as a given scale that is also the output's
+
     # NumPy solves this exactly, and never follows the made-up addresses.
     def phantom(spec: Spec, address: int) -> Array:
         layout = {"shape": spec.shape, "strides": spec.strides, "typestr": f"|V{spec.dtype.itemsize}"}

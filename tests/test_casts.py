@@ -55,3 +55,4 @@ def test_ceil_to_ue8m0(anywhere):
 def test_integers():
     assert_equal([0, 1, 1, 2], [cuquant.ceil_div(n, 128) for n in (0, 1, 128, 129)])
     assert_equal([0, 128, 128, 256], [cuquant.align(n, 128) for n in (0, 1, 128, 129)])
+    assert_equal(3, cuquant.ceil_div(np.uint32(300), 128))

@@ -40,6 +40,7 @@ def test_bad_arrays(anywhere, function):
         (lambda x: quantize(x, "fp8_tensor", tensor_scale="1"), TypeError, "tensor_scale"),
         (lambda x: quantize(x, "fp8_tensor", tensor_scale=x[0, :1]), TypeError, "tensor_scale .* float32"),
         (lambda x: quantize(x, "fp8_tensor", tensor_scale=quantize(x).scales), ValueError, "one element"),
+        (lambda x: quantize(x, Scheme("int8", None, "pow2"), tensor_scale=0.3), ValueError, "power of two"),
         (lambda x: quantize(x, out=x), TypeError, "out must be a Quantized"),
         (lambda x: quantize(x, out=quantize(x, "int8")), ValueError, "out must have the scheme"),
         (lambda x: quantize(x, out=quantize(x[:2])), ValueError, r"out.codes must have shape \(4, 32\)"),

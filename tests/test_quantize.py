@@ -1,6 +1,7 @@
 """Quantization against values worked out by hand, and at the edges of every format."""
 
 import itertools
+import pickle
 import tracemalloc
 
 import ml_dtypes
@@ -144,8 +145,21 @@ def test_power_of_two_scales_round_up_by_one_bit(anywhere):
 def test_values_beyond_a_given_scale_saturate(anywhere):
     q = quantize(anywhere.put(f32([2, 897, 931, -1e30, np.inf])), "fp8_tensor", tensor_scale=2)
     assert_equal(f32([1, 448, 448, -448, 448]), q.codes)
-    assert_same_bits(f32(2), q.tensor_scale)
-    assert_same_quantized(q, quantize(dequantize(q), "fp8_tensor", tensor_scale=q.tensor_scale))
+    assert_same_bits(f32(2), q.scales)
+
+
+def test_a_given_scale_is_copied_and_may_be_the_output(anywhere):
+    x, scale = anywhere.put(f32([2, 4])), anywhere.put(f32([2]))
+    q = quantize(x, "fp8_tensor", tensor_scale=scale)
+    scale[...] = 9
+    assert_equal(x, dequantize(q))
+    assert_equal(f32([2, 1]), quantize(x[::-1], "fp8_tensor", tensor_scale=q.scales, out=q).codes)
+
+
+def test_pickles_name_public_classes_only():
+    q = quantize(normal((2, 16)), axis=np.int64(0))
+    assert b"cuquant._" not in pickle.dumps(q)
+    assert_same_quantized(q, pickle.loads(pickle.dumps(q)))
 
 
 @pytest.mark.parametrize("axis", [0, 1, -2, 2])
