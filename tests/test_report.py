@@ -88,6 +88,22 @@ def test_schemes_can_be_listed_or_repeated(report, saved, spelling):
     assert [result["scheme"] for result in results] == ["int8", "fp8"]
 
 
+def test_the_source_may_follow_the_schemes(report, saved):
+    path = saved(w=normal(2, 8))
+    assert report("--scheme", "int8", path)["source"] == str(path)
+
+
+def test_options_need_no_command(capsys):
+    assert _cli.main(["--json", "--scheme", "int8"]) == 0
+    assert [result["hadamard"] for result in json.loads(capsys.readouterr().out)["results"]] == [False, True]
+
+
+def test_a_file_beside_the_model_is_listed(report, tmp_path):
+    for name in "model", "extra":
+        save_file({"w": normal(2, 8)}, tmp_path / f"{name}.safetensors")
+    assert [entry["name"] for entry in report(tmp_path)["passed_over"]] == ["extra.safetensors"]
+
+
 def test_unknown_scheme_lists_the_known_ones(capsys):
     with pytest.raises(SystemExit, match="2"):
         _cli.main(["report", "--scheme", "fp7"])

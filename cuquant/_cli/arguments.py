@@ -1,8 +1,10 @@
 """The command line."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
+from .. import __version__
 from .._formats import SCHEMES
 
 
@@ -11,7 +13,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         prog="cuquant",
         description="Low-precision quantization for NVIDIA GPUs. With no command, runs `report`.",
     )
-    parser.set_defaults(source=None, schemes=None, json=False)
+    parser.add_argument("--version", action="version", version=f"cuquant {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     report = commands.add_parser(
@@ -31,12 +33,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         dest="schemes",
         action="extend",
         nargs="+",
-        choices=SCHEMES,
         metavar="NAME",
         help=f"one or more of {', '.join(SCHEMES)} (default: all)",
     )
     report.add_argument("--json", action="store_true", help="print JSON, with the figures of every tensor")
 
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0].startswith(("--scheme", "--json")):
+        words.insert(0, "report")
+    arguments = parser.parse_args(words)
+    names = arguments.schemes or []
+    if arguments.source is None and len(names) > 1 and set(names[-1]) & set("./\\"):
+        arguments.source = names.pop()  # --scheme takes every word after it
+    if unknown := [name for name in names if name not in SCHEMES]:
+        report.error(f"--scheme must be among {', '.join(SCHEMES)}, got {unknown[0]!r}")
     arguments.schemes = list(dict.fromkeys(arguments.schemes or SCHEMES))
     return arguments

@@ -22,6 +22,7 @@ class Model:
 
     def __init__(self, path: Path) -> None:
         self.tensors: dict[str, Stored] = {}
+        self.files: set[Path] = set()
         self._current: tuple[Path, Any] | None = None
         files = [path]
         if path.is_dir():
@@ -56,6 +57,7 @@ class Model:
 
     def _add(self, file: Path) -> None:
         reader = self._open(file)
+        self.files.add(file)
         for name in reader.offset_keys():
             if name in self.tensors:
                 raise CommandError(f"{file}: {name} is also in {self.tensors[name].file.name}; give one file")
