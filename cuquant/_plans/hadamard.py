@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
     threads: int
     resident: int  # thread blocks that the registers of a multiprocessor must hold
     persistent: bool = False
-    ahead: int = 0
+    ahead: int = 0  # prefetch the tile this many blocks on
 
 
 def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: float) -> None:
@@ -61,7 +61,7 @@ def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: f
         tiles = ceil_div(positions, steps.tile)
         defines = {"FIRST": steps.first, "MIDDLE": steps.middle, "LAST": steps.last, "TILE": steps.tile}
         defines |= {"WIDTH": width, "INNER": span // order, "RESIDENT": steps.resident}
-        defines |= {"PERSISTENT": steps.persistent, "AHEAD": steps.ahead}
+        defines |= {"PERSISTENT": steps.persistent, "AHEAD": steps.ahead if _is_vectors(source, width) else 0}
         plan.launch(
             "hadamard",
             defines | _padded("X", source, steps.first, width) | _padded("Y", target, steps.last, width),
@@ -81,11 +81,13 @@ def schedule(order: int, width: int, x_itemsize: int, y_itemsize: int, gpu: Gpu)
     tile = lcm(width, 32 * last.values)
     while tile < max(64 * values, _LEAST_TILE):
         tile *= 2
-    threads = min(align(tile // values, 32), 512)
+    threads = min(align(tile // values, 32), 512 if order == 1 else 256)
     most = max(stage.values for stage in stages)
     registers = 64 if most <= 32 else 80 if first.values <= 48 or order == 1 else 128
     resident = max(min(gpu.shared_bytes // (4 * tile), 65536 // (registers * threads)), 1)
-    return Schedule(first, middle, last, tile, threads, resident, resident == 1 and x_itemsize == 2)
+    persistent = resident == 1 and threads == 512 and x_itemsize == 2
+    ahead = gpu.multiprocessors if tile > 4096 and not persistent else 0
+    return Schedule(first, middle, last, tile, threads, resident, persistent, ahead)
 
 
 def _stages(order: int, width: int, x_vector: int, y_vector: int) -> tuple[Stage, Stage, Stage]:
@@ -132,6 +134,11 @@ def _padded(name: str, view: View, stage: Stage, width: int) -> dict[str, object
     access = view.access(stage.run, shift=name == "Y" or stage.digit == 1)
     dense = view.is_flat and view.shape[2] == width and access != "Access::Shifted"
     return {f"{name}_TYPE": view.dtype, f"{name}_ACCESS": access, f"{name}_DENSE": dense}
+
+
+def _is_vectors(view: View, width: int) -> bool:
+    """Whether tiles are ranges of whole 16-byte vectors in memory."""
+    return view.is_flat and view.shape[2] == width and view.misalignment == 0
 
 
 def _layout(view: View) -> Arguments:
