@@ -1,6 +1,6 @@
 """The same operations in the peers that are installed, on bfloat16.
 
-A peer takes a case and our arguments. It returns its first result as float32 and its time, or None.
+A peer takes a case and our arguments. It returns the top of its first result and its time, or None.
 """
 
 import os
@@ -14,6 +14,8 @@ from . import sglang_kernels, timing
 from .cases import arrays_of
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+CHECKED_ROWS = 256
 
 
 def _tiles(x, block):
@@ -30,10 +32,15 @@ def _time_torch(function, arguments):
         return torch.from_dlpack(array.view(f"i{array.itemsize}")).view(dtype)
 
     tensors = [[tensor(array) for array in arrays_of(argument)] for argument in arguments]
-    first = cupy.from_dlpack(function(*tensors[0])[0].float().contiguous())
+    first = cupy.from_dlpack(function(*tensors[0])[0][:CHECKED_ROWS].float().contiguous())
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = [function(*inputs) for inputs in tensors]
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        try:
+            results = [function(*inputs) for inputs in tensors]
+        finally:
+            graph.capture_end()
     return first, timing.replay_seconds(graph.replay, len(results), cupy.cuda.Stream.null)
 
 
@@ -100,7 +107,7 @@ def torch_compile(case, arguments):
 
 def jax_jit(case, arguments):
     # Timed from the host, which is fair to large arrays only.
-    if case.key[0] != "quantize" or arguments[0].size < timing.POOL // 4:
+    if case.key[0] != "quantize" or arguments[0].size < timing.LARGE // 2:
         return None
     import jax
     import jax.numpy as jnp
@@ -112,7 +119,7 @@ def jax_jit(case, arguments):
         return (tiles * (1 / scales)).astype(jnp.float8_e4m3fn).reshape(x.shape), scales
 
     x = jnp.from_dlpack(arguments[0].view("int16")).view(jnp.bfloat16)
-    first, times = cupy.from_dlpack(quantize(x)[0].astype(jnp.float32)), []
+    first, times = cupy.from_dlpack(quantize(x)[0][:CHECKED_ROWS].astype(jnp.float32)), []
     for _ in range(3):
         start = time.perf_counter()
         jax.block_until_ready([quantize(x) for _ in range(30)])

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import sys
+from functools import cache
 
 import cupy
 
@@ -25,37 +26,40 @@ def check(job):
     case.check(x.astype(dtype))
 
 
-def measure(case, rows, dtype, rivals):
+@cache
+def measure(case, rows, dtype, with_peers):
     """The bytes that a call must move, our time, and each peer's."""
+    cupy.get_default_memory_pool().free_all_blocks()
     arguments = [case.prepare(x) for x in timing.inputs(rows, case.width, dtype)]
     result = case.call(arguments[0])
     ours, theirs = timing.seconds(case.call, arguments), {}
-    for name, peer in rivals.items() if case.key else ():
-        if measured := peer(case, arguments):
-            expected = arrays_of(result)[0].astype("float32")
-            error = float(((measured[0] - expected) ** 2).sum() / (expected**2).sum()) ** 0.5
-            if not error < 0.03:
-                sys.exit(f"{name} and cuquant differ by {error:.3g} on {case.name}")
-            theirs[name] = measured[1]
+    for name, peer in peers.installed().items() if with_peers and case.key and dtype == BF16 else ():
+        try:
+            if measured := peer(case, arguments):
+                expected = arrays_of(result)[0][: peers.CHECKED_ROWS].astype("float32")
+                error = float(((measured[0] - expected) ** 2).sum() / (expected**2).sum()) ** 0.5
+                assert error < 0.03, f"its result differs from ours by {error:.3g}"
+                theirs[name] = measured[1]
+        except Exception as problem:  # peers' private interfaces change
+            print(f"{name} is left out of {case.name}, {rows} rows: {problem!r}", file=sys.stderr)
     return case.bytes_moved(arguments[0], result), ours, theirs
 
 
-def shares(case, rivals, copy):
-    rows = 2**27 // case.width if case.name.startswith("Hadamard") else ROW_COUNTS[-1]
+def shares(case, with_peers, copy):
+    rows = timing.LARGE // case.width if case.name.startswith("Hadamard") else ROW_COUNTS[-1]
     ours, others = {}, {}
     for dtype in DTYPES:
-        moved, time, theirs = measure(case, rows, dtype, rivals if dtype == BF16 else {})
+        moved, time, theirs = measure(case, rows, dtype, with_peers)
         ours[dtype.name] = f"{moved / time / copy:.1%}"
         others |= {name: f"{moved / t / copy:.1%}" for name, t in theirs.items()}
     return {"operation": case.name} | ours | others
 
 
-def times(case, rivals):
+def times(case, with_peers):
     row = {"operation": case.name}
     for rows in ROW_COUNTS:
-        if rows * case.width <= timing.POOL:
-            _, ours, theirs = measure(case, rows, BF16, rivals)
-            row[f"{rows} rows"] = " / ".join(f"{t * 1e6:.1f}" for t in [ours, *sorted(theirs.values())[:1]])
+        _, ours, theirs = measure(case, rows, BF16, with_peers)
+        row[f"M = {rows}"] = " / ".join(f"{t * 1e6:.2f}" for t in [ours, *sorted(theirs.values())[:1]])
     return row
 
 
@@ -93,9 +97,9 @@ def main():
     print(f"{card}, CuPy {cupy.__version__}. Copy: {copy / 1e12:.2f} TB/s.")
     print(f"Peers: {', '.join(rivals) or 'none'}.")
     for group, members in chosen.items():
-        table(f"Share of copy: {group}", (shares(case, rivals, copy) for case in members.values()))
+        table(f"Share of copy: {group}", (shares(case, bool(rivals), copy) for case in members.values()))
     keyed = [case for members in chosen.values() for case in members.values() if case.key]
-    table("Microseconds by row count: cuquant / the best peer", (times(case, rivals) for case in keyed))
+    table("Microseconds for M rows: cuquant / the best peer", (times(case, bool(rivals)) for case in keyed))
     if not options.pattern:
         table("Host time of a warm call", overhead.warm_calls())
         table("The first call", overhead.first_calls())

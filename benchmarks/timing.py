@@ -10,19 +10,20 @@ from cuquant._backends import backend_of, driver
 from cuquant._plans import Plan
 from cuquant._source import KERNELS, source
 
-POOL = 2**28  # elements: several times the L2 cache
+LARGE = 2**27  # elements: several times the L2 cache
+_POOL = 5 * LARGE  # holds the largest input
 
 
 @cache
 def pool(dtype):
-    return cupy.random.default_rng(0).standard_normal(POOL, "float32").astype(dtype)
+    return cupy.random.default_rng(0).standard_normal(_POOL, "float32").astype(dtype)
 
 
 def inputs(rows, width, dtype):
     """Arrays to take in turn, so that a call does not find its input in the cache."""
     size = rows * width
     step = -(-size // 256) * 256
-    starts = [i % (POOL // step) * step for i in range(max(4, min(POOL // step, 64)))]
+    starts = [i % (_POOL // step) * step for i in range(max(4, min(2 * LARGE // step, 64)))]
     return [pool(dtype)[start : start + size].reshape(rows, width) for start in starts]
 
 
@@ -53,7 +54,7 @@ def seconds(call, arguments):
 
 
 def copy_bytes_per_second():
-    sources = inputs(1, POOL // 2, "float16")
+    sources = inputs(1, LARGE, "float16")
     size, backend = sources[0].nbytes, backend_of(sources[0], "x")
     plan = Plan(backend.gpu, 2)
     plan.launch(

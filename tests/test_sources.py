@@ -181,7 +181,7 @@ def test_shards_with_no_index(read, refusal):
         ({"c": SHARDS["a"]}, "lacks c"),
         ({"a": 1}, "weight_map"),
         ([], "weight_map"),
-        ({}, "it has no tensors"),
+        ({}, "nothing to measure: passed over 2 (file beside"),
     ],
 )
 def test_bad_indexes(refusal, weight_map, problem):
