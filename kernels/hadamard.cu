@@ -32,7 +32,9 @@ DEVICE bool in_tile(u32 start) {
 }
 
 // Permutes the 16-byte pieces of each 128 bytes, so that the lanes of every stage fall on different banks.
-DEVICE constexpr u32 swizzle(u32 i) { return i ^ ((i >> 5 ^ i >> 8) & 7) << 2; }
+// Where each lane of the middle stage has a narrow row to itself, a GAP after every row does most of that.
+constexpr u32 SWIZZLED = GAP ? 4 : 28;
+DEVICE constexpr u32 swizzle(u32 i) { return i ^ ((i >> 5 ^ i >> 8) << 2 & SWIZZLED); }
 
 // How many of a group's values move through shared memory at once.
 template <class S>
@@ -41,12 +43,13 @@ constexpr int PIECE = smaller(S::LANES == 1 ? S::VALUES : S::RUN, 4);
 // The piece that holds a group's values from i on.
 template <class S>
 DEVICE Vector<PIECE<S>>& piece(u32 start, int i) {
-  u32 byte = 4 * swizzle(start + S::offset(i));
-  // Where start and offset share no bits, the swizzle splits, and most of it becomes an immediate.
-  if constexpr ((S::SPAN & (S::SPAN - 1)) == 0 || S::SPAN == TILE) {
+  u32 row = GAP ? start / WIDTH : 0, col = start - row * WIDTH, byte = 4 * swizzle(col + S::offset(i));
+  // Where column and offset share no bits, the swizzle splits, and most of it becomes an immediate.
+  if constexpr (GAP || (S::SPAN & (S::SPAN - 1)) == 0 || S::SPAN == TILE) {
     u32 offset = swizzle(S::offset(i));
-    byte = (4 * swizzle(start) ^ 4 * (offset & 31)) + 4 * (offset & ~31);
+    byte = (4 * swizzle(col) ^ 4 * (offset & SWIZZLED)) + 4 * (offset & ~SWIZZLED);
   }
+  byte += 4 * row * (WIDTH + GAP);
   return *reinterpret_cast<Vector<PIECE<S>>*>(shared_memory<u8>() + byte);
 }
 

@@ -39,6 +39,7 @@ class Schedule(NamedTuple):
     resident: int  # thread blocks that the registers of a multiprocessor must hold
     persistent: bool = False
     ahead: int = 0  # prefetch the tile this many blocks on
+    gap: int = 0  # after each row in shared memory
 
 
 def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: float) -> None:
@@ -60,14 +61,14 @@ def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: f
             steps = steps._replace(last=steps.last._replace(run=1))  # cheaper than so many shifted stores
         tiles = ceil_div(positions, steps.tile)
         defines = {"FIRST": steps.first, "MIDDLE": steps.middle, "LAST": steps.last, "TILE": steps.tile}
-        defines |= {"WIDTH": width, "INNER": span // order, "RESIDENT": steps.resident}
+        defines |= {"WIDTH": width, "INNER": span // order, "RESIDENT": steps.resident, "GAP": steps.gap}
         defines |= {"PERSISTENT": steps.persistent, "AHEAD": steps.ahead if _is_vectors(source, width) else 0}
         plan.launch(
             "hadamard",
             defines | _padded("X", source, steps.first, width) | _padded("Y", target, steps.last, width),
             blocks=min(tiles, steps.resident * plan.gpu.multiprocessors) if steps.persistent else tiles,
             threads=steps.threads,
-            shared_bytes=4 * steps.tile,
+            shared_bytes=4 * (steps.tile + steps.tile // span * steps.gap),
             reads=[source.slot],
             writes=[target.slot],
             arguments=[extent, _layout(source), _layout(target), float_bits(scale)],
@@ -87,7 +88,8 @@ def schedule(order: int, width: int, x_itemsize: int, y_itemsize: int, gpu: Gpu)
     resident = max(min(gpu.shared_bytes // (4 * tile), 65536 // (registers * threads)), 1)
     persistent = resident == 1 and threads == 512 and x_itemsize == 2
     ahead = gpu.multiprocessors if tile > 4096 and not persistent else 0
-    return Schedule(first, middle, last, tile, threads, resident, persistent, ahead)
+    gap = middle.stride if middle.order > 1 else 0
+    return Schedule(first, middle, last, tile, threads, resident, persistent, ahead, gap)
 
 
 def _stages(order: int, width: int, x_vector: int, y_vector: int) -> tuple[Stage, Stage, Stage]:
