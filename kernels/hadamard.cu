@@ -20,6 +20,10 @@ struct Args {
 template <class S>
 constexpr int TURNS = (TILE / S::VALUES + THREADS - 1) / THREADS;
 
+// Unrolling the turns of large groups would only slow compilation.
+template <class S>
+constexpr int UNROLLED = S::VALUES < 64 ? TURNS<S> : 1;
+
 // Where a thread's group starts in the tile. Left-over threads start beyond it.
 template <class S>
 DEVICE u32 group_start(int turn) {
@@ -121,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
     hand_over<First, Middle>();
 
-    UNROLL
+#pragma unroll(UNROLLED<Middle>)
     for (int turn = 0; turn < TURNS<Middle>; turn++) {
       if (u32 start = group_start<Middle>(turn); in_tile<Middle>(start)) {
         Middle::Values v;
@@ -132,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
     hand_over<Middle, Last>();
 
-    UNROLL
+#pragma unroll(UNROLLED<Last>)
     for (int turn = 0; turn < TURNS<Last>; turn++) {
       // The plan fills whole warps here, as a shifted store needs.
       if (u32 start = group_start<Last>(turn); in_tile<Last>(start)) {

@@ -84,7 +84,8 @@ def schedule(order: int, width: int, x_itemsize: int, y_itemsize: int, gpu: Gpu)
         tile *= 2
     threads = min(align(tile // values, 32), 512 if order == 1 else 256)
     most = max(stage.values for stage in stages)
-    registers = 64 if most <= 32 else 80 if first.values <= 48 or order == 1 else 128
+    lean = order <= 12 or (first.order, middle.order) == (20, 1)
+    registers = 64 if most <= 32 and order == 1 else 80 if lean else 128
     resident = max(min(gpu.shared_bytes // (4 * tile), 65536 // (registers * threads)), 1)
     persistent = resident == 1 and threads == 512 and x_itemsize == 2
     ahead = gpu.multiprocessors if tile > 4096 and not persistent else 0
