@@ -100,17 +100,18 @@ def for_quantize(x: View, codes: View, block: Block) -> Tiling:
     width, itemsize = x.shape[2], min(x.dtype.itemsize, 4)
     packs = ceil_div(max(width, 1), _PACK)
     transposed = is_transposed(x) or is_transposed(codes)
+    aligned = x.access(_PACK) == codes.access(_PACK) == "Access::Aligned"
     if rows == 1 and not transposed:
         if cols is not None:
             # Shifted stores pay at both ends of a team's run, so those runs are long.
-            aligned = codes.access(_PACK) == "Access::Aligned"
             return Tiling(_PACK, min(ceil_div(cols, _PACK) if aligned else 32, ceil_pow2(packs)))
         return _one_row(packs, itemsize) if width * itemsize <= _REGISTER_BYTES else _LONG_ROW
     if x.joined:
         return _LONG_ROW
 
-    # Fewer columns a thread mean fewer divisions where each column has its own scale.
-    pack, thread_rows = (8, 8) if cols == 1 or transposed else (_PACK, 4)
+    # Short packs load whole sectors at once, and need fewer divisions where each column has a scale.
+    # Long ones have less to shift.
+    pack, thread_rows = (8, 8) if cols == 1 or transposed else (8 if aligned else _PACK, 4)
     team_cols = min(max(cols or 1, 128), ceil_pow2(packs) * _PACK) // pack
     if rows in (1, None) or cols is None or rows * team_cols * pack * itemsize > _REGISTER_BYTES:
         team_rows = _THREADS // team_cols
