@@ -115,7 +115,9 @@ def test_extreme_values(report, saved):
     tensors = {"huge": x * 2.0**125, "tiny": x * 2.0**-100, "subnormal": x * 2.0**-140, "zero": x * 0}
     for result in report(saved(plain=x, **tensors))["results"]:
         errors = {tensor["name"]: tensor["relative_error"] for tensor in result["tensors"]}
-        assert errors["huge"] == errors["tiny"] == pytest.approx(errors["plain"])
+        # On a GPU, the tiny tensor's float64 sum is taken on the host, in another order.
+        assert errors["huge"] == pytest.approx(errors["tiny"], rel=1e-14)
+        assert errors["huge"] == pytest.approx(errors["plain"])
         assert 0.99 < errors["subnormal"] <= 1  # far below the smallest scale
         assert errors["zero"] == 0
 
