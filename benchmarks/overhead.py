@@ -55,6 +55,7 @@ def first_calls():
         ("quantize(x, 'fp8_tensor')", 7168),
         ("hadamard_transform(x)", 4096),
         ("hadamard_transform_28n(x)", 28672),
+        ("hadamard_transform_40n(x)", 40960),
         ("hadamard_transform(x)", 4095),
     ]:
         with tempfile.TemporaryDirectory() as cache:

@@ -93,61 +93,53 @@ DEVICE void hand_over() {
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     hadamard(const In::Element* x, Out::Element* y, Args args) {
-  RawGroup<First, In::Element> raw[TURNS<First>];
-  auto fetch = [&](i64 tile) {
-    UNROLL
-    for (int turn = 0; turn < TURNS<First>; turn++) {
-      u32 start = group_start<First>(turn);
-      raw[turn] =
-          In::load<First>(x, args.x, args.rows, in_tile<First>(start) ? tile + start : args.rows.positions);
-    }
-  };
   i64 tile = i64(blockIdx.x) * TILE;
   await_previous_kernel();
-  fetch(tile);
 
-  // Where one row fills a multiprocessor, a PERSISTENT block fetches its next row while it works on this one.
-  do {
-    i64 next = tile + i64(gridDim.x) * TILE;
-    UNROLL
-    for (int turn = 0; turn < TURNS<First>; turn++) {
-      First::Values v;
-      raw[turn].widen(v);
-      butterflies<1, smaller(First::RUN, INNER)>(v);
-      First::transform(v);
-      if (PERSISTENT && turn == 0) __syncthreads();  // the previous tile has been taken
-      if (u32 start = group_start<First>(turn); in_tile<First>(start)) put<First>(start, v);
-    }
-    if constexpr (PERSISTENT) fetch(next);
-    if (i64 ahead = tile + AHEAD * i64(TILE);
-        AHEAD > 0 && threadIdx.x == 0 && ahead < args.rows.positions - TILE) {
-      prefetch_range(x + ahead, TILE * sizeof(*x));
-    }
-    hand_over<First, Middle>();
+  RawGroup<First, In::Element> raw[TURNS<First>];
+  UNROLL
+  for (int turn = 0; turn < TURNS<First>; turn++) {
+    u32 start = group_start<First>(turn);
+    raw[turn] =
+        In::load<First>(x, args.x, args.rows, in_tile<First>(start) ? tile + start : args.rows.positions);
+  }
+  UNROLL
+  for (int turn = 0; turn < TURNS<First>; turn++) {
+    First::Values v;
+    raw[turn].widen(v);
+    butterflies<1, smaller(First::RUN, INNER)>(v);
+    First::transform(v);
+    if (u32 start = group_start<First>(turn); in_tile<First>(start)) put<First>(start, v);
+  }
+  // Few blocks fit on a multiprocessor, and none loads while it adds. Fetching for a later block keeps the
+  // memory bus busy meanwhile.
+  if (i64 ahead = tile + AHEAD * i64(TILE);
+      AHEAD > 0 && threadIdx.x == 0 && ahead < args.rows.positions - TILE) {
+    prefetch_range(x + ahead, TILE * sizeof(*x));
+  }
+  hand_over<First, Middle>();
 
 #pragma unroll(UNROLLED<Middle>)
-    for (int turn = 0; turn < TURNS<Middle>; turn++) {
-      if (u32 start = group_start<Middle>(turn); in_tile<Middle>(start)) {
-        Middle::Values v;
-        take<Middle>(start, v);
-        Middle::transform(v);
-        put<Middle>(start, v);
-      }
+  for (int turn = 0; turn < TURNS<Middle>; turn++) {
+    if (u32 start = group_start<Middle>(turn); in_tile<Middle>(start)) {
+      Middle::Values v;
+      take<Middle>(start, v);
+      Middle::transform(v);
+      put<Middle>(start, v);
     }
-    hand_over<Middle, Last>();
+  }
+  hand_over<Middle, Last>();
 
 #pragma unroll(UNROLLED<Last>)
-    for (int turn = 0; turn < TURNS<Last>; turn++) {
-      // The plan fills whole warps here, as a shifted store needs.
-      if (u32 start = group_start<Last>(turn); in_tile<Last>(start)) {
-        Last::Values v;
-        take<Last>(start, v);
-        Last::transform(v);
-        UNROLL
-        for (float& value : v) value = multiply(value, __uint_as_float(args.scale));
-        Out::store<Last>(y, args.y, args.rows, tile + start, v);
-      }
+  for (int turn = 0; turn < TURNS<Last>; turn++) {
+    // The plan fills whole warps here, as a shifted store needs.
+    if (u32 start = group_start<Last>(turn); in_tile<Last>(start)) {
+      Last::Values v;
+      take<Last>(start, v);
+      Last::transform(v);
+      UNROLL
+      for (float& value : v) value = multiply(value, __uint_as_float(args.scale));
+      Out::store<Last>(y, args.y, args.rows, tile + start, v);
     }
-    tile = next;
-  } while (PERSISTENT && tile < args.rows.positions);
+  }
 }

@@ -20,7 +20,6 @@ FAULTS = {
     "no barrier between warps' maxima": (HOPPER, "__syncthreads();", "", cast("fp8_block", (128, 128))),
     "no barrier between stages": (HOPPER, "hand_over<First, Middle>();", "", transform((2, 4096))),
     "no warp barrier": (HOPPER, "__syncwarp();", "", transform((2, 16384))),
-    "no barrier between tiles": (HOPPER, "(PERSISTENT && turn == 0)", "(false)", transform((7, 32768))),
     "a read past a ragged edge": (
         HOPPER,
         "i, at + i < line.length",

@@ -65,7 +65,8 @@ class Cuda(Device):
         return memory, memory.ptr
 
     def keep_for_graphs(self, *temporaries: object) -> None:
-        if cupy.cuda.get_current_stream(self.device).is_capturing():
+        stream = cupy.cuda.get_current_stream(self.device)
+        if stream.ptr and stream.is_capturing():  # the null stream cannot capture, and asking is slow
             self._captured += temporaries  # every replay writes there, so the pool must not reuse them
 
     def launcher(self, launch: Launch) -> Launcher:

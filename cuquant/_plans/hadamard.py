@@ -37,9 +37,8 @@ class Schedule(NamedTuple):
     tile: int
     threads: int
     resident: int  # thread blocks that the registers of a multiprocessor must hold
-    persistent: bool = False
-    ahead: int = 0  # prefetch the tile this many blocks on
-    gap: int = 0  # after each row in shared memory
+    ahead: int  # a block prefetches the tile of the block this many later
+    gap: int  # after each row in shared memory
 
 
 def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: float) -> None:
@@ -59,14 +58,14 @@ def transform(plan: Plan, x: Buffer, y: Buffer, order: int, width: int, scale: f
         steps = schedule(order, span, min(source.dtype.itemsize, 4), target.dtype.itemsize, plan.gpu)
         if steps.last.digit >= 8 and target.access(steps.last.run) != "Access::Aligned":
             steps = steps._replace(last=steps.last._replace(run=1))  # cheaper than so many shifted stores
-        tiles = ceil_div(positions, steps.tile)
-        defines = {"FIRST": steps.first, "MIDDLE": steps.middle, "LAST": steps.last, "TILE": steps.tile}
-        defines |= {"WIDTH": width, "INNER": span // order, "RESIDENT": steps.resident, "GAP": steps.gap}
-        defines |= {"PERSISTENT": steps.persistent, "AHEAD": steps.ahead if _is_vectors(source, width) else 0}
+        if not (_is_dense(source, width) and source.misalignment == 0):
+            steps = steps._replace(ahead=0)  # a prefetch takes one range of whole vectors
+        defines = {name.upper(): value for name, value in steps._asdict().items()}
+        defines |= {"WIDTH": width, "INNER": span // order}
         plan.launch(
             "hadamard",
             defines | _padded("X", source, steps.first, width) | _padded("Y", target, steps.last, width),
-            blocks=min(tiles, steps.resident * plan.gpu.multiprocessors) if steps.persistent else tiles,
+            blocks=ceil_div(positions, steps.tile),
             threads=steps.threads,
             shared_bytes=4 * (steps.tile + steps.tile // span * steps.gap),
             reads=[source.slot],
@@ -82,15 +81,17 @@ def schedule(order: int, width: int, x_itemsize: int, y_itemsize: int, gpu: Gpu)
     tile = lcm(width, 32 * last.values)
     while tile < max(64 * values, _LEAST_TILE):
         tile *= 2
-    threads = min(align(tile // values, 32), 512 if order == 1 else 256)
-    most = max(stage.values for stage in stages)
-    lean = order <= 12 or (first.order, middle.order) == (20, 1)
-    registers = 64 if most <= 32 and order == 1 else 80 if lean else 128
+    threads = min(align(tile // values, 32), 512)
+    # As few registers as the stages need without spilling.
+    registers = 64 if order == 1 and max(stage.values for stage in stages) <= 32 else 128
+    if first.order == 20 and threads <= 256:
+        registers = 80
+    elif order == 1 and tile == 8192:
+        registers = 96
     resident = max(min(gpu.shared_bytes // (4 * tile), 65536 // (registers * threads)), 1)
-    persistent = resident == 1 and threads == 512 and x_itemsize == 2
-    ahead = gpu.multiprocessors if tile > 4096 and not persistent else 0
-    gap = middle.stride if middle.order > 1 else 0
-    return Schedule(first, middle, last, tile, threads, resident, persistent, ahead, gap)
+    # Prefetched too early, the largest tiles leave the cache again before their turn.
+    ahead = gpu.multiprocessors // (1 if tile * x_itemsize <= 65536 else 2)
+    return Schedule(*stages, tile, threads, resident, ahead, gap=middle.stride if middle.order > 1 else 0)
 
 
 def _stages(order: int, width: int, x_vector: int, y_vector: int) -> tuple[Stage, Stage, Stage]:
@@ -100,14 +101,15 @@ def _stages(order: int, width: int, x_vector: int, y_vector: int) -> tuple[Stage
         # The matrix's inputs lie too close together to be loaded directly.
         lanes = width & -width
         middle = Stage(2 if order < 40 else 1, order, inner, order)
-        return Stage(max(x_vector, inner), 1, lanes), middle, Stage(y_vector, 1, lanes)
+        return Stage(8, 1, lanes), middle, Stage(y_vector, 1, lanes)
     values = 32 if order == 1 and width <= 4096 else 64
     if order > 1:
-        first = Stage(4 if order == 12 else 2, order, inner, order)
+        crowded = order == 40 and x_vector == 4 and inner <= 128  # 80 raw float32 values would spill
+        first = Stage(4 if order == 12 else 1 if crowded else 2, order, inner, order)
     else:
         digit = max(clamp(width // 64, 1, 4), width // (16 * values))
         inner = width // digit
-        first = Stage(min(x_vector, values // digit), digit, inner)
+        first = Stage(min(x_vector, values // digit) if digit > 1 else 8, digit, inner)
     low = min(inner, 64)
     middle = Stage(min(first.run, first.run * values // low), low // first.run, first.run)
     return first, middle, Stage(clamp(32 * low // inner, 4, y_vector), inner // low, low)
@@ -135,13 +137,12 @@ def _padded(name: str, view: View, stage: Stage, width: int) -> dict[str, object
     """The constants of the kernels' `Padded`."""
     # Shifted loads wait for one another, so they pay only where a group is a single run.
     access = view.access(stage.run, shift=name == "Y" or stage.digit == 1)
-    dense = view.is_flat and view.shape[2] == width and access != "Access::Shifted"
+    dense = _is_dense(view, width) and access != "Access::Shifted"
     return {f"{name}_TYPE": view.dtype, f"{name}_ACCESS": access, f"{name}_DENSE": dense}
 
 
-def _is_vectors(view: View, width: int) -> bool:
-    """Whether tiles are ranges of whole 16-byte vectors in memory."""
-    return view.is_flat and view.shape[2] == width and view.misalignment == 0
+def _is_dense(view: View, width: int) -> bool:
+    return view.is_flat and view.shape[2] == width
 
 
 def _layout(view: View) -> Arguments:

@@ -103,6 +103,8 @@ def for_quantize(x: View, codes: View, block: Block) -> Tiling:
     aligned = x.access(_PACK) == codes.access(_PACK) == "Access::Aligned"
     if rows == 1 and not transposed:
         if cols is not None:
+            if aligned and itemsize == 2 and 128 <= cols <= width:
+                return Tiling(_PACK, cols // (2 * _PACK), thread_packs=2)
             # Shifted stores pay at both ends of a team's run, so those runs are long.
             return Tiling(_PACK, min(ceil_div(cols, _PACK) if aligned else 32, ceil_pow2(packs)))
         return _one_row(packs, itemsize) if width * itemsize <= _REGISTER_BYTES else _LONG_ROW
