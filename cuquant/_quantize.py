@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from . import _backends
-from ._formats import Scheme, as_scheme, float_dtype
+from ._formats import SCHEMES, Scheme, as_scheme, float_dtype
 from ._operations import Dequantize, Quantize
 from ._quantized import Quantized, inverse, to_last
 from ._spec import Array
+
+_NAMED = {name: Quantize(scheme) for name, scheme in SCHEMES.items()}
 
 
 def quantize(
@@ -47,18 +49,18 @@ def quantize(
     >>> print(q.codes.dtype, q.codes, q.scales)
     float8_e4m3fn [[32 -448 208]] [[0.015625]]
     """
-    scheme = as_scheme(scheme)
+    operation = (isinstance(scheme, str) and _NAMED.get(scheme)) or Quantize(as_scheme(scheme))
+    scheme = operation.scheme
     if type(axis) is not int or axis != -1:
         x, axis = _moved_last(x, axis, "x"), int(axis)
     inputs: tuple[Array, ...] = (x,)
-    number = None
     if tensor_scale is not None:
         if scheme.block is not None:
             raise ValueError(
                 f"tensor_scale needs a scheme with block=None, such as 'fp8_tensor', got {scheme}"
             )
         if isinstance(tensor_scale, Real):
-            number = _checked_scale(float(tensor_scale), scheme)
+            operation = Quantize(scheme, scale=_checked_scale(float(tensor_scale), scheme))
         elif hasattr(tensor_scale, "dtype"):
             inputs = (x, tensor_scale)
         else:
@@ -67,13 +69,13 @@ def quantize(
     if out is None:
         # The checks of Quantized() would double the cost of a small call.
         out = Quantized.__new__(Quantized)
-        out.codes, out.scales = _backends.run(Quantize(scheme, 0.0, number), inputs)
+        out.codes, out.scales = _backends.run(operation, inputs)
     elif not isinstance(out, Quantized):
         raise TypeError(f"out must be a Quantized, got {type(out).__name__}")
     elif out.scheme != scheme:
         raise ValueError(f"out must have the scheme {scheme}, got {out.scheme}")
     else:
-        _backends.run(Quantize(scheme, 0.0, number), inputs, (out.codes, out.scales))
+        _backends.run(operation, inputs, (out.codes, out.scales))
     out.scheme, out.axis, out.dtype = scheme, axis, float_dtype(x.dtype, "x")
     return out
 

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import call
 from typing import Any, NamedTuple, TypeAlias
 
 from .._operations import Operation
@@ -48,11 +49,13 @@ class Device(Backend):
         if outs:
             check_overlap(addresses)
         else:
-            outs = [allocate() for allocate in allocators]
+            outs = list(map(call, allocators))
             addresses += map(self.address, outs)
-        if scratch_bytes:
-            scratch = [self.scratch(size) for size in scratch_bytes]
-            addresses += [address for _, address in scratch]
+        owners = []  # keep the scratch until every kernel is launched
+        for size in scratch_bytes:
+            owner, address = self.scratch(size)
+            owners.append(owner)
+            addresses.append(address)
         for launch in launchers:
             launch(addresses)
         return outs
