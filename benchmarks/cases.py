@@ -83,10 +83,10 @@ def awkward():
         reads = 1 if block else 2
         yield Case(f"FP8 {name}, odd width", WIDTH - 1, quantizer(block), reads=reads)
         yield Case(f"FP8 {name}, misaligned", WIDTH + 16, quantizer(block), misaligned, reads)
-    yield Case("dequantize 1 x 128, odd width", WIDTH - 1, cuquant.dequantize, quantizer((1, 128)))
+        yield Case(f"dequantize {name}, odd width", WIDTH - 1, cuquant.dequantize, quantizer(block))
     yield Case("FP8 1 x 128, axis=0", WIDTH, quantizer((1, 128), axis=0))
     yield Case("dequantize 1 x 128, axis=0", WIDTH, cuquant.dequantize, quantizer((1, 128), axis=0))
-    for order, width in (1, 127), (1, 1023), (1, 4095), (28, 7167):
+    for order, width in (1, 127), (1, 1023), (1, 4095), (1, 4097), (28, 7167):
         yield transform(order, width, ", odd width")
     misaligned_transform = transform(1, 4096, ", misaligned")
     yield Case(misaligned_transform.name, 4096 + 16, misaligned_transform.call, misaligned)
