@@ -67,7 +67,7 @@ def quantize(
             raise TypeError(f"tensor_scale must be a number or a float32 array, got {tensor_scale!r}")
 
     if out is None:
-        # The checks of Quantized() would double the cost of a small call.
+        # Quantized() would check again what run() has just made.
         out = Quantized.__new__(Quantized)
         out.codes, out.scales = _backends.run(operation, inputs)
     elif not isinstance(out, Quantized):

@@ -92,7 +92,7 @@ def schedule(order: int, width: int, x_itemsize: int, y_itemsize: int, gpu: Gpu)
     # Prefetched too early, the largest tiles leave the cache again before their turn.
     ahead = gpu.multiprocessors // (1 if tile * x_itemsize <= 65536 else 2)
     if first.order >= 20 and tile <= 4096:
-        ahead = 0  # these have loads enough in flight, and no register to spare
+        ahead = 0  # these gain nothing from it, and some lose
     return Schedule(*stages, tile, threads, resident, ahead, gap=middle.stride if middle.order > 1 else 0)
 
 
