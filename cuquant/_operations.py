@@ -165,4 +165,4 @@ CEIL_TO_POW2, COPY = CeilToPow2(), Copy()
 
 def operand_names(operation: Operation, inputs: int, outputs: int) -> tuple[str, ...]:
     """The names of one call's operands: optional inputs come last, and may be absent."""
-    return operation.names[:inputs] + operation.names[-outputs:]
+    return operation.names[:inputs] + operation.names[len(operation.names) - outputs :]

@@ -42,7 +42,7 @@ def _common_backend(operation: Operation, inputs: Sequence[Array], outs: Sequenc
     backend = backend_of(inputs[0], operation.names[0])
     if outs or len(inputs) > 1:
         names = operand_names(operation, len(inputs), len(outs))
-        for name, array in zip(names[1:], (*inputs[1:], *outs), strict=False):
+        for name, array in zip(names[1:], (*inputs[1:], *outs), strict=True):
             if (other := backend_of(array, name)) is not backend:
                 raise ValueError(f"{name} must be where {names[0]} is, in {backend}, got an array in {other}")
     return backend
