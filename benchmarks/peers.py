@@ -39,7 +39,8 @@ def graph_seconds(function, arguments):
     graph = torch.cuda.CUDAGraph()
     torch.cuda.empty_cache()
     with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
+        # XLA polls its streams from a thread. In the default mode that breaks the capture and the stream.
+        graph.capture_begin(capture_error_mode="thread_local")
         try:
             results = [function(*inputs) for inputs in arguments]
         finally:
