@@ -1,6 +1,5 @@
 // The Hadamard transform of one tile a thread block: some narrow blocks, or one wide block. The last stage
-// takes a digit whose runs are far apart, as the first does, which keeps global memory coalesced. FINITE
-// results saturate.
+// takes a digit whose runs are far apart, which keeps global memory coalesced. FINITE results saturate.
 #include "rows.cuh"
 #include "transform.cuh"
 
@@ -25,22 +24,14 @@ KERNEL(hadamard, const X_TYPE* x, const void* scales, const float* tensor_scale,
       prefetch_range(x + ahead / PER_ADDRESS<X_TYPE>, TILE * BITS_OF<X_TYPE> / 8);
     }
   });
-
-#pragma unroll(UNROLLED<Last>)
-  for (int turn = 0; turn < TURNS<Last>; turn++) {
-    // The plan shifts stores only where whole warps pass this test.
-    if (u32 start = group_start<Last>(turn); is_needed<Last>(start)) {
-      Last::Values v;
-      finish_transform(turn * CREW + crew_member(), table, v);
-      UNROLL
-      for (float& value : v) value = multiply(value, __uint_as_float(args.scale));
-      auto line = args.y.line(y, rows, tile + start, tile + start < rows.positions);
-      UNROLL
-      for (int c = 0; c < Last::COUNT; c++) {
-        const float* run = v + c * Last::RUN;
-        auto pack = FINITE ? encode_finite<Y_TYPE, Last::RUN>(run) : encode<Y_TYPE, Last::RUN>(run);
-        store<Y_ACCESS, smaller(Last::LANES, 32)>(line, c * Last::STRIDE, pack);
-      }
+  // The plan shifts stores only where whole warps have groups.
+  finish_tile(table, __uint_as_float(args.scale), [&](u32 start, const float* v) {
+    auto line = args.y.line(y, rows, tile + start, tile + start < rows.positions);
+    UNROLL
+    for (int c = 0; c < Last::COUNT; c++) {
+      const float* run = v + c * Last::RUN;
+      auto pack = FINITE ? encode_finite<Y_TYPE, Last::RUN>(run) : encode<Y_TYPE, Last::RUN>(run);
+      store<Y_ACCESS, smaller(Last::LANES, 32)>(line, c * Last::STRIDE, pack);
     }
-  }
+  });
 }

@@ -1,8 +1,8 @@
 // The Hadamard transform of a tile of TILE positions, by a crew of CREW threads.
 //
-// Three stages trade float32 values through shared memory. The first takes a digit whose runs are far apart,
-// which keeps its loads coalesced, and the last one whose layout suits what follows. The middle one takes the
-// rest, if there is any.
+// Three stages trade float32 values through shared memory. The first takes digits that suit its loads, most
+// often one whose runs are far apart, and the last one whose layout suits what follows. The middle one takes
+// the rest, if there is any.
 #pragma once
 #include "product.cuh"
 
@@ -163,4 +163,19 @@ DEVICE void finish_transform(u32 group, Table table, Last::Values& v) {
   take<Last>(Last::start(group), v);
   Last::transform(v);
   Last::flip(v, flips);
+}
+
+// Calls `sink(start, values)` with the scaled results of each of this thread's groups.
+template <class Sink>
+DEVICE void finish_tile(Table table, float scale, Sink sink) {
+#pragma unroll(UNROLLED<Last>)
+  for (int turn = 0; turn < TURNS<Last>; turn++) {
+    if (u32 start = group_start<Last>(turn); is_needed<Last>(start)) {
+      Last::Values v;
+      finish_transform(turn * CREW + crew_member(), table, v);
+      UNROLL
+      for (float& value : v) value = multiply(value, scale);
+      sink(start, v);
+    }
+  }
 }

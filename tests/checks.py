@@ -85,9 +85,10 @@ def exact_rotation(x, rotation, inverse=False):
     return (y.reshape(-1, block) * (signs if inverse else 1)).reshape(x.shape) / block**0.5
 
 
-def check_rotation(target, x, rotation, inverse=False):
-    got = cuquant.rotate(target.put(x), rotation, inverse=inverse)
-    assert_one_rounding(exact_rotation(x, rotation, inverse), got, x.dtype)
+def check_rotation(target, x, rotation, inverse=False, axis=-1):
+    got = cuquant.rotate(target.put(x), rotation, inverse=inverse, axis=axis)
+    exact = exact_rotation(np.moveaxis(x, axis, -1), rotation, inverse)
+    assert_one_rounding(np.moveaxis(exact, -1, axis), got, x.dtype)
 
 
 def check_fused(target, x, scheme, rotation, **options):

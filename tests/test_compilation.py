@@ -45,6 +45,10 @@ def round_trip(gpu, scheme, x, layout="row", gated=False, masked=False, block=No
     return launches(gpu, there, x, *counts) + launches(gpu, back, *results, *counts)
 
 
+def down_columns(block):
+    return Hadamard(Transform(order_of(block), block, seed=1), 1.0, order=(1, 0))
+
+
 def covering_launches(gpu):
     """Every file, PTX function, dtype, element, access and source of scales."""
     dense = Spec.dense
@@ -58,6 +62,7 @@ def covering_launches(gpu):
     yield from round_trip(gpu, SCHEMES["fp8_tensor"], dense((4, 8, 1024), BF16), masked=True)
     yield from round_trip(gpu, SCHEMES["nvfp4"], dense((4, 1024), BF16), "swizzled", block=32, seed=1)
     yield from round_trip(gpu, SCHEMES["mxfp8"], dense((4, 576), FLOAT16), block=576)
+    yield from launches(gpu, down_columns(32), dense((64, 64), BF16, order=(1, 0)))
     yield from launches(gpu, CEIL_TO_POW2, dense((4, 64), FLOAT32))
     yield from launches(gpu, COPY, dense((4, 64), BF16))
     for order, width, dtype in [(1, 137, FLOAT16), (12, 48, FLOAT32), (40, 1280, BF16), (1, 65536, BF16)]:
@@ -140,6 +145,16 @@ def test_transforms_keep_within_shared_memory(arch):
             cast = launches(gpu, Quantize(Scheme(), transform=Transform(order, width)), x)
             assert len(cast) == 1 or 4 * width + 2048 > gpu.shared_bytes
             assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan + cast)
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.parametrize("dtype", [BF16, FLOAT32], ids=str)
+def test_columns_take_one_launch_where_a_sector_of_each_row_fits(arch, dtype):
+    gpu = gpu_of(arch)
+    for block in (order << log for order in (1, 12, 20, 28) for log in range(1, 14)):
+        plan = launches(gpu, down_columns(block), Spec.dense((1000, block), dtype, order=(1, 0)))
+        assert (len(plan) == 1) == (4 * block * 32 // dtype.itemsize <= gpu.shared_bytes)
+        assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan)
 
 
 def test_an_edited_header_changes_the_text_that_keys_the_cache(tmp_path):

@@ -103,6 +103,33 @@ def test_products_and_norms_are_kept_and_the_inverse_undoes(kernels, block, whol
     assert_close(x, rotate(y, rotation, inverse=True), 3e-6, verbose=False)
 
 
+@st.composite
+def columns(draw):
+    """An array of rank 3 and a rotation of its middle axis."""
+    order = draw(st.sampled_from([1, 1, 1, 12, 20, 28]))
+    block = order << draw(st.integers(0, (4096 // order).bit_length() - 1))
+    shape = (
+        draw(st.integers(1, 2)),
+        block * draw(st.integers(1, 3)),
+        draw(st.sampled_from([2, 8, 40, 67, 136])),
+    )
+    x = draw(strategies.arrays(st.just(shape), kinds=["outliers"]))
+    return x, Rotation(block, draw(st.none() | st.integers(0, 2**64 - 1)))
+
+
+@for_all(columns(), st.booleans(), with_jax=True)
+def test_rotation_down_columns_agrees_with_float64(kernels, case, inverse):
+    x, rotation = case
+    check_rotation(kernels, x / x.dtype.type(128), rotation, inverse, axis=1)
+
+
+@pytest.mark.parametrize("block", [1, 12, 128, 448, 2048, 3584])
+def test_columns_that_start_off_a_vector(anywhere, block):
+    x = normal((2 * block, 48), np.float16)
+    check_rotation(anywhere, x[:, 3:27], Rotation(block, 1), axis=0)
+    check_rotation(anywhere, x[::-1, 8:32], Rotation(block, 1), inverse=True, axis=0)
+
+
 @pytest.mark.parametrize("block", [4, 128, 7168, 11008, 65536])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_in_place(anywhere, block, axis):

@@ -39,6 +39,8 @@ def run_every_family():
             check_transform(get("gpu"), normal((3, width)), order)
     for block in 32, 2880, 7168, 10944, 180 << 9:
         check_rotation(get("gpu"), normal((3, block)), Rotation(block, 1), inverse=block > 7000)
+    for block, cols in (32, 136), (448, 67), (1024, 40):
+        check_rotation(get("gpu"), normal((3 * block, cols)), Rotation(block, 1), block == 448, axis=0)
     for block, scheme in (
         (32, "mxfp4"),
         (128, "nvfp4"),

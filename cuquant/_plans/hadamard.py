@@ -59,13 +59,44 @@ class Source(NamedTuple):
 def of_buffers(plan: Plan, x: Buffer, y: Buffer, transform: Transform, scale: float) -> None:
     if y.spec.size:
         with folded(plan, [x], [y]) as (source, target):
-            of_views(plan, Source(elementwise.read_by_rows(plan, source)), target, transform, scale)
+            if steps := _column_steps(plan, source, target, transform):
+                _down_columns(plan, source.transposed, target.transposed, steps, transform, scale)
+            else:
+                of_views(plan, Source(elementwise.read_by_rows(plan, source)), target, transform, scale)
+
+
+def _column_steps(plan: Plan, x: View, y: View, transform: Transform) -> Schedule | None:
+    if not (x.is_transposed and y.is_transposed) or x.shape[2] % transform.width:
+        return None
+    aligned = all(view.transposed.access(16 // y.dtype.itemsize) == "Access::Aligned" for view in (x, y))
+    return schedules.for_columns(transform.order, transform.width, x.shape[1], y.dtype, aligned, plan.gpu)
+
+
+def _down_columns(plan: Plan, x: View, y: View, steps: Schedule, transform: Transform, scale: float) -> None:
+    batches, rows, cols = x.shape
+    down, across = ceil_div(rows * steps.breadth, steps.tile), ceil_div(cols, steps.breadth)
+    defines, table = steps.constants(transform, _signs(transform))
+    for name, view, stage in ("X", x, steps.first), ("Y", y, steps.last):
+        defines |= {f"{name}_TYPE": view.dtype, f"{name}_ACCESS": view.access(stage.run, shift=False)}
+    plan.launch(
+        "hadamard_columns",
+        defines | {"BREADTH": steps.breadth},
+        blocks=batches * down * across,
+        threads=steps.crew,
+        shared_bytes=steps.shared_bytes,
+        reads=[x.slot, plan.table(table)],
+        writes=[y.slot],
+        arguments=[x.shape, divisor(down), divisor(across), x.strides, y.strides, float_bits(scale)],
+    )
+
+
+def _signs(transform: Transform) -> str:
+    return "None" if transform.seed is None else "After" if transform.transposed else "Before"
 
 
 def of_views(plan: Plan, source: Source, y: View, transform: Transform, scale: float) -> None:
     """Pad rows to whole blocks, multiply each by scale * transform, and crop them."""
-    order, block, transposed, seed = transform
-    signs = "None" if seed is None else "After" if transposed else "Before"
+    (order, block, transposed, _), signs = transform, _signs(transform)
     (batches, rows, cols), span, finite = source.x.shape, block, source.scales is not None
     if outer := schedules.outer(order, block, source.dtype, plan.gpu):
         source = _outer_pass(plan, source, outer, transform, "None" if transposed else signs)

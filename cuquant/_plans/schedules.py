@@ -31,6 +31,7 @@ class Schedule(NamedTuple):
     resident: int = 0  # thread blocks that the registers of a multiprocessor must hold
     ahead: int = 0  # how many tiles later the one is that a crew prefetches
     gap: int = 0  # after each unit in shared memory
+    breadth: int = 1  # how many columns are transformed side by side
 
     @property
     def shared_bytes(self) -> int:
@@ -44,15 +45,16 @@ class Schedule(NamedTuple):
         numbers = {
             name.upper(): getattr(self, name) for name in ("unit", "tile", "crew", "resident", "ahead", "gap")
         }
+        flips = np.repeat(transform.flips(), self.breadth) if signed else np.empty(0)
         defines = {
             **stages,
             **numbers,
             "LIVE": self.unit,
             "SIGNS": f"Signs::{signs}",
             "SIGNS_START": len(matrix) // 4,
-            "SIGN_PERIOD": signed.period(transform.width) if signed else 1,
+            "SIGN_PERIOD": signed.period(len(flips)) if signed else 1,
         }
-        return defines, matrix + (signed.sign_words(transform.flips()).tobytes() if signed else b"")
+        return defines, matrix + (signed.sign_words(flips).tobytes() if signed else b"")
 
 
 @lru_cache(maxsize=64)
@@ -68,9 +70,7 @@ def for_rows(order: int, width: int, x: DType, y: DType, gpu: Gpu) -> Schedule:
     stages = first, middle, last = _stages(order, inner, unit, 16 // x.itemsize, 16 // y.itemsize)
     # Whole blocks, and whole warps in the last stage.
     values = max(middle.values if middle.matrix else first.values, 32)
-    tile = lcm(unit, 32 * last.values)
-    while tile < max(64 * values, _LEAST_TILE):
-        tile *= 2
+    tile = _doubled(lcm(unit, 32 * last.values), max(64 * values, _LEAST_TILE))
     threads = min(align(tile // values, 32), _MOST_THREADS)
     # As few registers as the stages need without spilling.
     registers = 64 if order == 1 and max(stage.values for stage in stages) <= 32 else 128
@@ -110,6 +110,28 @@ def _top(digit: int, stride: int, vector: int) -> Stage:
     return Stage(min(clamp(32 // digit, 4, vector), 64 // digit), digit, stride)
 
 
+def for_columns(order: int, block: int, cols: int, y: DType, aligned: bool, gpu: Gpu) -> Schedule | None:
+    """Down `cols` columns, if a tile can hold a sector of each row. With less, two copies are as fast."""
+    vector = 16 // y.itemsize
+    if order not in (1, *_SMALL_ORDERS) or 4 * block * 2 * vector > gpu.shared_bytes:
+        return None
+    # Long pieces of rows matter more than several thread blocks on a multiprocessor.
+    breadth = clamp(ceil_pow2(cols), vector, clamp(2048 // ceil_pow2(block), 4, 16) * vector)
+    while 4 * block * breadth > gpu.shared_bytes:
+        breadth //= 2
+    run, digit = vector if aligned else 1, order if order > 1 else min(block, 8)
+    first = Stage(min(run, {1: 8, 12: 4}.get(order, 2)), digit, block // digit * breadth, matrix=order > 1)
+    low = max(min(inner := block // digit, 8), inner // 64)
+    middle = _top(inner // low, low * breadth, 4) if inner > low else IDLE
+    tile, values = _doubled(unit := block * breadth, 4096), max(first.values, 32)
+    threads = min(align(tile // values, 32), _MOST_THREADS)
+    resident = _resident(tile, threads, 64 if max(values, middle.values) == 32 else 128, gpu)
+    # A prefetch slows float32, and pieces of one sector.
+    ahead = resident * gpu.multiprocessors if y.itemsize == 2 and tile > 8192 and breadth >= 32 else 0
+    last = Stage(run, low, breadth)
+    return Schedule(first, middle, last, unit, tile, threads, resident, ahead, breadth=breadth)
+
+
 def _product(digit: int, stride: int, x: DType, gpu: Gpu, columns: int = 64) -> Product:
     """Each thread has about 64 sums."""
     steps = ceil_div(digit, 16)
@@ -123,9 +145,7 @@ def _product(digit: int, stride: int, x: DType, gpu: Gpu, columns: int = 64) -> 
 
 
 def _rows_by_product(first: Product, unit: int, x: DType, y: DType, gpu: Gpu) -> Schedule:
-    low, tile = min(first.stride, 64), lcm(unit, 8 * first.run * first.digit)
-    while tile < 4096:
-        tile *= 2
+    low, tile = min(first.stride, 64), _doubled(lcm(unit, 8 * first.run * first.digit), 4096)
     middle = Stage.contiguous(max(low, 32), first.done, low)
     last = _top(first.stride // low, max(low, 16), 16 // y.itemsize)
     threads = 32 * _even_share(first.jobs(tile), _most_warps(tile, gpu))
@@ -164,9 +184,7 @@ def for_cast(
     least = 8 * pack if order == 1 else 32 * order
     if not cols:
         least = row if row <= min(room, 32768) else 4096
-    while tile < least:
-        tile *= 2
-    if (tile := min(tile, row)) > room:
+    if (tile := min(_doubled(tile, least), row)) > room:
         return None
 
     first = _first_of_cast(order, inner, tile, pack, x, gpu)
@@ -205,6 +223,10 @@ def _crew_of_cast(first: Stage | Product, tile: int, pack: int, most: int | None
     warps = _even_share(closing, _MOST_THREADS // 32)
     # A few spare warps save the first stage a second turn.
     return 32 * (opening if warps < opening <= min(warps + 2, _MOST_THREADS // 32) else warps)
+
+
+def _doubled(tile: int, least: int) -> int:
+    return tile * ceil_pow2(ceil_div(least, tile))
 
 
 def _most_warps(tile: int, gpu: Gpu) -> int:
