@@ -33,6 +33,12 @@ class Source(NamedTuple):
     def slots(self) -> list[int | None]:
         return [self.x.slot, self.scales.slot if self.scales else None, self.tensor_scale, self.mask.slot]
 
+    @property
+    def has_packs_of_codes(self) -> bool:
+        """Whether x is aligned packs of codes, in which neighbours share a scale."""
+        shared = self.scales is not None and self.scales.defines["BLOCK_COLS"] != 1
+        return shared and self.x.access(schedules.CODES) == "Access::Aligned"
+
     def is_dense(self, width: int) -> bool:
         return _is_dense(self.x, width) and not self.gated and not self.x.masked
 
@@ -102,7 +108,8 @@ def of_views(plan: Plan, source: Source, y: View, transform: Transform, scale: f
         source = _outer_pass(plan, source, outer, transform, "None" if transposed else signs)
         order, span, signs = 1, outer.first.stride, signs if transposed else "None"
 
-    steps = schedules.for_rows(order, span, source.dtype, y.dtype, plan.gpu)
+    steps = schedules.for_codes(order, span, y.dtype, plan.gpu) if source.has_packs_of_codes else None
+    steps = steps or schedules.for_rows(order, span, source.dtype, y.dtype, plan.gpu)
     width = align(align(cols, block), steps.unit)
     if not source.is_dense(width) or source.x.misalignment or steps.tile * source.x.bits % 128:
         steps = steps._replace(ahead=0)  # a prefetch takes one range of whole vectors

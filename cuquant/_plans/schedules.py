@@ -18,6 +18,7 @@ _MOST_THREADS = 512
 FEW_THREADS = 128  # small thread blocks even out masked work, and let transforms overlap
 _SMALL_ORDERS = (12, 20, 28, 40)  # that a thread can multiply by in its registers
 _REDUCTION_BYTES = 2048  # of shared memory, in kernels/reduce.cuh
+CODES = 64  # that a thread takes at once, to undo their rotation
 IDLE = Stage.contiguous(4, 1, 1)
 
 
@@ -108,6 +109,29 @@ def _stages(order: int, inner: int, unit: int, x_vector: int, y_vector: int) -> 
 
 def _top(digit: int, stride: int, vector: int) -> Stage:
     return Stage(min(clamp(32 // digit, 4, vector), 64 // digit), digit, stride)
+
+
+def for_codes(order: int, width: int, y: DType, gpu: Gpu) -> Schedule | None:
+    """As `for_rows`, but a thread starts with consecutive codes, which need few scales."""
+    inner, unit = width // order, lcm(width, CODES)
+    if order > 1:
+        if order not in _SMALL_ORDERS or inner < CODES:
+            return None
+        middle, low = Stage(4 if order == 12 else 2, order, inner, matrix=True), inner
+    elif y.itemsize == 4:
+        return None  # writing takes so long that it hides the scales
+    elif inner > 8 * CODES:
+        low = max(4 * CODES, inner // 64)
+        middle = _top(inner // low, low, 4)
+    else:
+        middle, low = IDLE, max(inner, CODES)
+    last = Stage(min(16 // y.itemsize, 64 * CODES // low), low // CODES, CODES)
+    tile = _doubled(lcm(unit, 32 * last.values), 4096)
+    most, registers = (_most_warps(tile, gpu), 96) if order >= 28 else (_MOST_THREADS // 32, 80)
+    threads = 32 * _even_share(ceil_div(tile, 32 * CODES), most)
+    resident = _resident(tile, threads, registers, gpu)
+    first = Stage.contiguous(CODES, 1, min(inner, CODES))
+    return Schedule(first, middle, last, unit, tile, threads, resident, resident * gpu.multiprocessors)
 
 
 def for_columns(order: int, block: int, cols: int, y: DType, aligned: bool, gpu: Gpu) -> Schedule | None:
