@@ -70,7 +70,7 @@ def for_rows(order: int, width: int, x: DType, y: DType, gpu: Gpu) -> Schedule:
         return _rows_by_product(_product(order, inner, x, gpu), unit, x, y, gpu)
     stages = first, middle, last = _stages(order, inner, unit, 16 // x.itemsize, 16 // y.itemsize)
     # Whole blocks, and whole warps in the last stage.
-    values = max(middle.values if middle.matrix else first.values, 32)
+    values = max(middle.values if middle.matrix else first.values, _least_values(order, inner))
     tile = _doubled(lcm(unit, 32 * last.values), max(64 * values, _LEAST_TILE))
     threads = min(align(tile // values, 32), _MOST_THREADS)
     # As few registers as the stages need without spilling.
@@ -88,6 +88,11 @@ def for_rows(order: int, width: int, x: DType, y: DType, gpu: Gpu) -> Schedule:
     return Schedule(*stages, unit, tile, threads, resident, ahead, gap)
 
 
+def _least_values(order: int, inner: int) -> int:
+    """For a thread. With fewer it finishes sooner, which sets the time of a small array."""
+    return 16 if order == 1 and 8 < inner <= 256 else 32
+
+
 def _stages(order: int, inner: int, unit: int, x_vector: int, y_vector: int) -> tuple[Stage, Stage, Stage]:
     """Lanes cover the digits below 64, so the middle stage must take them."""
     if inner <= 8:
@@ -95,12 +100,12 @@ def _stages(order: int, inner: int, unit: int, x_vector: int, y_vector: int) -> 
         lanes = unit & -unit
         middle = Stage(min(inner, 2 if order < 40 else 1), order, inner, matrix=True) if order > 1 else IDLE
         return Stage(8, 1, lanes, (1, inner)), middle, Stage(y_vector, 1, lanes)
-    values = 32 if order == 1 and inner <= 4096 else 64
+    values = _least_values(order, inner) if order == 1 and inner <= 4096 else 64
     if order > 1:
         crowded = order == 40 and x_vector == 4 and inner <= 128  # 80 raw float32 values would spill
         run, digit = 4 if order == 12 else 1 if crowded else 2, order
     else:
-        digit = max(clamp(inner // 64, 1, 4), inner // (16 * values))
+        digit = max(clamp(inner // 64, 1, min(values // 8, 4)), inner // (16 * values))
         run, inner = min(x_vector, values // digit) if digit > 1 else 8, inner // digit
     low = min(inner, 64)
     middle = Stage(min(run, run * values // low), low // run, run)
