@@ -127,7 +127,8 @@ def for_quantize(x: View, codes: View, block: Block, gated: bool, two_passes: bo
     if rows == 1 and not transposed:
         if cols is not None:
             if aligned and itemsize == 2 and 128 <= cols <= width:
-                return Tiling(_PACK, cols // (2 * _PACK), thread_packs=2)
+                # Small thread blocks spread a few rows over more multiprocessors.
+                return Tiling(_PACK, cols // (2 * _PACK), thread_packs=2, least_threads=_THREADS // 2)
             if aligned and itemsize == 2 and 16 <= cols < 128:
                 return _small_blocks(cols, codes)
             # Shifted stores pay at both ends of a team's run, so those runs are long.
