@@ -30,6 +30,7 @@ class Case:
     reads: int = 1
     key: tuple = ()  # by which peers know the operation
     compare: Callable = assert_equal  # the first result, or all if they must be equal
+    least_rows: int = 1
 
     def bytes_moved(self, argument, result):
         return self.reads * sum(a.nbytes for a in arrays_of(argument)) + sum(
@@ -38,7 +39,9 @@ class Case:
 
     def check(self, x):
         """Compare with the reference. `x` is small enough for it."""
-        ref, got = (arrays_of(self.call(self.prepare(a))) for a in (to_numpy(x), x))
+        argument = self.prepare(x)
+        on_host = argument.to(np) if isinstance(argument, Quantized) else to_numpy(argument)
+        ref, got = (arrays_of(self.call(a)) for a in (on_host, argument))
         for expected, actual in list(zip(ref, got, strict=True))[
             : None if self.compare is assert_equal else 1
         ]:
@@ -116,6 +119,7 @@ def rotations():
             call,
             compare=assert_near,
             key=("rotate", block or width) * (not options),
+            least_rows=block if "axis" in options else 1,
         )
 
     for block in 32, 128:
@@ -125,7 +129,8 @@ def rotations():
     for width in 4096, 7168, 11008, 14336:
         yield case(f"{width}, inverse", width, inverse=True)
     yield case("65536, in two passes", 65536)
-    yield case("in blocks of 128, axis=0", WIDTH, 128, axis=0)
+    for block in 32, 128, 1024, 2048, 4096:
+        yield case(f"in blocks of {block}, axis=0", WIDTH, block, axis=0)
 
 
 def fused():
@@ -141,15 +146,9 @@ def fused():
     for scheme, block, reads in ("mxfp4", 32, 1), ("nvfp4", 16, 2):
         name = f"{scheme.upper()}, rotation of {block}"
         yield Case(name, WIDTH, cast(block, scheme=scheme), reads=reads, compare=assert_mostly_equal)
-    for block in 128, 4096, 7168:
-        name, width = f"dequantize FP8, rotation of {block}", max(block, WIDTH * (block <= 256))
-        yield Case(
-            name,
-            width,
-            cuquant.dequantize,
-            cast(block),
-            compare=partial(assert_close, maxtol=0.1, verbose=False),
-        )
+    for scheme, block in ("mxfp4", 32), *(("fp8", block) for block in (128, 4096, 7168, 14336)):
+        name, width = f"dequantize {scheme.upper()}, rotation of {block}", max(block, WIDTH * (block <= 256))
+        yield Case(name, width, cuquant.dequantize, cast(block, scheme=scheme), compare=assert_near)
 
 
 def microscaling():

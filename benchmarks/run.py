@@ -30,10 +30,8 @@ def check(job):
     """In a worker process, so that the kernels compile side by side."""
     group, index, dtype = job
     case = list(GROUPS[group]())[index]
-    x = cupy.random.default_rng(0).standard_normal(
-        (70 if (case.width > 8192 and group != "serving") or group == "transforms" else 256, case.width),
-        "float32",
-    )
+    rows = 70 if (case.width > 8192 and group != "serving") or group == "transforms" else 256
+    x = cupy.random.default_rng(0).standard_normal((max(rows, case.least_rows), case.width), "float32")
     case.check(x.astype(dtype))
 
 
