@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from . import targets
+from .properties import THOROUGH
 
 # The thorough profile draws more examples, and new ones each run.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -14,10 +15,13 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """So that `-k gpu` selects all that needs one."""
     for item in items:
         if "cupy" in getattr(item, "fixturenames", ()):
-            item.extra_keyword_matches.add("gpu")
+            item.extra_keyword_matches.add("gpu")  # so that `-k gpu` selects all that needs one
+    if not THOROUGH:
+        repeats = [item for item in items if item.get_closest_marker("long") and "cpu75" in item.name]
+        left_out = set(repeats) - set(repeats[::3])
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_generate_tests(metafunc):

@@ -160,6 +160,7 @@ def test_fused_at_real_widths(anywhere, width, scheme):
     check_fused(anywhere, normal((2, width)), scheme, SEEDED)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("block", [32, 256, 1792])
 @pytest.mark.parametrize(
     ("scheme", "layout"),
