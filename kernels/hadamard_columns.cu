@@ -24,6 +24,7 @@ struct Strip {
              inside && row < shape.rows ? shape.cols - col : 0};
   }
 
+  // A group's runs lie whole rows apart.
   DEVICE Line<T> line(int at) const { return {first.start + at / BREADTH * stride, 1, first.length}; }
 
   template <int N>

@@ -134,6 +134,12 @@ def test_a_new_row_count_needs_no_new_kernel(width):
         assert kernels(rows) == first
 
 
+@pytest.mark.parametrize("counts", [(8, 16, 64, 128, 4096), (3, 9, 1001)], ids=["aligned", "odd"])
+def test_nor_does_a_new_number_of_columns(counts):
+    specs = [Spec.dense((count, 256), BF16, order=(1, 0)) for count in counts]
+    assert len({launch.kernel for x in specs for launch in launches(gpu_of(90), down_columns(128), x)}) == 1
+
+
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_transforms_keep_within_shared_memory(arch):
     gpu = gpu_of(arch)

@@ -75,7 +75,7 @@ def _column_steps(plan: Plan, x: View, y: View, transform: Transform) -> Schedul
     if not (x.is_transposed and y.is_transposed) or x.shape[2] % transform.width:
         return None
     aligned = all(view.transposed.access(16 // y.dtype.itemsize) == "Access::Aligned" for view in (x, y))
-    return schedules.for_columns(transform.order, transform.width, x.shape[1], y.dtype, aligned, plan.gpu)
+    return schedules.for_columns(transform.order, transform.width, y.dtype, aligned, plan.gpu)
 
 
 def _down_columns(plan: Plan, x: View, y: View, steps: Schedule, transform: Transform, scale: float) -> None:

@@ -103,13 +103,18 @@ def _stages(order: int, inner: int, unit: int, x_vector: int, y_vector: int) -> 
     values = _least_values(order, inner) if order == 1 and inner <= 4096 else 64
     if order > 1:
         crowded = order == 40 and x_vector == 4 and inner <= 128  # 80 raw float32 values would spill
-        run, digit = 4 if order == 12 else 1 if crowded else 2, order
+        run, digit = 1 if crowded else _matrix_run(order), order
     else:
         digit = max(clamp(inner // 64, 1, min(values // 8, 4)), inner // (16 * values))
         run, inner = min(x_vector, values // digit) if digit > 1 else 8, inner // digit
     low = min(inner, 64)
     middle = Stage(min(run, run * values // low), low // run, run)
     return Stage(run, digit, inner, (1, run), order > 1), middle, _top(inner // low, low, y_vector)
+
+
+def _matrix_run(order: int) -> int:
+    """How many columns a thread can multiply by a small matrix at once."""
+    return 4 if order == 12 else 2
 
 
 def _top(digit: int, stride: int, vector: int) -> Stage:
@@ -122,7 +127,7 @@ def for_codes(order: int, width: int, y: DType, gpu: Gpu) -> Schedule | None:
     if order > 1:
         if order not in _SMALL_ORDERS or inner < CODES:
             return None
-        middle, low = Stage(4 if order == 12 else 2, order, inner, matrix=True), inner
+        middle, low = Stage(_matrix_run(order), order, inner, matrix=True), inner
     elif y.itemsize == 4:
         return None  # writing takes so long that it hides the scales
     elif inner > 8 * CODES:
@@ -139,25 +144,27 @@ def for_codes(order: int, width: int, y: DType, gpu: Gpu) -> Schedule | None:
     return Schedule(first, middle, last, unit, tile, threads, resident, resident * gpu.multiprocessors)
 
 
-def for_columns(order: int, block: int, cols: int, y: DType, aligned: bool, gpu: Gpu) -> Schedule | None:
-    """Down `cols` columns, if a tile can hold a sector of each row. With less, two copies are as fast."""
-    vector = 16 // y.itemsize
-    if order not in (1, *_SMALL_ORDERS) or 4 * block * 2 * vector > gpu.shared_bytes:
-        return None
+def for_columns(order: int, block: int, y: DType, aligned: bool, gpu: Gpu) -> Schedule | None:
+    """Down columns, if a tile can hold a sector of each row. With less, two copies are as fast."""
+    vector, sector = 16 // y.itemsize, 32 // y.itemsize
     # Long pieces of rows matter more than several thread blocks on a multiprocessor.
-    breadth = clamp(ceil_pow2(cols), vector, clamp(2048 // ceil_pow2(block), 4, 16) * vector)
+    breadth = (4 if block <= 256 else 2) * sector
     while 4 * block * breadth > gpu.shared_bytes:
         breadth //= 2
+    if breadth < sector or order not in (1, *_SMALL_ORDERS):
+        return None
     run, digit = vector if aligned else 1, order if order > 1 else min(block, 8)
-    first = Stage(min(run, {1: 8, 12: 4}.get(order, 2)), digit, block // digit * breadth, matrix=order > 1)
-    low = max(min(inner := block // digit, 8), inner // 64)
+    inner, unit = block // digit, block * breadth
+    low, tile = max(min(inner, 8), inner // 64), _doubled(unit, 4096)
+    first = Stage(
+        min(run, _matrix_run(order)) if order > 1 else run, digit, inner * breadth, matrix=order > 1
+    )
     middle = _top(inner // low, low * breadth, 4) if inner > low else IDLE
-    tile, values = _doubled(unit := block * breadth, 4096), max(first.values, 32)
-    threads = min(align(tile // values, 32), _MOST_THREADS)
-    resident = _resident(tile, threads, 64 if max(values, middle.values) == 32 else 128, gpu)
-    # A prefetch slows float32, and pieces of one sector.
-    ahead = resident * gpu.multiprocessors if y.itemsize == 2 and tile > 8192 and breadth >= 32 else 0
     last = Stage(run, low, breadth)
+    threads = min(align(tile // max(first.values, 32), 32), _MOST_THREADS)
+    resident = _resident(tile, threads, 64 if max(first.values, middle.values) <= 32 else 128, gpu)
+    # A prefetch slows float32, and pieces of one sector.
+    ahead = resident * gpu.multiprocessors if y.itemsize == 2 and tile > 8192 and breadth > sector else 0
     return Schedule(first, middle, last, unit, tile, threads, resident, ahead, breadth=breadth)
 
 
@@ -236,7 +243,7 @@ def _first_of_cast(order: int, inner: int, tile: int, pack: int, x: DType, gpu: 
         run = min(16 // x.itemsize, pack // digit)
         return Stage(run, digit, max(inner // digit, run), (1, min(run, inner)))
     if order in _SMALL_ORDERS and inner >= 16:
-        run = 4 if order == 12 else 2
+        run = _matrix_run(order)
         return Stage(run, order, inner, (1, run), matrix=True)
     return _product(order, inner, x, gpu, tile // order)
 
