@@ -1,6 +1,5 @@
 """Masked SiLU on the experts of one of 8 ranks: 36 x 6144 x 4096, beside SGLang."""
 
-import cupy
 import numpy as np
 
 from cuquant import to_numpy
@@ -38,7 +37,7 @@ def _measure(layout, inputs, counts, with_sglang):
 
 
 def rows(copy, with_peers):
-    cupy.get_default_memory_pool().free_all_blocks()
+    timing.release()
     x, _ = _data(6120, "balanced")
     inputs = [x, *(x.copy() for _ in range(_BUFFERS - 1))]
     with_sglang = with_peers and "SGLang" in peers.installed()

@@ -49,7 +49,7 @@ def large(copy):
     names = ["FP8 1 x 128", "FP8 128 x 1", "FP8 128 x 128", "FP8 row", "FP8 tensor", "dequantize 1 x 128"]
     for name in [*names, "FP8 1 x 128, row, SiLU", "Hadamard 128", "Hadamard 4096", "Hadamard 7168 (28n)"]:
         case = chosen[name]
-        cupy.get_default_memory_pool().free_all_blocks()
+        timing.release()
         ours = [
             case.prepare(x.copy())
             for x in timing.inputs(max(timing.LARGE // case.width, 16384), case.width, BF16) * 2
@@ -61,8 +61,8 @@ def large(copy):
         cases.assert_equal(cases.arrays_of(expected)[0][-256:], got[-256:])
         moved = case.bytes_moved(ours[0], expected)
         timers = {
-            "CuPy": partial(seconds, eager, ours, calls=8, wait=lambda _: cupy.cuda.Device().synchronize()),
-            "JAX": partial(seconds, program, theirs, calls=8),
+            "CuPy": partial(seconds, eager, ours, calls=24, wait=lambda _: cupy.cuda.Device().synchronize()),
+            "JAX": partial(seconds, program, theirs, calls=24),
         }
         rounds = [
             [timer() / len(ours) for timer in timers.values()] for _ in range(3)

@@ -37,7 +37,7 @@ def graph_seconds(function, arguments):
     import torch
 
     graph = torch.cuda.CUDAGraph()
-    torch.cuda.empty_cache()
+    timing.release(torch.cuda.empty_cache)
     with torch.cuda.stream(torch.cuda.Stream()):
         # XLA polls its streams from a thread. In the default mode that breaks the capture and the stream.
         graph.capture_begin(capture_error_mode="thread_local")

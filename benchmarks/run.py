@@ -38,7 +38,7 @@ def check(job):
 @cache
 def measure(case, rows, dtype, with_peers):
     """The bytes that a call must move, our time, and each peer's."""
-    cupy.get_default_memory_pool().free_all_blocks()
+    timing.release()
     arguments = [case.prepare(x) for x in timing.inputs(rows, case.width, dtype)]
     result = case.call(arguments[0])
     ours, theirs = timing.seconds(case.call, arguments), {}

@@ -1,6 +1,7 @@
 """Device time of a call, and the copy that it is measured against."""
 
 import statistics
+import time
 from functools import cache
 from pathlib import Path
 
@@ -25,6 +26,14 @@ def inputs(rows, width, dtype):
     step = -(-size // 256) * 256
     starts = [i % (_POOL // step) * step for i in range(max(4, min(2 * LARGE // step, 64)))]
     return [pool(dtype)[start : start + size].reshape(rows, width) for start in starts]
+
+
+def release(empty_pool=None):
+    """Give a pool's spare memory back. For about 2 ms a GB after that, kernels run 14% slower."""
+    before, _ = cupy.cuda.runtime.memGetInfo()
+    (empty_pool or cupy.get_default_memory_pool().free_all_blocks)()
+    after, _ = cupy.cuda.runtime.memGetInfo()
+    time.sleep(max(after - before, 0) * 5e-12)
 
 
 def replay_seconds(replay, calls, stream):
