@@ -1,4 +1,6 @@
 import os
+import re
+import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,9 +21,14 @@ def pytest_collection_modifyitems(items):
         if "cupy" in getattr(item, "fixturenames", ()):
             item.extra_keyword_matches.add("gpu")  # so that `-k gpu` selects all that needs one
     if not THOROUGH:
-        repeats = [item for item in items if item.get_closest_marker("long") and "cpu75" in item.name]
-        left_out = set(repeats) - set(repeats[::3])
-        items[:] = [item for item in items if item not in left_out]
+        items[:] = filter(_in_sample, items)
+
+
+def _in_sample(item):
+    """By a hash, since every third case of a grid could have the same value on one axis."""
+    mark = item.get_closest_marker("sampled")
+    repeats = mark and set(mark.args) & set(re.findall(r"\w+", item.name))
+    return not repeats or zlib.crc32(item.name.encode()) % 3 == 0
 
 
 def pytest_generate_tests(metafunc):

@@ -51,7 +51,7 @@ def test_every_code_decodes_as_the_reference_does(kernels, element):
         assert_same_bits(dequantize(Quantized(codes, scales, scheme), dtype), got)
 
 
-@pytest.mark.long
+@pytest.mark.sampled("cpu75")
 @pytest.mark.parametrize("block", list(itertools.product(SIDES, SIDES)), ids=str)
 def test_every_block_shape(kernels, block):
     check_round_trip(kernels, normal((2, 260, 272)), Scheme(block=block))
@@ -67,7 +67,7 @@ def test_the_reference_scales_each_block_alone(block):
         assert (q.codes[part] == np.rint(x[part] * (1 / q.scales[b, i, j]))).all()
 
 
-@pytest.mark.long
+@pytest.mark.sampled("cpu75")
 @pytest.mark.parametrize(
     ("shape", "dtype", "block"),
     [

@@ -66,6 +66,7 @@ def test_real_widths(anywhere, width):
     check_rotation(anywhere, normal((1, width), np.float32), SEEDED, inverse=True)
 
 
+@pytest.mark.sampled("cpu75")
 @pytest.mark.parametrize("width", [65536, 2**20, 12 << 12, 12 << 16, 20 << 11, 28 << 11, 36 << 11, 180 << 9])
 def test_very_wide_blocks(kernels, width):
     check_rotation(kernels, normal((1, width), np.float16), SEEDED, inverse=width % 3 == 0)
@@ -160,7 +161,7 @@ def test_fused_at_real_widths(anywhere, width, scheme):
     check_fused(anywhere, normal((2, width)), scheme, SEEDED)
 
 
-@pytest.mark.long
+@pytest.mark.sampled("cpu75")
 @pytest.mark.parametrize("block", [32, 256, 1792])
 @pytest.mark.parametrize(
     ("scheme", "layout"),

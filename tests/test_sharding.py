@@ -46,6 +46,7 @@ def there_and_back(x, *arguments, **options):
     return q, dequantize(q)
 
 
+@pytest.mark.sampled("explicit")
 @pytest.mark.parametrize("spec", [P(("b", "a")), COLUMNS, BOTH], ids=str)
 @pytest.mark.parametrize("scheme", [*SCHEMES.values(), Scheme(block=(None, 1))], ids=str)
 def test_each_device_casts_its_own_shard(mesh, scheme, spec):
@@ -58,6 +59,7 @@ def test_each_device_casts_its_own_shard(mesh, scheme, spec):
     assert got[1].sharding.is_equivalent_to(NamedSharding(mesh, spec), 2)
 
 
+@pytest.mark.sampled("explicit", "mixed")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("spec", [ROWS, COLUMNS, BOTH], ids=str)
 @pytest.mark.parametrize(
