@@ -13,6 +13,8 @@ collect_ignore = [f"cuquant/_backends/{name}.py" for name in ("cuda", "driver", 
 # Sharding is tested on simulated devices, and JAX must leave the GPU's memory to other processes too.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# For xdist's workers, which share the cores: BLAS's idle threads spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)
