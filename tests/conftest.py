@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 
 
 def _in_sample(item):
-    """By a hash, since every third case of a grid could have the same value on one axis."""
+    """By a hash, since every third case could have the same value on one axis. A short grid may get none."""
     mark = item.get_closest_marker("sampled")
     repeats = mark and set(mark.args) & set(re.findall(r"\w+", item.name))
     return not repeats or zlib.crc32(item.name.encode()) % 3 == 0

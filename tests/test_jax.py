@@ -78,7 +78,6 @@ def test_empty_arrays(in_jax, shape):
     assert cuquant.hadamard_transform(in_jax.put(x)).shape == shape
 
 
-@pytest.mark.sampled("jax")
 @pytest.mark.parametrize("scheme", ["fp8_block", "fp8_tensor", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize(("shape", "axis"), [((3, 160), 0), ((20, 3, 160), 1), ((2, 20, 40, 3), 3)], ids=str)
 def test_vmap_equals_a_loop(in_jax, scheme, shape, axis):
@@ -126,7 +125,6 @@ def test_the_derivative_of_a_transform_is_its_true_transpose(in_jax, order, widt
     assert_equal(matrix, jax.jacrev(transform)(x))
 
 
-@pytest.mark.sampled("jax")
 @pytest.mark.parametrize("block", [8, 56, 72])
 def test_the_derivatives_of_a_rotation(in_jax, block):
     rotation, x = cuquant.Rotation(block, 1), in_jax.put(normal((2 * block,), np.float32))
