@@ -81,7 +81,7 @@ def _column_steps(plan: Plan, x: View, y: View, transform: Transform) -> Schedul
 def _down_columns(plan: Plan, x: View, y: View, steps: Schedule, transform: Transform, scale: float) -> None:
     batches, rows, cols = x.shape
     down, across = ceil_div(rows * steps.breadth, steps.tile), ceil_div(cols, steps.breadth)
-    defines, table = steps.constants(transform, _signs(transform))
+    defines, table = steps.constants(transform, schedules.signs_of(transform))
     for name, view, stage in ("X", x, steps.first), ("Y", y, steps.last):
         defines |= {f"{name}_TYPE": view.dtype, f"{name}_ACCESS": view.access(stage.run, shift=False)}
     plan.launch(
@@ -96,13 +96,9 @@ def _down_columns(plan: Plan, x: View, y: View, steps: Schedule, transform: Tran
     )
 
 
-def _signs(transform: Transform) -> str:
-    return "None" if transform.seed is None else "After" if transform.transposed else "Before"
-
-
 def of_views(plan: Plan, source: Source, y: View, transform: Transform, scale: float) -> None:
     """Pad rows to whole blocks, multiply each by scale * transform, and crop them."""
-    (order, block, transposed, _), signs = transform, _signs(transform)
+    (order, block, transposed, _), signs = transform, schedules.signs_of(transform)
     (batches, rows, cols), span, finite = source.x.shape, block, source.scales is not None
     if outer := schedules.outer(order, block, source.dtype, plan.gpu):
         source = _outer_pass(plan, source, outer, transform, "None" if transposed else signs)

@@ -83,7 +83,7 @@ def _rotated(plan: Plan, read: Input, block: Block, transform: Transform, two_pa
     tiles = Tiling(
         steps.last.run, steps.crew, span=steps.tile, least_threads=FEW_THREADS, whole_rows=steps.tile == width
     )
-    defines, table = steps.constants(transform, "None" if transform.seed is None else "Before")
+    defines, table = steps.constants(transform, schedules.signs_of(transform))
     defines |= {
         "ROTATED": True,
         "GAIN": f"{transform.width**-0.5!r}f",

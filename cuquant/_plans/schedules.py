@@ -58,6 +58,11 @@ class Schedule(NamedTuple):
         return defines, matrix + (signed.sign_words(flips).tobytes() if signed else b"")
 
 
+def signs_of(transform: Transform) -> str:
+    """When they apply, as `Signs` in kernels/stages.cuh."""
+    return "None" if transform.seed is None else "After" if transform.transposed else "Before"
+
+
 @lru_cache(maxsize=64)
 def _matrix(first: Stage | Product, transform: Transform) -> bytes:
     return first.matrix_words(transform).tobytes() if isinstance(first, Product) else b""
