@@ -1,4 +1,4 @@
-// Everything that only a GPU can do. tests/emulator/ptx.cuh gives the same functions on the CPU.
+// Everything that only a GPU can do. tests/support/emulator/ptx.cuh gives the same functions on the CPU.
 #pragma once
 #include "types.cuh"
 

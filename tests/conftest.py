@@ -5,8 +5,8 @@ import zlib
 import pytest
 from hypothesis import HealthCheck, settings
 
-from . import targets
-from .properties import THOROUGH
+from .support import targets
+from .support.properties import THOROUGH
 
 # The thorough profile draws more examples, and new ones each run.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}

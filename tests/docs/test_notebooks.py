@@ -1,0 +1,80 @@
+"""The notebooks run, and their results bear out their prose.
+
+After an edit, renew the outputs with `jupyter execute --inplace notebooks/NAME.ipynb`.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from ..support.targets import unavailable
+
+NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+# Each is evaluated after the notebook's last cell.
+CLAIMS = {
+    "tour": [
+        "curves['fp8'][13] < 1.1 * curves['fp8'][0]",
+        "curves['int8'][0] < 0.3 * curves['fp8'][0] and curves['int8'][4] > curves['fp8'][4]",
+        "min(curves['nvfp4'][6], curves['mxfp4'][6]) > 0.95",
+        "(cuquant.dequantize(loaded) == cuquant.dequantize(q)).all()",
+    ],
+    "why_rotate": [
+        "change < 1e-5",
+        "(ratios[:, :3] < 1).all() and ratios[:, 0].min() < 0.1",
+        "(ratios[:, 3] > 1).all()",
+        "ratios[:, 4].min() < 0.8 and ratios[:, 4].max() > 1",
+        "(ratios[:, 5] > 1).sum() == 7",
+    ],
+    "jax_pipeline": [
+        "errors['correlated'][-1] < 0.8 * errors['correlated'][0]",
+        "errors['independent'][-1] > 0.99 * errors['independent'][0]",
+        "list(found.values()) == [('', True)] * 2 + [('all-reduce', True)] * 2",
+    ],
+}
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def code_cells(path):
+    return [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
+
+
+def need_model():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for file in "tokenizer.json", "model.safetensors":
+            hf_hub_download("distilbert/distilgpt2", file)
+    except Exception as error:  # the hub's client has no one class for these
+        unavailable(f"distilbert/distilgpt2 cannot be downloaded: {error}")
+
+
+@each_notebook
+def test_it_runs_and_its_claims_hold(path, tmp_path):
+    for package in "matplotlib", "safetensors", "huggingface_hub":
+        if not find_spec(package):
+            unavailable(f"{package} is not installed")
+    if path.stem == "why_rotate":
+        need_model()
+    # As a script, which needs no Jupyter. It draws the figures, since a bad one may fail only then.
+    lines = ["".join(cell["source"]) for cell in code_cells(path)]
+    lines += ["for number in plt.get_fignums(): plt.figure(number).canvas.draw()"]
+    lines += [f"assert {claim}" for claim in CLAIMS[path.stem]]
+    (script := tmp_path / f"{path.stem}.py").write_text("\n".join(lines), encoding="utf-8")
+    environment = os.environ | {"MPLBACKEND": "agg", "OMP_NUM_THREADS": "1"}  # other tests share the cores
+    child = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert child.returncode == 0, child.stdout + child.stderr
+
+
+@each_notebook
+def test_it_is_small_and_holds_the_outputs_of_one_clean_run(path):
+    cells = code_cells(path)
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not [output for output in outputs if "ename" in output or output.get("name") == "stderr"]
+    assert path.stat().st_size < 250_000

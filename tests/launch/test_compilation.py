@@ -1,0 +1,170 @@
+"""What is compiled, and when."""
+
+import itertools
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from cuquant import Scheme
+from cuquant._backends import nvrtc
+from cuquant._formats import ELEMENTS, FLOAT32, SCHEMES
+from cuquant._matrices import ORDERS, Transform, order_of
+from cuquant._operations import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Quantize, planned
+from cuquant._plans import Gpu
+from cuquant._source import KERNELS, source
+from cuquant._spec import Spec
+
+from ..support import targets
+from ..support.checks import BF16
+from ..support.strategies import FLOATS, SIDES
+
+FLOAT16 = np.dtype(np.float16)
+SHARED_KB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def gpu_of(arch):
+    return Gpu(arch, 100, SHARED_KB[arch] * 1024)
+
+
+def launches(gpu, operation, *inputs):
+    """All that a call compiles."""
+    plan = planned(operation, gpu, [*inputs, *operation.results(*inputs)])
+    return plan.skipped + plan.launches
+
+
+def round_trip(gpu, scheme, x, layout="row", gated=False, masked=False, block=None, seed=None):
+    extras, counts = (("masked_m",), [Spec.dense(x.shape[:-2], np.dtype(np.int64))]) if masked else ((), [])
+    transform = block and Transform(order_of(block), block, seed=1)
+    there = Quantize(scheme, layout, gated, extras=extras, seed=seed, transform=transform)
+    results = there.results(x, *counts)
+    back = Dequantize(scheme, x.dtype, layout, None, ("tensor_scale",) * (len(results) - 2) + extras)
+    back = back._replace(transform=block and transform._replace(transposed=True))
+    return launches(gpu, there, x, *counts) + launches(gpu, back, *results, *counts)
+
+
+def down_columns(block):
+    return Hadamard(Transform(order_of(block), block, seed=1), 1.0, order=(1, 0))
+
+
+def covering_launches(gpu):
+    """Every file, PTX function, dtype, element, access and source of scales."""
+    dense = Spec.dense
+    for element, dtype in zip(ELEMENTS, [*FLOATS, BF16], strict=True):
+        yield from round_trip(gpu, Scheme(element, scale="pow2"), dense((4, 1024), dtype))
+    yield from round_trip(gpu, SCHEMES["fp8_row"], dense((4, 1001), FLOAT16))
+    yield from round_trip(gpu, Scheme(block=(None, 1)), dense((512, 128), BF16))
+    yield from launches(gpu, Quantize(SCHEMES["fp8_block"]), dense((256, 256), BF16, order=(1, 0)))
+    yield from launches(gpu, Quantize(SCHEMES["fp8_tensor"], scale=1.0), dense((4, 64), np.dtype(np.float64)))
+    yield from round_trip(gpu, Scheme(scale="pow2"), dense((4, 8, 1024), BF16), "packed", True, True)
+    yield from round_trip(gpu, SCHEMES["fp8_tensor"], dense((4, 8, 1024), BF16), masked=True)
+    yield from round_trip(gpu, SCHEMES["nvfp4"], dense((4, 1024), BF16), "swizzled", block=32, seed=1)
+    yield from round_trip(gpu, SCHEMES["mxfp8"], dense((4, 576), FLOAT16), block=576)
+    yield from launches(gpu, down_columns(32), dense((64, 64), BF16, order=(1, 0)))
+    yield from launches(gpu, CEIL_TO_POW2, dense((4, 64), FLOAT32))
+    yield from launches(gpu, COPY, dense((4, 64), BF16))
+    for order, width, dtype in [(1, 137, FLOAT16), (12, 48, FLOAT32), (40, 1280, BF16), (1, 65536, BF16)]:
+        yield from launches(gpu, Hadamard(Transform(order, 0), 1.0), dense((4, width), dtype))
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_nvrtc_compiles_without_a_warning(arch):
+    try:
+        import cupy
+
+        cupy.cuda.nvrtc.getVersion()
+    except (ImportError, RuntimeError) as error:
+        targets.unavailable(f"no NVRTC: {error}")
+    for launch in covering_launches(gpu_of(arch)):
+        cubin, warnings = nvrtc.compile_source(source(launch.kernel), f"sm_{arch}")
+        assert not warnings
+        assert launch.kernel.name.encode() in cubin
+
+
+def test_a_plan_compiles_its_kernels_side_by_side():
+    together = threading.Barrier(3, timeout=60)
+    assert nvrtc.side_by_side(lambda job: (together.wait(), -job)[1], [1, 2, 3]) == [-1, -2, -3]
+    with pytest.raises(ZeroDivisionError):
+        nvrtc.side_by_side(lambda job: 1 / job, [1, 0])
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    code = """from cuquant._backends.nvrtc import side_by_side, threading
+def late():
+    threading.main_thread().join()
+    print(side_by_side(abs, [-1, -2]))
+threading.Thread(target=late).start()"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[1, 2]\n"
+
+
+@pytest.mark.parametrize(("rows", "count"), [(1, 1), (16, 1), (17, 2)])
+def test_one_scale_for_one_tile_is_one_launch(rows, count):
+    cast, x = Quantize(SCHEMES["fp8_tensor"]), Spec.dense((rows, 1024), BF16)
+    assert len(planned(cast, gpu_of(90), [x, *cast.results(x)]).launches) == count
+
+
+def test_the_covering_set_has_every_kernel():
+    names = {launch.kernel.name for launch in covering_launches(gpu_of(75))}
+    assert names == {path.stem for path in KERNELS.glob("*.cu")}
+
+
+@pytest.mark.parametrize("width", [24, 137, 7168, 65536, 100_000])
+def test_a_new_row_count_needs_no_new_kernel(width):
+    def kernels(rows):
+        x, gpu = Spec.dense((*rows, width), BF16), gpu_of(90)
+        plans = [
+            round_trip(gpu, Scheme(block=block), x) for block in [None, *itertools.product(SIDES, SIDES)]
+        ]
+        experts = Spec.dense((3, *rows, 2 * width), BF16)
+        for layout, block, masked in itertools.product(
+            ["column", "packed"], [(1, 128), (128, 128)], [False, True]
+        ):
+            plans.append(round_trip(gpu, Scheme("e4m3", block, "pow2"), experts, layout, True, masked))
+        for scheme in SCHEMES.values() if width in (7168, 65536) else ():
+            plans += [round_trip(gpu, scheme, x, block=block, seed=1) for block in (None, 32, width)]
+        plans += [
+            launches(gpu, Hadamard(Transform(order, 0), 1.0), x) for order in (1, 12, 40) if width < 10_000
+        ]
+        return [[launch.kernel for launch in plan] for plan in plans]
+
+    first = kernels([1])
+    for rows in [2], [3], [128], [1001], [70_000], [5, 7]:
+        assert kernels(rows) == first
+
+
+@pytest.mark.parametrize("counts", [(8, 16, 64, 128, 4096), (3, 9, 1001)], ids=["aligned", "odd"])
+def test_nor_does_a_new_number_of_columns(counts):
+    specs = [Spec.dense((count, 256), BF16, order=(1, 0)) for count in counts]
+    assert len({launch.kernel for x in specs for launch in launches(gpu_of(90), down_columns(128), x)}) == 1
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_transforms_keep_within_shared_memory(arch):
+    gpu = gpu_of(arch)
+    for order, log, dtype in itertools.product([*ORDERS, 40], range(21), [BF16, FLOAT32]):
+        if (width := order << log) <= 2**20:
+            x = Spec.dense((5, width), dtype)
+            plan = launches(gpu, Hadamard(Transform(order, width), 1.0), x)
+            assert len(plan) == (1 if 4 * width <= gpu.shared_bytes else 2)
+            cast = launches(gpu, Quantize(Scheme(), transform=Transform(order, width)), x)
+            assert len(cast) == 1 or 4 * width + 2048 > gpu.shared_bytes
+            assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan + cast)
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.parametrize("dtype", [BF16, FLOAT32], ids=str)
+def test_columns_take_one_launch_where_a_sector_of_each_row_fits(arch, dtype):
+    gpu = gpu_of(arch)
+    for block in (order << log for order in (1, 12, 20, 28) for log in range(1, 14)):
+        plan = launches(gpu, down_columns(block), Spec.dense((1000, block), dtype, order=(1, 0)))
+        assert (len(plan) == 1) == (4 * block * 32 // dtype.itemsize <= gpu.shared_bytes)
+        assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan)
+
+
+def test_an_edited_header_changes_the_text_that_keys_the_cache(tmp_path):
+    (launch,) = launches(gpu_of(90), COPY, Spec.dense((4,), BF16))
+    (tmp_path / "types.cuh").write_text((KERNELS / "types.cuh").read_text() + "// edited\n")
+    assert "#include" not in source(launch.kernel)
+    assert "// edited" in source(launch.kernel, [tmp_path, KERNELS])

@@ -1,0 +1,57 @@
+"""Faults planted in the kernel source must fail the checks that the other tests use."""
+
+import numpy as np
+import pytest
+
+from cuquant import Rotation
+
+from ..support import targets
+from ..support.checks import check_fused, check_round_trip, check_transform, normal
+from ..support.targets import HOPPER, TURING
+
+
+def cast(scheme, shape):
+    return lambda target: check_round_trip(target, normal(shape), scheme)
+
+
+def transform(shape):
+    return lambda target: check_transform(target, normal(shape, np.float16), 1)
+
+
+FAULTS = {
+    "no barrier between warps' maxima": (HOPPER, "__syncthreads();", ";", cast("fp8_block", (128, 128))),
+    "no barrier between stages": (HOPPER, "hand_over<First, Middle>();", "", transform((2, 4096))),
+    "no warp barrier": (HOPPER, "__syncwarp();", "", transform((2, 16384))),
+    "a race that no result shows": (
+        HOPPER,
+        "if (!idle && (",
+        "if ((",
+        lambda target: check_fused(target, normal((1, 12288)), "fp8_row", Rotation()),
+    ),
+    "a read past a ragged edge": (
+        HOPPER,
+        "i, at + i < line.length",
+        "i, at + i <= line.length",
+        cast("fp8", (3, 130)),
+    ),
+    "a last element not written": (
+        HOPPER,
+        "(line.length - at - head,",
+        "(line.length - at - head - 1,",
+        cast("fp8", (3, 130)),
+    ),
+    "a row too many": (HOPPER, "index < shape.rows", "index <= shape.rows", cast("fp8_block", (100, 128))),
+    "ties rounded up": (TURING, "- 1 + (bits >> DROPPED & 1)", "", cast("fp8", (16, 1024))),
+    "int8 truncated": (HOPPER, "__float2int_rn(value)", "int(value)", cast("int8", (1, 128))),
+    "no wait for the previous kernel": (HOPPER, "  await_previous_kernel();", "", cast("fp8", (1, 128))),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(fault):
+    gpu, right, wrong, check = FAULTS[fault]
+    with targets.emulated(gpu).active() as target:
+        check(target)
+    faulty = targets.emulated(gpu, edit=lambda code: code.replace(right, wrong))
+    with faulty.active(), pytest.raises(AssertionError):
+        check(faulty)

@@ -1,0 +1,69 @@
+"""Every kernel family, under each of compute-sanitizer's tools."""
+
+import numpy as np
+import pytest
+
+import cuquant
+from cuquant import Rotation, Scheme, dequantize, quantize
+from cuquant._formats import SCHEMES
+from cuquant.testing import ComputeSanitizerTool, compute_sanitizer, to_device
+
+from ..support.checks import (
+    TRANSFORMS,
+    assert_same_bits,
+    check_fused,
+    check_rotation,
+    check_transform,
+    normal,
+)
+from ..support.targets import get
+
+
+def casts():
+    for shape in (130, 384), (37, 1001):
+        for scheme in *SCHEMES, Scheme(block=(128, 1)), Scheme(block=(None, 1)):
+            yield normal(shape), scheme, {}
+    yield normal((3, 384)), "fp8_tensor", {}
+    yield normal((130, 384)), "fp8", {"axis": 0}
+    yield normal((3, 5, 2, 64)).transpose(2, 1, 0, 3), "fp8", {}
+    for layout in "column", "packed":
+        yield normal((2, 7, 640)), Scheme(scale="pow2"), {"layout": layout}
+    yield normal((2, 7, 100)), "nvfp4", {"layout": "swizzled", "stochastic_seed": np.array([3])}
+    gated = np.concatenate([np.full((40, 9, 256), 32, np.float16), normal((40, 9, 256), np.float16)], -1)
+    for scheme in "fp8", "fp8_block", "fp8_tensor":
+        yield gated, scheme, {"activation": "silu_and_mul", "masked_m": np.arange(40) % 11}
+
+
+def run_every_family():
+    for x, scheme, options in casts():
+        there = {k: to_device(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
+        y = dequantize(quantize(to_device(x), scheme, **there))
+        assert_same_bits(dequantize(quantize(x, scheme, **options)), y)
+    x = normal((3, 100))
+    assert_same_bits(cuquant.ceil_to_ue8m0(x), cuquant.ceil_to_ue8m0(to_device(x)))
+    for order in TRANSFORMS:
+        for width in order * 64 - 1, order * 1024:
+            check_transform(get("gpu"), normal((3, width)), order)
+    for block in 32, 2880, 7168, 10944, 180 << 9:
+        check_rotation(get("gpu"), normal((3, block)), Rotation(block, 1), inverse=block > 7000)
+    for block, cols in (32, 136), (448, 67), (1024, 40):
+        check_rotation(get("gpu"), normal((3 * block, cols)), Rotation(block, 1), block == 448, axis=0)
+    for block, scheme in (
+        (32, "mxfp4"),
+        (128, "nvfp4"),
+        (4096, "fp8_row"),
+        (12288, "fp8_row"),
+        (14336, "fp8"),
+        (1792, "fp8"),
+        (1792, "fp8_tensor"),
+    ):
+        check_fused(get("gpu"), normal((5, max(block, 384))), scheme, Rotation(block, 1), stochastic_seed=1)
+    check_fused(get("gpu"), normal((40, 30, 1792)), "fp8", Rotation(), masked_m=np.arange(40))
+    check_fused(get("gpu"), normal((128, 40)), "fp8_block", Rotation(), axis=0)
+    with get("gpu75").active() as turing:
+        check_transform(turing, normal((2, 32768)), 1)  # in two passes
+
+
+@pytest.mark.parametrize("tool", ComputeSanitizerTool)
+def test_the_kernels_are_clean(cupy, tool, request):
+    compute_sanitizer(tools_to_check=[tool])(run_every_family)(request=request)
