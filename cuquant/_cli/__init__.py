@@ -5,12 +5,14 @@ import os
 import sys
 from collections.abc import Sequence
 
+from .._measure import MeasureError
+from .._measure.hardware import choose_device
+from .._measure.survey import survey
 from .arguments import parse
 from .convert import convert_model
-from .device import choose_device
 from .errors import CommandError, Stopped
+from .progress import progress
 from .render import as_json, as_text
-from .report import build_report
 from .sources import open_source
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
@@ -25,14 +27,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "convert":
             text = convert_model(arguments.source, arguments.destination, arguments.skip, arguments.dry_run)
         else:
-            report = build_report(open_source(arguments.source), arguments.schemes, choose_device())
+            dataset, device = open_source(arguments.source), choose_device()
+            with progress(dataset.values) as advance:
+                report = survey(dataset, arguments.schemes, device, advance)
             text = as_json(report) if arguments.json else as_text(report)
         print(text, flush=True)
     except BrokenPipeError:
         # Python flushes stdout again as it exits, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except (CommandError, OSError) as error:
+    except (CommandError, MeasureError, OSError) as error:
         print("cuquant:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from .measure import Cost
-from .report import Report, Trial
+from .._measure.cost import Cost
+from .._measure.survey import Report, Trial
 from .text import by_reason, computed_by, count, paragraphs, table
 
 _WORST = 3  # tensors listed for each scheme
@@ -20,10 +20,10 @@ def as_json(report: Report) -> str:
         for trial, costs in report.costs.items()
     ]
     document = {
-        "source": report.source,
+        "source": report.dataset.name,
         "device": report.device.name,
         "why_no_gpu": report.device.why_no_gpu,
-        "results": [row for row in rows if report.built_in or not row["hadamard"]],
+        "results": [row for row in rows if report.dataset.built_in or not row["hadamard"]],
         "rotated_results": [row for row in rows if row["hadamard"]],
         "passed_over": [{"name": name, "reason": reason} for name, reason in report.passed_over.items()],
     }
@@ -47,7 +47,7 @@ def _heading(report: Report) -> list[str]:
     costs = next(iter(report.costs.values()))
     values = Cost.total(costs.values()).values
     return [
-        f"{report.source}: {count(len(costs), 'tensor')}, {count(values, 'value')}",
+        f"{report.dataset.name}: {count(len(costs), 'tensor')}, {count(values, 'value')}",
         computed_by(report.device),
     ]
 

@@ -1,66 +1,33 @@
 """What a report is made from: named tensors, each read only when its turn comes."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from .._formats import Shape
-from .._spec import Array
+from .._measure.dataset import Dataset, Tensor, built_in_dataset
 from .._storage.files import Stored
 from .errors import CommandError
 from .layout import INDEX, NO_PICKLES, PICKLES, WEIGHTS
 from .locate import locate
 from .model import Model
 
-_TOKENS, _CHANNELS, _OUTLIER_CHANNELS = 256, 4096, 32
-_OUTLIER_GAINS = (10, 30, 100)
 
-
-class Tensor(NamedTuple):
-    name: str
-    shape: Shape
-    read: Callable[[], Array]
-    unfit: str | None = None  # why it is passed over, where the header alone shows that
-
-
-class Source(NamedTuple):
-    name: str
-    tensors: list[Tensor]
-    built_in: bool = False
-
-
-def open_source(name: str | None) -> Source:
+def open_source(name: str | None) -> Dataset:
     if name is None:
-        return _built_in()
+        return built_in_dataset()
     path = locate(name)
     if path.is_dir() or path.name.endswith((WEIGHTS, INDEX)):
         model = Model(path)
         others = sorted(set(path.glob(f"*{WEIGHTS}")) - set(model.files))
         unread = [Tensor(file.name, (), file.read_bytes, "file beside the model's own") for file in others]
-        return Source(name, [_from_model(model, key) for key in model.tensors] + unread)
+        return Dataset(name, [_from_model(model, key) for key in model.tensors] + unread)
     if path.suffix == ".npy":
-        return Source(name, [_from_npy(path)])
+        return Dataset(name, [_from_npy(path)])
     if path.suffix in PICKLES:
         raise CommandError(f"{name}: is named like a pickle: {NO_PICKLES}")
     raise CommandError(f"{name}: is not a {WEIGHTS} or .npy file")
-
-
-def _built_in() -> Source:
-    shape = (_TOKENS, _CHANNELS)
-    tensors = [Tensor(f"outliers_x{gain}", shape, partial(_activations, gain)) for gain in _OUTLIER_GAINS]
-    name = f"built-in activations ({_TOKENS} x {_CHANNELS}, {_OUTLIER_CHANNELS} outlier channels)"
-    return Source(name, tensors, built_in=True)
-
-
-def _activations(gain: int) -> Array:
-    """Normal values, with a few channels far larger in every token, as in a language model."""
-    rng = np.random.default_rng(gain)
-    x = rng.standard_normal((_TOKENS, _CHANNELS), np.float32)
-    x[:, rng.choice(_CHANNELS, _OUTLIER_CHANNELS, replace=False)] *= gain
-    return x
 
 
 def _from_model(model: Model, name: str) -> Tensor:

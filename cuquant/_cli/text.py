@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from .device import Device
+from .._measure.hardware import Device
 
 
 def paragraphs(*sections: Sequence[str]) -> str:

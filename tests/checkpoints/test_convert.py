@@ -16,7 +16,7 @@ import cuquant
 from cuquant import _cli
 from cuquant._cli import convert as command
 from cuquant._cli.convert import write
-from cuquant._cli.device import Device
+from cuquant._measure.hardware import Device
 
 INDEX = "model.safetensors.index.json"
 SHARDS = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]

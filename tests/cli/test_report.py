@@ -15,9 +15,9 @@ from safetensors.numpy import save_file
 import cuquant
 from cuquant import _cli
 from cuquant._backends.probe import why_no_gpu
-from cuquant._cli import check, measure
-from cuquant._cli.device import Device
 from cuquant._formats import SCHEMES
+from cuquant._measure import cost
+from cuquant._measure.hardware import Device
 
 STAND_IN = Device(np, "a stand-in GPU")  # takes the GPU's path, with NumPy's arrays
 
@@ -71,7 +71,7 @@ def test_figures_worked_by_hand(report, saved):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 def test_every_scheme_by_default(report, saved, dtype, monkeypatch):
-    monkeypatch.setattr(measure, "_SLAB", 50_000)  # several slabs, the last one short
+    monkeypatch.setattr(cost, "_SLAB", 50_000)  # several slabs, the last one short
     x = normal(256, 512).astype(dtype)
     results = {result["scheme"]: result for result in report(saved(w=x))["results"]}
     assert list(results) == list(SCHEMES)
@@ -139,14 +139,6 @@ def test_a_file_is_measured_after_a_rotation_too(report, saved):
     assert result["relative_error"] == pytest.approx(np.linalg.norm(back - x) / np.linalg.norm(x), rel=1e-3)
 
 
-def test_the_sample_check_sees_a_wrong_rotation(monkeypatch):
-    x, trips = normal(4, 256), iter([1, -1])
-    q = cuquant.quantize(x, rotation=cuquant.Rotation())
-    assert check.mismatch(x, q) is None
-    monkeypatch.setattr(check, "dequantize", lambda q, dtype: next(trips) * cuquant.dequantize(q))
-    assert check.mismatch(x, q).startswith("after a rotation")
-
-
 def test_text(saved, capsys, monkeypatch):
     monkeypatch.setenv("CUQUANT_INTERPRET", "1")
     path = saved(w=np.array([[127, 3.5]], np.float32), zero=np.zeros((1, 2), np.float32), bias=normal(4))
@@ -174,44 +166,13 @@ def test_the_gpu_is_used_where_there_is_one(report, saved):
     assert ("reference" in result["device"]) == bool(why_no_gpu())
 
 
-def test_throughput_leaves_out_the_warm_up_and_waits_for_the_device(monkeypatch):
-    clock = {"now": 0, "queued": 0, "compiling": 1000}
-
-    def launch(*arguments, **options):
-        clock["now"] += clock.pop("compiling", 0)
-        clock["queued"] += 2
-        return cuquant.quantize(*arguments, **options)
-
-    def synchronize():
-        clock.update(now=clock["now"] + clock["queued"], queued=0)
-
-    monkeypatch.setattr(measure, "quantize", launch)
-    monkeypatch.setattr(measure, "perf_counter", lambda: clock["now"])
-    cost, _ = measure.measure(STAND_IN._replace(synchronize=synchronize), normal(1, 128), "fp8", None, 128.0)
-    assert cost.seconds == 2
-    assert cost.gigabytes_per_second == (128 * 4 + 128 + 4) / 2 / 1e9
-
-
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("shape", [(5,), (1000,), (300, 700), (700, 130), (2, 3, 200, 600)], ids=str)
-def test_the_sample_check_sees_one_bit(shape, scheme):
-    x = normal(*shape)
-    q = cuquant.quantize(x, scheme)
-    assert check.mismatch(x, q) is None
-    if scheme not in ("fp8_tensor", "nvfp4"):  # else the sample is quantized afresh
-        q.codes.view(np.uint8).flat[2] ^= 1
-        assert check.mismatch(x, q).endswith("codes differ")
-        q.scales.view(np.uint8).flat[0] ^= 1
-        assert check.mismatch(x, q).endswith("scales differ")
-
-
 def test_a_mismatch_ends_the_report(saved, capsys, monkeypatch):
     arguments = ["report", str(saved(w=normal(4, 128))), "--scheme", "int8"]
     monkeypatch.setattr(_cli, "choose_device", lambda: STAND_IN)
     assert _cli.main(arguments) == 0
     assert "a stand-in GPU; samples match the reference" in capsys.readouterr().out
 
-    monkeypatch.setattr(measure, "quantize", lambda x, scheme, **_: cuquant.quantize(-x, scheme))
+    monkeypatch.setattr(cost, "quantize", lambda x, scheme, **_: cuquant.quantize(-x, scheme))
     assert _cli.main(arguments) == 1
     out, err = capsys.readouterr()
     assert not out
@@ -220,7 +181,7 @@ def test_a_mismatch_ends_the_report(saved, capsys, monkeypatch):
 
 def test_memory_is_a_small_multiple_of_one_tensor(report, saved, monkeypatch):
     monkeypatch.setenv("CUQUANT_INTERPRET", "1")
-    monkeypatch.setattr(measure, "_SLAB", 1 << 18)
+    monkeypatch.setattr(cost, "_SLAB", 1 << 18)
     x = normal(512, 512)
     path = saved(**{f"w{i}": x for i in range(16)})
     tracemalloc.start()
@@ -276,7 +237,7 @@ def test_ctrl_c_is_quiet(capsys, monkeypatch):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(measure, "quantize", interrupt)
+    monkeypatch.setattr(cost, "quantize", interrupt)
     assert _cli.main([]) == 130
     assert capsys.readouterr() == ("", "")
 

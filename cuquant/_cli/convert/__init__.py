@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..device import choose_device
+from ..._measure.hardware import choose_device
 from .destination import check_destination, creating
 from .plan import make_plan
 from .summary import listing, summary

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..device import Device
+from ..._measure.hardware import Device
 from ..text import by_reason, computed_by, count, paragraphs, size, some, table
 from .layers import BLOCK
 from .plan import Plan

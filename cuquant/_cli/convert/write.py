@@ -11,14 +11,14 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ... import align, ceil_div, quantize, to_numpy
+from ..._measure.cost import sum_of_squared_errors, sum_of_squares
+from ..._measure.hardware import Device
+from ..._measure.spot_check import require_match
 from ..._spec import Array
 from ..._storage import KEY
 from ..._storage.files import DTYPES, Writer, new_file
-from ..check import require_match
-from ..device import Device
 from ..errors import CommandError
 from ..layout import CONFIG, INDEX
-from ..measure import sum_of_squared_errors, sum_of_squares
 from ..progress import progress
 from .layers import BLOCK
 from .plan import SCALES, Plan

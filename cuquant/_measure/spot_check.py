@@ -5,8 +5,8 @@ import numpy as np
 from .. import Quantized, align, ceil_div, dequantize, quantize, to_numpy
 from .._formats import BLOCK_SIDES, Shape
 from .._spec import Array
-from .device import Device
-from .errors import CommandError
+from . import MeasureError
+from .hardware import Device
 
 _SAMPLE = 1 << 16  # values: the reference is far slower than the GPU
 _SAMPLE_WIDTH = 2 * max(BLOCK_SIDES)
@@ -14,7 +14,7 @@ _SAMPLE_WIDTH = 2 * max(BLOCK_SIDES)
 
 def require_match(device: Device, name: str, x: Array, q: Quantized, scheme: str) -> None:
     if device.is_gpu and (problem := mismatch(x, q)):
-        raise CommandError(
+        raise MeasureError(
             f"{name}: MISMATCH between {device.name} and the reference in {scheme}: {problem}. "
             "This is a bug, so please report it. CUQUANT_INTERPRET=1 uses the reference alone"
         )

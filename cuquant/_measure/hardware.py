@@ -1,4 +1,4 @@
-"""Where a command computes: all that differs between NumPy and CuPy."""
+"""Where the measuring is done: all that differs between NumPy and CuPy."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -9,7 +9,8 @@ import numpy as np
 
 from .. import Quantized, Rotation, dequantize, quantize, to_numpy
 from .._spec import Array
-from .device import Device
+from .hardware import Device
+from .spot_check import require_match
 
 _SLAB = 1 << 20  # values widened to float64 at a time
 _GPU_WARM_UPS, _GPU_CALLS = 2, 10  # the first warm-up compiles and allocates, the second plans for out=
@@ -49,13 +50,14 @@ class Cost(NamedTuple):
 
 
 def measure(
-    device: Device, x: Array, scheme: str, rotation: Rotation | None, signal: float
-) -> tuple[Cost, Quantized]:
+    device: Device, name: str, x: Array, scheme: str, rotation: Rotation | None, signal: float
+) -> Cost:
     """`signal` is ``sum_of_squares(x)``, which all schemes share."""
     q, seconds = _timed_quantize(device, x, scheme, rotation)
     noise = sum_of_squared_errors(x, q, signal)
+    require_match(device, name, x, q, scheme)
     stored = sum(array.nbytes for array in (q.codes, q.scales, q.tensor_scale) if array is not None)
-    return Cost(x.size, x.nbytes, stored, signal, noise, seconds), q
+    return Cost(x.size, x.nbytes, stored, signal, noise, seconds)
 
 
 def sum_of_squares(x: Array) -> float:
