@@ -5,15 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
+from .._checkpoints.errors import ModelError
 from .._measure import MeasureError
-from .._measure.hardware import choose_device
-from .._measure.survey import survey
+from . import convert, report
 from .arguments import parse
-from .convert import convert_model
-from .errors import CommandError, Stopped
-from .progress import progress
-from .render import as_json, as_text
-from .sources import open_source
+from .signals import Stopped
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
@@ -25,18 +21,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(argv)
         if arguments.command == "convert":
-            text = convert_model(arguments.source, arguments.destination, arguments.skip, arguments.dry_run)
+            text = convert.run(arguments.source, arguments.destination, arguments.skip, arguments.dry_run)
         else:
-            dataset, device = open_source(arguments.source), choose_device()
-            with progress(dataset.values) as advance:
-                report = survey(dataset, arguments.schemes, device, advance)
-            text = as_json(report) if arguments.json else as_text(report)
+            text = report.run(arguments.source, arguments.schemes, arguments.json)
         print(text, flush=True)
     except BrokenPipeError:
         # Python flushes stdout again as it exits, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except (CommandError, MeasureError, OSError) as error:
+    except (ModelError, MeasureError, OSError) as error:
         print("cuquant:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -14,7 +14,7 @@ import pytest
 
 import cuquant
 from cuquant import _cli
-from cuquant._cli.convert import write
+from cuquant._checkpoints import write
 
 from .test_convert import CONVERTED, INDEX, SHARDS, contents, make_model
 from .test_sources import cut, hub  # noqa: F401  (each test works in an empty folder, beside a stand-in hub)

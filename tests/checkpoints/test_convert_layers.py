@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cuquant._cli.convert.layers import choose
+from cuquant._checkpoints.layers import choose
 from cuquant._storage.files import Stored
 
 SQUARE, RAGGED = (128, 128), (192, 128)

@@ -192,7 +192,7 @@ def test_bad_indexes(refusal, weight_map, problem):
 
 @pytest.mark.parametrize("file", [SHARDS["b"], INDEX])
 def test_a_cut_file_is_found_before_any_work(refusal, monkeypatch, file):
-    monkeypatch.setattr(_cli, "survey", lambda *arguments: pytest.fail("the work began"))
+    monkeypatch.setattr(_cli.report, "survey", lambda *arguments: pytest.fail("the work began"))
     cut(sharded("m") / file, -1)
     assert refusal("m").startswith(f"{Path('m', file)}: is cut short")
 

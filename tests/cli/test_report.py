@@ -168,7 +168,7 @@ def test_the_gpu_is_used_where_there_is_one(report, saved):
 
 def test_a_mismatch_ends_the_report(saved, capsys, monkeypatch):
     arguments = ["report", str(saved(w=normal(4, 128))), "--scheme", "int8"]
-    monkeypatch.setattr(_cli, "choose_device", lambda: STAND_IN)
+    monkeypatch.setattr(_cli.report, "choose_device", lambda: STAND_IN)
     assert _cli.main(arguments) == 0
     assert "a stand-in GPU; samples match the reference" in capsys.readouterr().out
 
@@ -202,7 +202,7 @@ def test_progress_goes_to_a_terminal_on_stderr(report, saved, monkeypatch):
 def test_importing_the_library_leaves_out_the_command_and_cupy():
     modules = python("-c", "import sys, cuquant; print(*sys.modules)").stdout.split()
     assert "cuquant" in modules
-    assert not {"cupy", "cuquant._cli", "torch"} & set(modules)
+    assert not {"cupy", "cuquant._checkpoints", "cuquant._cli", "cuquant._measure", "torch"} & set(modules)
 
 
 def test_without_the_extras(tmp_path, saved, monkeypatch, capsys):

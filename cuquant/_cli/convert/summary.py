@@ -1,16 +1,32 @@
-"""What a conversion did, or would do, as text."""
+"""`cuquant convert`: what a conversion did, or would do, as text."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from ..._measure.hardware import Device
-from ..text import by_reason, computed_by, count, paragraphs, size, some, table
-from .layers import BLOCK
-from .plan import Plan
+from ..._checkpoints.conversion import Conversion, prepare
+from ..._checkpoints.layers import BLOCK
+from ..._checkpoints.write import write_model
+from ..._measure.hardware import Device, choose_device
+from ..signals import signals_raising
+from ..stderr import progress, warn
+from ..text import by_reason, computed_by, count, paragraphs, some, table
+from .destination import check_destination, creating, size_text
 
 _FILES_NAMED = 12
 
 
-def listing(plan: Plan, destination: Path) -> str:
+def run(source: str, destination: str, skip: Sequence[str], dry_run: bool) -> str:
+    path = check_destination(destination)  # before any download
+    plan = prepare(source, skip, warn)
+    if dry_run:
+        return _listing(plan, path)
+    device = choose_device()
+    with signals_raising(), creating(path, plan.size) as draft, progress(plan.source_size, "B") as advance:
+        errors = write_model(plan, device, draft, advance)
+    return _summary(plan, path, device, errors)
+
+
+def _listing(plan: Conversion, destination: Path) -> str:
     rows = [
         (
             "leave" if name in plan.left else "convert",
@@ -30,7 +46,7 @@ def listing(plan: Plan, destination: Path) -> str:
     )
 
 
-def summary(plan: Plan, destination: Path, device: Device, errors: dict[str, float]) -> str:
+def _summary(plan: Conversion, destination: Path, device: Device, errors: dict[str, float]) -> str:
     worst = max(errors, key=errors.__getitem__)
     return paragraphs(
         [f"Converted {_converted(plan)}", computed_by(device)],
@@ -40,11 +56,11 @@ def summary(plan: Plan, destination: Path, device: Device, errors: dict[str, flo
     )
 
 
-def _converted(plan: Plan) -> str:
+def _converted(plan: Conversion) -> str:
     return f"{count(len(plan.converted), 'tensor')} of {plan.source} to FP8 in {BLOCK} x {BLOCK} blocks."
 
 
-def _left(verb: str, plan: Plan) -> list[str]:
+def _left(verb: str, plan: Conversion) -> list[str]:
     return (
         [f"{verb} {count(len(plan.left), 'tensor')} unchanged:", *by_reason(plan.left)] if plan.left else []
     )
@@ -54,6 +70,6 @@ def _files(verb: str, names: list[str]) -> list[str]:
     return [f"{verb} {some(names, _FILES_NAMED)}"] if names else []
 
 
-def _sizes(plan: Plan) -> str:
-    before = sum(stored.size for stored in plan.model.tensors.values())
-    return f"Size of the tensors: {size(before)} -> {size(plan.size)} ({plan.size / before:.0%})"
+def _sizes(plan: Conversion) -> str:
+    before, after = plan.source_size, plan.size
+    return f"Size of the tensors: {size_text(before)} -> {size_text(after)} ({after / before:.0%})"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from .._spec import Array
 from .._storage.files import Stored, decoded, read_bytes, reading
-from .errors import CommandError, import_extra
-from .layout import INDEX, choose_files, files_within, read_index
+from .contents import INDEX, choose_files, files_within, read_index
+from .errors import ModelError, import_extra
 
 
 class Model:
@@ -43,11 +43,11 @@ class Model:
         shard_of = read_index(index)
         for shard in sorted(set(shard_of.values())):
             if not (index.parent / shard).is_file():
-                raise CommandError(f"{index.parent / shard}: is missing, though {index.name} names it")
+                raise ModelError(f"{index.parent / shard}: is missing, though {index.name} names it")
             self._add(index.parent / shard)
         for name, shard in shard_of.items():
             if name not in self.tensors:
-                raise CommandError(f"{index.parent / shard}: lacks {name}, though {index.name} puts it there")
+                raise ModelError(f"{index.parent / shard}: lacks {name}, though {index.name} puts it there")
 
     def _add(self, file: Path) -> None:
         import_extra("safetensors", f"{file}: reading it")
@@ -55,7 +55,7 @@ class Model:
             self.files[file] = opened.metadata
         for name, stored in opened.tensors.items():
             if name in self.tensors:
-                raise CommandError(f"{file}: {name} is also in {self.tensors[name].file.name}; give one file")
+                raise ModelError(f"{file}: {name} is also in {self.tensors[name].file.name}; give one file")
             self.tensors[name] = stored
 
 
@@ -64,6 +64,6 @@ def _blaming(file: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise CommandError(f"{file}: {error.strerror or error}") from None
+        raise ModelError(f"{file}: {error.strerror or error}") from None
     except ValueError as error:
-        raise CommandError(f"{file}: {error}") from None
+        raise ModelError(f"{file}: {error}") from None

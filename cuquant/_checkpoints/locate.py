@@ -1,27 +1,27 @@
-"""Turns what the user typed into a local path, downloading a model if need be."""
+"""Turns a name into a local path, downloading a model if need be."""
 
 import re
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .errors import CommandError, import_extra
-from .layout import CONFIG, INDEX, PICKLES, WEIGHTS, choose_files, is_companion, read_config, read_index
+from .contents import CONFIG, INDEX, PICKLES, WEIGHTS, choose_files, is_companion, read_config, read_index
+from .errors import ModelError, import_extra
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (WEIGHTS, *PICKLES, ".npy", ".npz", ".json", ".gguf", ".onnx")
 
 
-def locate(name: str, with_companions: bool = False) -> Path:
+def locate(name: str, warn: Callable[[str], object], with_companions: bool = False) -> Path:
     """The file or folder of that name if there is one, else the Hugging Face model's folder in the cache."""
     path = Path(name)
     if name and path.exists():
         return path
     missing = f"{name or repr(name)}: no such file or folder"
     if not _HUB_NAME.fullmatch(name) or name.endswith(_FILE_ENDINGS):
-        raise CommandError(missing)
+        raise ModelError(missing)
     if "/" in name and path.parent.is_dir():
-        raise CommandError(f"{missing} (taken as a path, because the folder {path.parent} exists)")
+        raise ModelError(f"{missing} (taken as a path, because the folder {path.parent} exists)")
 
     hub = import_extra("huggingface_hub", f"{missing}, and looking on Hugging Face")
     import_extra("safetensors", f"{name}: reading it")  # find out before the download
@@ -30,14 +30,14 @@ def locate(name: str, with_companions: bool = False) -> Path:
         files = hub.list_repo_files(name)
     except Exception as error:  # the HTTP library's own errors come through, and it varies with the version
         if (cached := _cached(hub, name)) is None:
-            raise CommandError(f"{missing}, and {_hub_problem(error)}") from None
-        print(f"cuquant: {name}: using the cached copy, as {_hub_problem(error)}", file=sys.stderr)
+            raise ModelError(f"{missing}, and {_hub_problem(error)}") from None
+        warn(f"{name}: using the cached copy, as {_hub_problem(error)}")
         return cached
 
     chosen = choose_files(name, files)
     if with_companions:
         if CONFIG not in files:
-            raise CommandError(f"{name}: has no {CONFIG}")
+            raise ModelError(f"{name}: has no {CONFIG}")
         read_config(name, _download(hub, name, CONFIG))  # refuses a quantized model before its weights come
         for file in files:
             if is_companion(file) and file != CONFIG:
@@ -46,7 +46,7 @@ def locate(name: str, with_companions: bool = False) -> Path:
     if paths[0].name.endswith(INDEX):
         shards = sorted(set(read_index(paths[0]).values()))
         if absent := [shard for shard in shards if shard not in files]:
-            raise CommandError(f"{name}: {absent[0]} is missing, though {paths[0].name} names it")
+            raise ModelError(f"{name}: {absent[0]} is missing, though {paths[0].name} names it")
         for shard in shards:
             _download(hub, name, shard)
     return paths[0].parent
@@ -56,7 +56,7 @@ def _download(hub: Any, name: str, file: str) -> Path:
     try:
         return Path(hub.hf_hub_download(name, file))
     except Exception as error:
-        raise CommandError(f"{name}: cannot download {file}: {_hub_problem(error)}") from None
+        raise ModelError(f"{name}: cannot download {file}: {_hub_problem(error)}") from None
 
 
 def _cached(hub: Any, name: str) -> Path | None:

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from .errors import CommandError
+from .errors import ModelError
 
 WEIGHTS, INDEX = ".safetensors", ".safetensors.index.json"
 PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
@@ -36,21 +36,21 @@ def read_json(file: Path) -> dict[str, Any]:
     try:
         document = json.loads(file.read_bytes())  # as bytes, so that a byte order mark is understood
     except (ValueError, RecursionError) as error:
-        raise CommandError(f"{file}: is cut short, or is not JSON ({error})") from None
+        raise ModelError(f"{file}: is cut short, or is not JSON ({error})") from None
     if not isinstance(document, dict):
-        raise CommandError(f"{file}: is not a JSON object")
+        raise ModelError(f"{file}: is not a JSON object")
     return document
 
 
 def read_config(model: str, file: Path) -> dict[str, Any]:
     """The configuration of a model that is not yet quantized."""
     if not file.is_file():
-        raise CommandError(f"{model}: has no {CONFIG}, which is where loaders learn the format")
+        raise ModelError(f"{model}: has no {CONFIG}, which is where loaders learn the format")
     config = read_json(file)
     for part in config, *config.values():
         for key in "quantization_config", "compression_config", "quantization":
             if isinstance(part, dict) and part.get(key):
-                raise CommandError(f"{model}: is already quantized (its {CONFIG} has {key})")
+                raise ModelError(f"{model}: is already quantized (its {CONFIG} has {key})")
     return config
 
 
@@ -63,31 +63,31 @@ def choose_files(model: str, files: Collection[str]) -> list[str]:
             return [usual]
     if indexes := [name for name in top if name.endswith(INDEX)]:
         if len(indexes) > 1:
-            raise CommandError(f"{model}: has several indexes ({', '.join(indexes)}); give the path of one")
+            raise ModelError(f"{model}: has several indexes ({', '.join(indexes)}); give the path of one")
         return indexes
     if weights := [name for name in top if name.endswith(WEIGHTS)]:
         check_numbered_shards(model, weights)
         return weights
 
     if nested := sorted(name for name in files if "/" in name and name.endswith(WEIGHTS)):
-        raise CommandError(f"{model}: has weights only in subfolders, as {nested[0]}; give the path of one")
+        raise ModelError(f"{model}: has weights only in subfolders, as {nested[0]}; give the path of one")
     if pickles := [name for name in top if name.endswith(PICKLES)]:
-        raise CommandError(f"{model}: has only pickle weights ({pickles[0]}): {NO_PICKLES}")
-    raise CommandError(f"{model}: has no {WEIGHTS} files")
+        raise ModelError(f"{model}: has only pickle weights ({pickles[0]}): {NO_PICKLES}")
+    raise ModelError(f"{model}: has no {WEIGHTS} files")
 
 
 def read_index(index: Path) -> dict[str, str]:
     """The shard of each tensor, as a path within the index's folder."""
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict) or not all(isinstance(shard, str) for shard in shard_of.values()):
-        raise CommandError(f"{index}: has no weight_map of file names")
+        raise ModelError(f"{index}: has no weight_map of file names")
     for shard in sorted(set(shard_of.values())):
         # By name and not by resolve(): a snapshot in Hugging Face's cache is made of links that lead out.
         path = PureWindowsPath(shard)  # which knows both separators, and drives
         if path.anchor or ".." in path.parts:
-            raise CommandError(f"{index}: names {shard}, which is outside its folder")
+            raise ModelError(f"{index}: names {shard}, which is outside its folder")
         if not shard.endswith(WEIGHTS):
-            raise CommandError(f"{index}: names {shard}, which is not a {WEIGHTS} file")
+            raise ModelError(f"{index}: names {shard}, which is not a {WEIGHTS} file")
     return shard_of
 
 
@@ -96,4 +96,4 @@ def check_numbered_shards(model: str, weights: list[str]) -> None:
     shards = (re.fullmatch(r"(.+)-\d+-of-(\d+)\.safetensors", name) for name in weights)
     for (stem, count), found in Counter(shard.groups() for shard in shards if shard).items():
         if found < int(count):
-            raise CommandError(f"{model}: has only {found} of the shards {stem}-*-of-{count}{WEIGHTS}")
+            raise ModelError(f"{model}: has only {found} of the shards {stem}-*-of-{count}{WEIGHTS}")

@@ -1,7 +1,12 @@
-"""A progress bar on stderr, where that is a terminal and tqdm is installed."""
+"""Warnings, and a progress bar where stderr is a terminal and tqdm is installed."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+
+def warn(message: str) -> None:
+    print("cuquant:", message, file=sys.stderr)
 
 
 @contextmanager

@@ -1,23 +1,22 @@
-"""What a report is made from: named tensors, each read only when its turn comes."""
+"""The tensors of a model or a .npy file as a dataset to measure, and why some are unfit for that."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from .._formats import Shape
-from .._measure.dataset import Dataset, Tensor, built_in_dataset
+from .._measure.dataset import Dataset, Tensor
 from .._storage.files import Stored
-from .errors import CommandError
-from .layout import INDEX, NO_PICKLES, PICKLES, WEIGHTS
+from .contents import INDEX, NO_PICKLES, PICKLES, WEIGHTS
+from .errors import ModelError
 from .locate import locate
 from .model import Model
 
 
-def open_source(name: str | None) -> Dataset:
-    if name is None:
-        return built_in_dataset()
-    path = locate(name)
+def open_dataset(name: str, warn: Callable[[str], object]) -> Dataset:
+    path = locate(name, warn)
     if path.is_dir() or path.name.endswith((WEIGHTS, INDEX)):
         model = Model(path)
         others = sorted(set(path.glob(f"*{WEIGHTS}")) - set(model.files))
@@ -26,8 +25,8 @@ def open_source(name: str | None) -> Dataset:
     if path.suffix == ".npy":
         return Dataset(name, [_from_npy(path)])
     if path.suffix in PICKLES:
-        raise CommandError(f"{name}: is named like a pickle: {NO_PICKLES}")
-    raise CommandError(f"{name}: is not a {WEIGHTS} or .npy file")
+        raise ModelError(f"{name}: is named like a pickle: {NO_PICKLES}")
+    raise ModelError(f"{name}: is not a {WEIGHTS} or .npy file")
 
 
 def _from_model(model: Model, name: str) -> Tensor:
@@ -53,9 +52,9 @@ def _from_npy(path: Path) -> Tensor:
         # Mapping checks the file's length, and has no way to unpickle.
         mapped = np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
-        raise CommandError(f"{path}: {error.strerror or error}") from None
+        raise ModelError(f"{path}: {error.strerror or error}") from None
     except Exception as error:  # a damaged header fails in NumPy's tokenizer or parser, in many ways
-        raise CommandError(f"{path}: is cut short, or is not a .npy file of numbers ({error})") from None
+        raise ModelError(f"{path}: is cut short, or is not a .npy file of numbers ({error})") from None
     unfit = _unfit_shape(mapped.shape)
     if mapped.dtype.type not in (np.float16, np.float32, np.float64):
         kinds = {"i": "integer", "u": "integer", "b": "bool"}

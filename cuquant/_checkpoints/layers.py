@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ..._storage.files import Stored
-from ..errors import CommandError
+from .._storage.files import Stored
+from .errors import ModelError
 
 BLOCK = 128
 
@@ -90,7 +90,7 @@ def _skipped(names: Collection[str], patterns: Sequence[str]) -> dict[str, str]:
     for pattern in patterns:
         found = [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
         if not found:
-            raise CommandError(f"--skip {pattern}: matches no tensor; --dry-run without it lists their names")
+            raise ModelError(f"--skip {pattern}: matches no tensor; --dry-run without it lists their names")
         reasons |= dict.fromkeys(found, f"--skip {pattern}")
     return reasons
 

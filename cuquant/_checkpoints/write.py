@@ -1,4 +1,4 @@
-"""Carries out a plan: one shard at a time, and each tensor in slabs, so that memory stays constant."""
+"""Writes a conversion: one shard at a time, and each tensor in slabs, so that memory stays constant."""
 
 import json
 import math
@@ -10,49 +10,49 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ... import align, ceil_div, quantize, to_numpy
-from ..._measure.cost import sum_of_squared_errors, sum_of_squares
-from ..._measure.hardware import Device
-from ..._measure.spot_check import require_match
-from ..._spec import Array
-from ..._storage import KEY
-from ..._storage.files import DTYPES, Writer, new_file
-from ..errors import CommandError
-from ..layout import CONFIG, INDEX
-from ..progress import progress
+from .. import align, ceil_div, quantize, to_numpy
+from .._measure.cost import sum_of_squared_errors, sum_of_squares
+from .._measure.hardware import Device
+from .._measure.spot_check import require_match
+from .._spec import Array
+from .._storage import KEY
+from .._storage.files import DTYPES, Writer, new_file
+from .contents import CONFIG, INDEX
+from .conversion import SCALES, Conversion
+from .errors import ModelError
 from .layers import BLOCK
-from .plan import SCALES, Plan
 
 _SCHEME = "fp8_block"
 _SLAB = 1 << 22  # values
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
-def write_model(plan: Plan, device: Device, folder: Path) -> dict[str, float]:
-    """Returns the relative error of each converted tensor."""
+def write_model(
+    plan: Conversion, device: Device, folder: Path, advance: Callable[[int], object]
+) -> dict[str, float]:
+    """Returns the relative error of each converted tensor. `advance` gets each count of bytes read."""
     for name in plan.copied:
         with (plan.folder / name).open("rb") as original, _new_file(folder / name) as stream:
             shutil.copyfileobj(original, stream)
     errors = {}
-    with progress(sum(stored.size for stored in plan.model.tensors.values()), "B") as advance:
-        for file, names in plan.shards.items():
-            # Some versions of transformers refuse a file that names no format.
-            metadata = {"format": "pt", **plan.model.files[file]}
-            metadata.pop(KEY, None)  # the checksums that `save` wrote are those of the old bytes
-            with _new_file(folder / plan.shard_name(file)) as stream:
-                shard = Writer(stream, plan.entries(names), metadata)
-                for name in names:
-                    if name in plan.left:
-                        _copy(plan, name, shard, advance)
-                    else:
-                        errors[name] = _convert(plan, name, shard, advance, device)
+    for file, names in plan.shards.items():
+        # Some versions of transformers refuse a file that names no format.
+        metadata = {"format": "pt", **plan.model.files[file]}
+        metadata.pop(KEY, None)  # the checksums that `save` wrote are those of the old bytes
+        with _new_file(folder / plan.shard_name(file)) as stream:
+            shard = Writer(stream, plan.entries(names), metadata)
+            for name in names:
+                if name in plan.left:
+                    _copy(plan, name, shard, advance)
+                else:
+                    errors[name] = _convert(plan, name, shard, advance, device)
     if plan.is_sharded:
         _write_json(folder / f"model{INDEX}", plan.index())
     _write_json(folder / CONFIG, plan.config)  # last, so that what a power cut leaves is no model
     return errors
 
 
-def _copy(plan: Plan, name: str, shard: Writer, advance: Callable[[int], object]) -> None:
+def _copy(plan: Conversion, name: str, shard: Writer, advance: Callable[[int], object]) -> None:
     dtype = plan.model.tensors[name].dtype
     is_weight = name.endswith(("weight", ".bias")) or ".experts." in name  # a mask may well hold infinity
     for data in plan.model.pieces(name, 8 * _SLAB):
@@ -63,7 +63,9 @@ def _copy(plan: Plan, name: str, shard: Writer, advance: Callable[[int], object]
         advance(data.size)
 
 
-def _convert(plan: Plan, name: str, shard: Writer, advance: Callable[[int], object], device: Device) -> float:
+def _convert(
+    plan: Conversion, name: str, shard: Writer, advance: Callable[[int], object], device: Device
+) -> float:
     stored = plan.model.tensors[name]
     dtype, width = DTYPES[stored.dtype], stored.shape[1]
     rows = align(ceil_div(_SLAB, width), BLOCK)  # whole blocks, which quantize alone as they do together
@@ -83,8 +85,8 @@ def _convert(plan: Plan, name: str, shard: Writer, advance: Callable[[int], obje
     return math.sqrt(noise / signal) if noise else 0.0
 
 
-def _not_finite(plan: Plan, name: str) -> CommandError:
-    return CommandError(f"{plan.source}: {name} holds NaN or infinity")
+def _not_finite(plan: Conversion, name: str) -> ModelError:
+    return ModelError(f"{plan.source}: {name} holds NaN or infinity")
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:

@@ -1,33 +1,25 @@
 """All that a conversion will write, worked out from the headers alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..._storage.files import Entry
-from ..errors import CommandError
-from ..layout import (
-    CONFIG,
-    INDEX,
-    WEIGHTS,
-    check_numbered_shards,
-    files_within,
-    is_companion,
-    read_config,
-    read_json,
-)
-from ..locate import locate
-from ..model import Model
+from .._storage.files import Entry
+from . import contents
+from .contents import CONFIG, INDEX, WEIGHTS
+from .errors import ModelError
 from .layers import BLOCK, choose
+from .locate import locate
+from .model import Model
 
 SCALES = "_scale_inv"  # after a weight's name. Despite the name, they multiply
 _QUANTIZED = (f".weight{SCALES}", ".weight_scale", ".weight_packed", ".qweight", ".SCB", ".codes")
 
 
 @dataclass(frozen=True)
-class Plan:
+class Conversion:
     source: str
     folder: Path
     model: Model
@@ -66,8 +58,12 @@ class Plan:
         """Of the new tensors, in bytes."""
         return sum(entry.size for entry in self.entries(list(self.model.tensors)).values())
 
+    @property
+    def source_size(self) -> int:
+        return sum(stored.size for stored in self.model.tensors.values())
+
     def index(self) -> dict[str, Any]:
-        old = read_json(self.model.index).get("metadata") if self.model.index else None
+        old = contents.read_json(self.model.index).get("metadata") if self.model.index else None
         shard_of = {
             name: self.shard_name(file) for file, names in self.shards.items() for name in self.entries(names)
         }
@@ -75,25 +71,25 @@ class Plan:
         return {"metadata": metadata, "weight_map": dict(sorted(shard_of.items()))}
 
 
-def make_plan(source: str, skip: Sequence[str]) -> Plan:
-    path = locate(source, with_companions=True)
+def prepare(source: str, skip: Sequence[str], warn: Callable[[str], object]) -> Conversion:
+    path = locate(source, warn, with_companions=True)
     if not path.is_dir() and not path.name.endswith((WEIGHTS, INDEX)):
-        raise CommandError(f"{source}: is not a model folder, a {WEIGHTS} file or an index")
+        raise ModelError(f"{source}: is not a model folder, a {WEIGHTS} file or an index")
     if not path.is_dir():
-        check_numbered_shards(source, [path.name])  # one of several would pass for a whole model
+        contents.check_numbered_shards(source, [path.name])  # one of several would pass for a whole model
     folder = path if path.is_dir() else path.parent
     model = Model(path)
-    config = read_config(source, folder / CONFIG)
+    config = contents.read_config(source, folder / CONFIG)
     shards: dict[Path, list[str]] = {}
     for name, stored in model.tensors.items():
         if stored.dtype.startswith(("F8_", "F6_", "F4")) or name.endswith(_QUANTIZED):
-            raise CommandError(f"{source}: is already quantized (it holds {name}, as {stored.dtype})")
+            raise ModelError(f"{source}: is already quantized (it holds {name}, as {stored.dtype})")
         shards.setdefault(stored.file, []).append(name)
 
     left, modules = choose(model.tensors, config, skip)
     if len(left) == len(model.tensors):
         reasons = "; ".join(dict.fromkeys(left.values())) or "it has no tensors"
-        raise CommandError(f"{source}: nothing to convert ({reasons})")
+        raise ModelError(f"{source}: nothing to convert ({reasons})")
     config.pop("transformers_weights", None)  # it names a file, and the new ones have the usual names
     config["quantization_config"] = {
         "quant_method": "fp8",
@@ -104,7 +100,7 @@ def make_plan(source: str, skip: Sequence[str]) -> Plan:
     }
 
     rewritten = {folder / CONFIG, model.index, *model.files}
-    others = [name for name in files_within(folder) if folder / name not in rewritten]
+    others = [name for name in contents.files_within(folder) if folder / name not in rewritten]
     others = [name for name in others if not name.startswith(".") and not (folder / name).is_dir()]
-    copied = [name for name in others if is_companion(name)]
-    return Plan(source, folder, model, config, left, shards, copied, sorted({*others} - {*copied}))
+    copied = [name for name in others if contents.is_companion(name)]
+    return Conversion(source, folder, model, config, left, shards, copied, sorted({*others} - {*copied}))

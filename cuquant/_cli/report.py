@@ -1,16 +1,31 @@
-"""A report as text for people, or as JSON for programs."""
+"""`cuquant report`: text for people, or JSON for programs."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
+from .._checkpoints.inventory import open_dataset
 from .._measure.cost import Cost
-from .._measure.survey import Report, Trial
+from .._measure.dataset import built_in_dataset
+from .._measure.hardware import choose_device
+from .._measure.survey import Report, Trial, survey
+from .stderr import progress, warn
 from .text import by_reason, computed_by, count, paragraphs, table
 
 _WORST = 3  # tensors listed for each scheme
 
 
-def as_json(report: Report) -> str:
+def run(source: str | None, schemes: Sequence[str], as_json: bool) -> str:
+    dataset = built_in_dataset() if source is None else open_dataset(source, warn)
+    device = choose_device()
+    with progress(dataset.values) as advance:
+        report = survey(dataset, schemes, device, advance)
+    if as_json:
+        return _json(report)
+    return paragraphs(_heading(report), _summary(report), _worst(report), _passed_over(report))
+
+
+def _json(report: Report) -> str:
     rows = [
         {
             **trial._asdict(),
@@ -28,10 +43,6 @@ def as_json(report: Report) -> str:
         "passed_over": [{"name": name, "reason": reason} for name, reason in report.passed_over.items()],
     }
     return json.dumps(document, indent=2, allow_nan=False)
-
-
-def as_text(report: Report) -> str:
-    return paragraphs(_heading(report), _summary(report), _worst(report), _passed_over(report))
 
 
 def _figures(cost: Cost) -> dict[str, Any]:

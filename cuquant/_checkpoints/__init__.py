@@ -1,0 +1,1 @@
+"""Models and their formats: finding, reading and converting them. The caller does all printing."""
