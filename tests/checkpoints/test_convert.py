@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 import cuquant
 from cuquant import _cli
 from cuquant._checkpoints import write
-from cuquant._cli.convert import summary as command
+from cuquant._cli import convert as command
 from cuquant._measure.hardware import Device
 
 INDEX = "model.safetensors.index.json"

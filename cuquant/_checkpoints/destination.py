@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..._checkpoints.errors import ModelError
+from .errors import ModelError
 
 
 def check_destination(name: str) -> Path:

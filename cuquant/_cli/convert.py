@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..._checkpoints.conversion import Conversion, prepare
-from ..._checkpoints.layers import BLOCK
-from ..._checkpoints.write import write_model
-from ..._measure.hardware import Device, choose_device
-from ..signals import signals_raising
-from ..stderr import progress, warn
-from ..text import by_reason, computed_by, count, paragraphs, some, table
-from .destination import check_destination, creating, size_text
+from .._checkpoints.conversion import Conversion, prepare
+from .._checkpoints.destination import check_destination, creating, size_text
+from .._checkpoints.layers import BLOCK
+from .._checkpoints.write import write_model
+from .._measure.hardware import Device, choose_device
+from .signals import signals_raising
+from .stderr import progress, warn
+from .text import by_reason, computed_by, count, paragraphs, some, table
 
 _FILES_NAMED = 12
 

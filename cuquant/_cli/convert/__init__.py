@@ -1,3 +1,0 @@
-from .summary import run
-
-__all__ = ["run"]
