@@ -1,37 +1,31 @@
 """All that a conversion will write, worked out from the headers alone."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._storage.files import Entry
 from . import contents
+from .block_fp8 import BlockFP8
 from .contents import CONFIG, INDEX, WEIGHTS
 from .errors import ModelError
-from .layers import BLOCK, choose
+from .layers import choose
 from .locate import locate
 from .model import Model
 
-SCALES = "_scale_inv"  # after a weight's name. Despite the name, they multiply
-_QUANTIZED = (f".weight{SCALES}", ".weight_scale", ".weight_packed", ".qweight", ".SCB", ".codes")
+_QUANTIZED = (".weight_scale_inv", ".weight_scale", ".weight_packed", ".qweight", ".SCB", ".codes")
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(NamedTuple):
     source: str
     folder: Path
     model: Model
+    format: BlockFP8
     config: dict[str, Any]  # the new one
     left: dict[str, str]  # the reason, by tensor
     shards: dict[Path, list[str]]  # the tensors in each file of the source
     copied: list[str]
     not_copied: list[str]
-
-    @property
-    def converted(self) -> list[str]:
-        return [name for name in self.model.tensors if name not in self.left]
 
     @property
     def is_sharded(self) -> bool:
@@ -48,9 +42,7 @@ class Conversion:
             if name in self.left:
                 entries[name] = Entry(stored.dtype, stored.shape, stored.size)
             else:
-                blocks = tuple(side // BLOCK for side in stored.shape)
-                entries[name] = Entry("F8_E4M3", stored.shape, math.prod(stored.shape))
-                entries[name + SCALES] = Entry("F32", blocks, 4 * math.prod(blocks))
+                entries |= self.format.entries(name, stored.shape)
         return entries
 
     @property
@@ -62,7 +54,7 @@ class Conversion:
     def source_size(self) -> int:
         return sum(stored.size for stored in self.model.tensors.values())
 
-    def index(self) -> dict[str, Any]:
+    def new_index(self) -> dict[str, Any]:
         old = contents.read_json(self.model.index).get("metadata") if self.model.index else None
         shard_of = {
             name: self.shard_name(file) for file, names in self.shards.items() for name in self.entries(names)
@@ -71,7 +63,7 @@ class Conversion:
         return {"metadata": metadata, "weight_map": dict(sorted(shard_of.items()))}
 
 
-def prepare(source: str, skip: Sequence[str], warn: Callable[[str], object]) -> Conversion:
+def prepare(source: str, format: BlockFP8, skip: Sequence[str], warn: Callable[[str], object]) -> Conversion:
     path = locate(source, warn, with_companions=True)
     if not path.is_dir() and not path.name.endswith((WEIGHTS, INDEX)):
         raise ModelError(f"{source}: is not a model folder, a {WEIGHTS} file or an index")
@@ -86,21 +78,17 @@ def prepare(source: str, skip: Sequence[str], warn: Callable[[str], object]) -> 
             raise ModelError(f"{source}: is already quantized (it holds {name}, as {stored.dtype})")
         shards.setdefault(stored.file, []).append(name)
 
-    left, modules = choose(model.tensors, config, skip)
+    left, modules = choose(model.tensors, config, skip, format.block)
     if len(left) == len(model.tensors):
         reasons = "; ".join(dict.fromkeys(left.values())) or "it has no tensors"
         raise ModelError(f"{source}: nothing to convert ({reasons})")
     config.pop("transformers_weights", None)  # it names a file, and the new ones have the usual names
-    config["quantization_config"] = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "fmt": "e4m3",
-        "weight_block_size": [BLOCK, BLOCK],
-        "modules_to_not_convert": modules,
-    }
+    config["quantization_config"] = format.quantization_config(modules)
 
     rewritten = {folder / CONFIG, model.index, *model.files}
     others = [name for name in contents.files_within(folder) if folder / name not in rewritten]
     others = [name for name in others if not name.startswith(".") and not (folder / name).is_dir()]
     copied = [name for name in others if contents.is_companion(name)]
-    return Conversion(source, folder, model, config, left, shards, copied, sorted({*others} - {*copied}))
+    return Conversion(
+        source, folder, model, format, config, left, shards, copied, sorted({*others} - {*copied})
+    )

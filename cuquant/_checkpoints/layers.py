@@ -9,8 +9,6 @@ from typing import Any
 from .._storage.files import Stored
 from .errors import ModelError
 
-BLOCK = 128
-
 # Each is searched for in a module's name.
 _KINDS = {
     "output head": r"(^|\.)(\w*lm_heads?|head|classifier|score|embed_out|proj_out|cls|predictions)(\.|$)",
@@ -54,7 +52,7 @@ _TIED_HEADS = {
 
 
 def choose(
-    tensors: Mapping[str, Stored], config: dict[str, Any], skip: Sequence[str]
+    tensors: Mapping[str, Stored], config: dict[str, Any], skip: Sequence[str], block: int
 ) -> tuple[dict[str, str], list[str]]:
     """The reason for each tensor that is left, and the `modules_to_not_convert` that says so to loaders."""
     types, vocabularies = set(_settings(config, "model_type")), set(_settings(config, "vocab_size"))
@@ -63,7 +61,7 @@ def choose(
     skipped = _skipped([*tensors, *heads], skip)
     left = {}
     for name, stored in tensors.items():
-        if reason := _why_left(name, stored, types, vocabularies) or skipped.get(name):
+        if reason := _why_left(name, stored, types, vocabularies, block) or skipped.get(name):
             left[name] = reason
         elif name.removesuffix("out_proj.weight") + "in_proj_weight" in tensors:
             left[name] = "PyTorch's MultiheadAttention reads it without its scales"
@@ -95,7 +93,7 @@ def _skipped(names: Collection[str], patterns: Sequence[str]) -> dict[str, str]:
     return reasons
 
 
-def _why_left(name: str, stored: Stored, types: set[str], vocabularies: set[int]) -> str | None:
+def _why_left(name: str, stored: Stored, types: set[str], vocabularies: set[int], block: int) -> str | None:
     module = name.removesuffix(".weight")
     if len(stored.shape) < 2:
         return "vector or scalar"
@@ -111,8 +109,8 @@ def _why_left(name: str, stored: Stored, types: set[str], vocabularies: set[int]
         return "transposed Conv1D"
     if stored.dtype not in ("F16", "BF16", "F32"):
         return f"dtype {stored.dtype}"
-    if any(side % BLOCK or not side for side in stored.shape):
-        return f"a side is not a multiple of {BLOCK}"
+    if any(side % block or not side for side in stored.shape):
+        return f"a side is not a multiple of {block}"
     return None
 
 

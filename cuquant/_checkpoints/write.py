@@ -18,11 +18,9 @@ from .._spec import Array
 from .._storage import KEY
 from .._storage.files import DTYPES, Writer, new_file
 from .contents import CONFIG, INDEX
-from .conversion import SCALES, Conversion
+from .conversion import Conversion
 from .errors import ModelError
-from .layers import BLOCK
 
-_SCHEME = "fp8_block"
 _SLAB = 1 << 22  # values
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -47,7 +45,7 @@ def write_model(
                 else:
                     errors[name] = _convert(plan, name, shard, advance, device)
     if plan.is_sharded:
-        _write_json(folder / f"model{INDEX}", plan.index())
+        _write_json(folder / f"model{INDEX}", plan.new_index())
     _write_json(folder / CONFIG, plan.config)  # last, so that what a power cut leaves is no model
     return errors
 
@@ -68,17 +66,17 @@ def _convert(
 ) -> float:
     stored = plan.model.tensors[name]
     dtype, width = DTYPES[stored.dtype], stored.shape[1]
-    rows = align(ceil_div(_SLAB, width), BLOCK)  # whole blocks, which quantize alone as they do together
+    rows = align(ceil_div(_SLAB, width), plan.format.block)  # whole blocks quantize alone as together
     signal = noise = 0.0
     for number, data in enumerate(plan.model.pieces(name, rows * width * dtype.itemsize)):
         x: Array = device.xp.asarray(data.view(dtype).reshape(-1, width))
         if not math.isfinite(squares := sum_of_squares(x)):
             raise _not_finite(plan, name)
-        q = quantize(x, _SCHEME)
+        q = quantize(x, plan.format.scheme)
         if number == 0:
-            require_match(device, name, x, q, _SCHEME)
+            require_match(device, name, x, q, plan.format.scheme)
         shard.append(name, to_numpy(q.codes))
-        shard.append(name + SCALES, to_numpy(q.scales))
+        shard.append(name + plan.format.scale_suffix, to_numpy(q.scales))
         signal += squares
         noise += sum_of_squared_errors(x, q, squares)
         advance(data.size)

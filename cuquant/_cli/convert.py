@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from .._checkpoints.block_fp8 import BlockFP8
 from .._checkpoints.conversion import Conversion, prepare
 from .._checkpoints.destination import check_destination, creating, size_text
-from .._checkpoints.layers import BLOCK
 from .._checkpoints.write import write_model
 from .._measure.hardware import Device, choose_device
 from .signals import signals_raising
@@ -17,7 +17,7 @@ _FILES_NAMED = 12
 
 def run(source: str, destination: str, skip: Sequence[str], dry_run: bool) -> str:
     path = check_destination(destination)  # before any download
-    plan = prepare(source, skip, warn)
+    plan = prepare(source, BlockFP8(), skip, warn)
     if dry_run:
         return _listing(plan, path)
     device = choose_device()
@@ -57,7 +57,8 @@ def _summary(plan: Conversion, destination: Path, device: Device, errors: dict[s
 
 
 def _converted(plan: Conversion) -> str:
-    return f"{count(len(plan.converted), 'tensor')} of {plan.source} to FP8 in {BLOCK} x {BLOCK} blocks."
+    number, side = len(plan.model.tensors) - len(plan.left), plan.format.block
+    return f"{count(number, 'tensor')} of {plan.source} to FP8 in {side} x {side} blocks."
 
 
 def _left(verb: str, plan: Conversion) -> list[str]:

@@ -13,7 +13,7 @@ FUSED = "fused with a layer that is left"
 
 def chosen(shapes, skip=(), dtype="BF16", **config):
     tensors = {name: Stored(Path(), dtype, shape, 0, 0) for name, shape in shapes.items()}
-    return choose(tensors, config, skip)
+    return choose(tensors, config, skip, block=128)
 
 
 @pytest.mark.parametrize(
