@@ -15,10 +15,9 @@ class BlockFP8(NamedTuple):
     def entries(self, name: str, shape: Shape) -> dict[str, Entry]:
         """What a weight becomes."""
         blocks = tuple(side // self.block for side in shape)
-        return {
-            name: Entry("F8_E4M3", shape, math.prod(shape)),
-            name + self.scale_suffix: Entry("F32", blocks, 4 * math.prod(blocks)),
-        }
+        codes = Entry("F8_E4M3", shape, math.prod(shape))
+        scales = Entry("F32", blocks, 4 * math.prod(blocks))
+        return {name: codes, name + self.scale_suffix: scales}
 
     def quantization_config(self, modules_left: list[str]) -> dict[str, Any]:
         return {

@@ -89,6 +89,5 @@ def prepare(source: str, format: BlockFP8, skip: Sequence[str], warn: Callable[[
     others = [name for name in contents.files_within(folder) if folder / name not in rewritten]
     others = [name for name in others if not name.startswith(".") and not (folder / name).is_dir()]
     copied = [name for name in others if contents.is_companion(name)]
-    return Conversion(
-        source, folder, model, format, config, left, shards, copied, sorted({*others} - {*copied})
-    )
+    not_copied = sorted({*others} - {*copied})
+    return Conversion(source, folder, model, format, config, left, shards, copied, not_copied)

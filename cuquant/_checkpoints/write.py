@@ -4,9 +4,8 @@ import json
 import math
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -23,21 +22,22 @@ from .errors import ModelError
 
 _SLAB = 1 << 22  # values
 _FLOATS = ("F16", "BF16", "F32", "F64")
+Advance = Callable[[int], object]  # called with each count of the source's bytes done
 
 
-def write_model(
-    plan: Conversion, device: Device, folder: Path, advance: Callable[[int], object]
-) -> dict[str, float]:
-    """Returns the relative error of each converted tensor. `advance` gets each count of bytes read."""
+def write_model(plan: Conversion, device: Device, folder: Path, advance: Advance) -> dict[str, float]:
+    """Returns the relative error of each converted tensor."""
+    for name in *plan.copied, *map(plan.shard_name, plan.shards):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name in plan.copied:
-        with (plan.folder / name).open("rb") as original, _new_file(folder / name) as stream:
+        with (plan.folder / name).open("rb") as original, new_file(folder / name) as stream:
             shutil.copyfileobj(original, stream)
     errors = {}
     for file, names in plan.shards.items():
         # Some versions of transformers refuse a file that names no format.
         metadata = {"format": "pt", **plan.model.files[file]}
         metadata.pop(KEY, None)  # the checksums that `save` wrote are those of the old bytes
-        with _new_file(folder / plan.shard_name(file)) as stream:
+        with new_file(folder / plan.shard_name(file)) as stream:
             shard = Writer(stream, plan.entries(names), metadata)
             for name in names:
                 if name in plan.left:
@@ -50,7 +50,7 @@ def write_model(
     return errors
 
 
-def _copy(plan: Conversion, name: str, shard: Writer, advance: Callable[[int], object]) -> None:
+def _copy(plan: Conversion, name: str, shard: Writer, advance: Advance) -> None:
     dtype = plan.model.tensors[name].dtype
     is_weight = name.endswith(("weight", ".bias")) or ".experts." in name  # a mask may well hold infinity
     for data in plan.model.pieces(name, 8 * _SLAB):
@@ -61,12 +61,10 @@ def _copy(plan: Conversion, name: str, shard: Writer, advance: Callable[[int], o
         advance(data.size)
 
 
-def _convert(
-    plan: Conversion, name: str, shard: Writer, advance: Callable[[int], object], device: Device
-) -> float:
+def _convert(plan: Conversion, name: str, shard: Writer, advance: Advance, device: Device) -> float:
     stored = plan.model.tensors[name]
     dtype, width = DTYPES[stored.dtype], stored.shape[1]
-    rows = align(ceil_div(_SLAB, width), plan.format.block)  # whole blocks quantize alone as together
+    rows = align(ceil_div(_SLAB, width), plan.format.block)  # whole blocks quantize the same alone
     signal = noise = 0.0
     for number, data in enumerate(plan.model.pieces(name, rows * width * dtype.itemsize)):
         x: Array = device.xp.asarray(data.view(dtype).reshape(-1, width))
@@ -88,10 +86,5 @@ def _not_finite(plan: Conversion, name: str) -> ModelError:
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:
-    with _new_file(path) as stream:
+    with new_file(path) as stream:
         stream.write(json.dumps(document, indent=2).encode() + b"\n")
-
-
-def _new_file(path: Path) -> AbstractContextManager[BinaryIO]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return new_file(path)

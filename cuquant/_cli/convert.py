@@ -27,20 +27,14 @@ def run(source: str, destination: str, skip: Sequence[str], dry_run: bool) -> st
 
 
 def _listing(plan: Conversion, destination: Path) -> str:
-    rows = [
-        (
-            "leave" if name in plan.left else "convert",
-            name,
-            stored.dtype,
-            " x ".join(map(str, stored.shape)),
-            plan.left.get(name, ""),
-        )
-        for name, stored in sorted(plan.model.tensors.items())
-    ]
+    rows = []
+    for name, stored in sorted(plan.model.tensors.items()):
+        action = "leave" if name in plan.left else "convert"
+        rows.append((action, name, stored.dtype, " x ".join(map(str, stored.shape)), plan.left.get(name, "")))
     return paragraphs(
         table(rows, "<<<><"),
         [f"Would convert {_converted(plan)}"],
-        _left("Would leave", plan),
+        by_reason("Would leave {} unchanged:", plan.left),
         _files("Would copy", plan.copied) + _files("Would not copy", plan.not_copied),
         [_sizes(plan), f"This was a dry run: {destination} was not written."],
     )
@@ -50,7 +44,7 @@ def _summary(plan: Conversion, destination: Path, device: Device, errors: dict[s
     worst = max(errors, key=errors.__getitem__)
     return paragraphs(
         [f"Converted {_converted(plan)}", computed_by(device)],
-        _left("Left", plan),
+        by_reason("Left {} unchanged:", plan.left),
         _files("Copied", plan.copied) + _files("Did not copy", plan.not_copied),
         [_sizes(plan), f"Worst relative error: {errors[worst]:.2%}, in {worst}", f"Wrote {destination}"],
     )
@@ -59,12 +53,6 @@ def _summary(plan: Conversion, destination: Path, device: Device, errors: dict[s
 def _converted(plan: Conversion) -> str:
     number, side = len(plan.model.tensors) - len(plan.left), plan.format.block
     return f"{count(number, 'tensor')} of {plan.source} to FP8 in {side} x {side} blocks."
-
-
-def _left(verb: str, plan: Conversion) -> list[str]:
-    return (
-        [f"{verb} {count(len(plan.left), 'tensor')} unchanged:", *by_reason(plan.left)] if plan.left else []
-    )
 
 
 def _files(verb: str, names: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """`cuquant report`: text for people, or JSON for programs."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,11 +19,12 @@ _WORST = 3  # tensors listed for each scheme
 def run(source: str | None, schemes: Sequence[str], as_json: bool) -> str:
     dataset = built_in_dataset() if source is None else open_dataset(source, warn)
     device = choose_device()
-    with progress(dataset.values) as advance:
+    with progress(sum(math.prod(tensor.shape) for tensor in dataset.tensors if not tensor.unfit)) as advance:
         report = survey(dataset, schemes, device, advance)
     if as_json:
         return _json(report)
-    return paragraphs(_heading(report), _summary(report), _worst(report), _passed_over(report))
+    passed_over = by_reason("Passed over {}:", report.passed_over)
+    return paragraphs(_heading(report), _summary(report), _worst(report), passed_over)
 
 
 def _json(report: Report) -> str:
@@ -82,11 +84,6 @@ def _worst(report: Report) -> list[str]:
         for rank, (name, cost) in enumerate(_worst_first(costs)[: _WORST if len(costs) > _WORST else 1])
     ]
     return ["Worst tensors:", *table(rows, "<>><")] if rows else []
-
-
-def _passed_over(report: Report) -> list[str]:
-    reasons = report.passed_over
-    return [f"Passed over {count(len(reasons), 'tensor')}:", *by_reason(reasons)] if reasons else []
 
 
 def _label(trial: Trial) -> str:

@@ -15,12 +15,13 @@ def computed_by(device: Device) -> str:
     return f"Computed by {device.name}{how}."
 
 
-def by_reason(reasons: Mapping[str, str]) -> list[str]:
-    """A row for each reason, with how many tensors it holds for and the first of them."""
+def by_reason(heading: str, reasons: Mapping[str, str]) -> list[str]:
+    """`heading` with the total in its `{}`, then each reason with its count of tensors and the first few."""
     names_for = defaultdict(list)
     for name, reason in reasons.items():
         names_for[reason].append(name)
-    return table([(reason, str(len(names)), some(names, 2)) for reason, names in names_for.items()], "<><")
+    rows = [(reason, str(len(names)), some(names, 2)) for reason, names in names_for.items()]
+    return [heading.format(count(len(reasons), "tensor")), *table(rows, "<><")] if rows else []
 
 
 def count(number: int, noun: str) -> str:

@@ -53,7 +53,7 @@ def measure(
     device: Device, name: str, x: Array, scheme: str, rotation: Rotation | None, signal: float
 ) -> Cost:
     """`signal` is ``sum_of_squares(x)``, which all schemes share."""
-    q, seconds = _timed_quantize(device, x, scheme, rotation)
+    q, seconds = _timed(device, x, scheme, rotation)
     noise = sum_of_squared_errors(x, q, signal)
     require_match(device, name, x, q, scheme)
     stored = sum(array.nbytes for array in (q.codes, q.scales, q.tensor_scale) if array is not None)
@@ -92,9 +92,7 @@ def _squared_distance(x: Array, y: Array | None, on_host: bool) -> float:
     return float(total)
 
 
-def _timed_quantize(
-    device: Device, x: Array, scheme: str, rotation: Rotation | None
-) -> tuple[Quantized, float]:
+def _timed(device: Device, x: Array, scheme: str, rotation: Rotation | None) -> tuple[Quantized, float]:
     warm_ups, calls = (_GPU_WARM_UPS, _GPU_CALLS) if device.is_gpu else (0, 1)
     q = None
     for _ in range(warm_ups):

@@ -1,6 +1,5 @@
 """What is measured: named tensors, each read only when its turn comes."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -25,10 +24,6 @@ class Dataset(NamedTuple):
     name: str
     tensors: list[Tensor]
     built_in: bool = False
-
-    @property
-    def values(self) -> int:
-        return sum(math.prod(tensor.shape) for tensor in self.tensors if not tensor.unfit)
 
 
 def built_in_dataset() -> Dataset:

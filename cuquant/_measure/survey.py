@@ -59,14 +59,13 @@ def survey(
 
 def _add(report: Report, tensor: Tensor) -> None:
     """A function of its own, so that one tensor's arrays are freed before the next is read."""
-    x = report.device.xp.asarray(_narrowed(tensor.read()))
+    device = report.device
+    x = device.xp.asarray(_narrowed(tensor.read()))
     if not math.isfinite(signal := sum_of_squares(x)):
         raise _Unfit("NaN or infinity")
     rotation = Rotation(widest_block(x.shape[-1]) if signal < _SAFE_SIGNAL else 1, _SEED)
     for (scheme, rotated), costs in report.costs.items():
-        costs[tensor.name] = measure(
-            report.device, tensor.name, x, scheme, rotation if rotated else None, signal
-        )
+        costs[tensor.name] = measure(device, tensor.name, x, scheme, rotation if rotated else None, signal)
 
 
 def _narrowed(x: Array) -> Array:
