@@ -5,11 +5,14 @@ import multiprocessing
 import os
 import re
 import sys
+from contextlib import suppress
 from functools import cache
+from importlib import metadata
+from pathlib import Path
 
 import cupy
 
-from . import cases, consumers, experts, jax_calls, overhead, peers, timing
+from . import cases, consumers, experts, jax_calls, overhead, peers, results, timing
 from .cases import BF16, DTYPES, arrays_of
 
 GROUPS = {
@@ -69,21 +72,28 @@ def times(case, with_peers):
     row = {"operation": case.name}
     for rows in ROW_COUNTS:
         _, ours, theirs = measure(case, rows, BF16, with_peers)
-        row[f"M = {rows}"] = " / ".join(f"{t * 1e6:.2f}" for t in [ours, *sorted(theirs.values())[:1]])
+        row[f"M = {rows}"] = f"{ours * 1e6:.2f}"
+        row[f"M = {rows}, best peer"] = f"{min(theirs.values()) * 1e6:.2f}" if theirs else ""
     return row
 
 
-def table(title, rows):
-    if rows := list(rows):
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        lines = [
-            columns,
-            ["---"] * len(columns),
-            *([row.get(column, "") for column in columns] for row in rows),
-        ]
-        print(
-            f"\n### {title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True
-        )
+def versions():
+    found = {"CuPy": cupy.__version__, "NVRTC": ".".join(map(str, cupy.cuda.nvrtc.getVersion()))}
+    for name in "SGLang", "torchao", "torch", "JAX":
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name.lower())
+    return found
+
+
+def data_file(text):
+    """Read and written once now, so that a bad path fails before anything is measured."""
+    if (path := Path(text)).suffix != ".json":
+        raise argparse.ArgumentTypeError(f"{text!r} is not a .json file; a pattern goes before --save")
+    try:
+        results.write(results.load(path), path)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as problem:
+        raise argparse.ArgumentTypeError(f"{text} cannot hold results: {problem!r}") from None
+    return path
 
 
 def main():
@@ -93,6 +103,14 @@ def main():
     )
     parser.add_argument("--no-peers", action="store_true", help="measure cuquant alone")
     parser.add_argument("--only", nargs="+", choices=[*GROUPS, *OTHERS], help="print these tables alone")
+    parser.add_argument(
+        "--save",
+        nargs="?",
+        const=str(results.PATH),
+        type=data_file,
+        metavar="PATH",
+        help="replace what is measured in this file, by default benchmarks/results.json",
+    )
     options = parser.parse_args()
     wanted = options.only or [*GROUPS, *([] if options.pattern else OTHERS)]
     chosen = {
@@ -109,10 +127,20 @@ def main():
     copy, card = timing.copy_bytes_per_second(), cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"{card}, CuPy {cupy.__version__}. Copy: {copy / 1e12:.2f} TB/s.")
     print(f"Peers: {', '.join(rivals) or 'none'}.")
+    run = {"card": card, "versions": versions(), "copy, TB/s": round(copy / 1e12, 2), "peers": list(rivals)}
+
+    def table(title, rows, whole=True):
+        if rows := list(rows):
+            print(f"\n### {title}\n\n{results.markdown(rows)}", flush=True)
+            if options.save:
+                results.save(options.save, title, rows, run, whole)
+
     for group, members in chosen.items():
-        table(f"Share of copy: {group}", (shares(case, bool(rivals), copy) for case in members.values()))
+        rows = (shares(case, bool(rivals), copy) for case in members.values())
+        table(f"Share of copy: {group}", rows, whole=not options.pattern)
     keyed = [case for group in BY_ROWS for case in chosen.get(group, {}).values() if case.key]
-    table("Microseconds for M rows: cuquant / the best peer", (times(case, bool(rivals)) for case in keyed))
+    whole = not options.pattern and set(BY_ROWS) <= set(chosen)
+    table("Microseconds for M rows", (times(case, bool(rivals)) for case in keyed), whole)
     if "experts" in wanted:
         table("Masked experts", experts.rows(copy, bool(rivals)))
     if "consumers" in wanted and "torch.compile" in rivals:

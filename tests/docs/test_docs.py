@@ -1,4 +1,4 @@
-"""The manual's signatures and links. Its examples run as doctests."""
+"""The manual's signatures, links and speed figures. Its examples run as doctests."""
 
 import inspect
 import re
@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import cuquant
-from benchmarks import chart
+from benchmarks import page as speed
+from benchmarks import results
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -49,10 +50,37 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{target.name} has no heading for #{anchor}"
 
 
+def test_the_speed_page_shows_the_recorded_figures():
+    found = (ROOT / "docs/speed.md").read_text("utf-8")
+    assert found == speed.page(results.load()), "run python -m benchmarks.page"
+
+
 def test_the_chart_shows_the_recorded_figures():
-    names, ours, theirs, peers = zip(*chart.bars(), strict=True)
+    names, ours, theirs, peers, cards = zip(*speed.bars(results.load()), strict=True)
     expected = [f"{share:.0f}%" for share in ours]
-    expected += [f"{share:.0f}% {peer}" for share, peer in zip(theirs, peers, strict=True)]
+    expected += [f"{share:.0f}% {peer}" for share, peer in zip(theirs, peers, strict=True) if peer]
     texts = re.findall(r">([^<>]+)</text>", (ROOT / "docs/speed.svg").read_text("utf-8"))
-    assert [text for text in texts if re.match(r"\d+%", text)] == expected
+    assert [text for text in texts if re.match(r"\d+%", text)] == expected, "run python -m benchmarks.page"
     assert set(names) <= set(texts)
+    assert all(card in "".join(texts) for card in cards)
+
+
+def test_saving_replaces_whole_rows_and_keeps_the_rest(tmp_path, capsys):
+    path, first, second = tmp_path / "results.json", {"peers": ["peer"]}, {"peers": []}
+    rows = [{"name": name, "ours": "99.5%", "peer": "50.0%"} for name in "ab"]
+    results.save(path, "table", rows, first)
+    results.save(path, "other", [{"name": "4 x 8", "error": "1.2e-04", "width": 8, "blank": ""}], first)
+    results.save(path, "table", [{"name": "a", "ours": "100.0%"}], second, whole=False)
+    assert "peer" in capsys.readouterr().err
+    assert results.load(path)["table"] == {
+        "runs": {"1": first, "2": second},
+        "rows": [
+            {"name": "a", "ours, %": 100.0, "run": "2"},
+            {"name": "b", "ours, %": 99.5, "peer, %": 50.0, "run": "1"},
+        ],
+    }
+    results.save(path, "table", [{"name": "c", "us": "1.50"}], second)
+    assert results.load(path) == {
+        "table": {"runs": {"1": second}, "rows": [{"name": "c", "us": 1.5, "run": "1"}]},
+        "other": {"runs": {"1": first}, "rows": [{"name": "4 x 8", "error": 1.2e-4, "width": 8, "run": "1"}]},
+    }

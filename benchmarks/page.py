@@ -1,0 +1,108 @@
+"""Writes the tables in docs/speed.md, and docs/speed.svg, from results.json. It needs no GPU."""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+
+from .results import load, markdown, name_of
+
+DOCS = Path(__file__).parent.parent / "docs"
+BEGIN, END = "<!-- begin: python -m benchmarks.page -->\n", "<!-- end -->\n"
+SHARES = r"Share of copy: \w+"
+CHARTED = [
+    *("FP8 1 x 128", "FP8 128 x 128", "FP8 tensor", "MXFP8", "MXFP4", "NVFP4"),
+    *("Hadamard 128", "Hadamard 4096", "Hadamard 7168 (28n)", "Hadamard 32768", "rotate 11008 (order 172)"),
+    *("FP8, rotation of 128", "FP8, rotation of 4096", "FP8, rotation of 7168"),
+]
+SLOW = [
+    *("rotate 29568 (order 924)", "FP8, rotation of 11008", "NVFP4, stochastic"),
+    *("rotate 65536, in two passes", "rotate in blocks of 4096, axis=0", "FP8 128 x 1, odd width"),
+]
+# For each heading: a pattern for its tables' titles, and the first cells of the rows to show.
+HEADLINES = {
+    "Share of copy": (SHARES, [*CHARTED, "dequantize 1 x 128"]),
+    "Share of copy in the slow cases": (SHARES, SLOW),
+    "Microseconds for M rows": ("Microseconds.*", ["FP8 1 x 128", "Hadamard 4096", "FP8, rotation of 128"]),
+    "Host time of a warm call": ("Host time.*", ["CuPy's a + 1", "quantize, fp8", "hadamard_transform"]),
+}
+
+
+def picked(tables, titles, names):
+    """Rows from the first table that has each name, with the run itself in place of its key."""
+    found = {}
+    for table in (table for title, table in tables.items() if re.fullmatch(titles, title)):
+        here = [row | {"run": table["runs"][row["run"]]} for row in table["rows"]]
+        found = {name_of(row): [r for r in here if name_of(r) == name_of(row)] for row in here} | found
+    return [row for name in names for row in found[name]]
+
+
+def peer_shares(row):
+    """Best first."""
+    return sorted(((row[f"{p}, %"], p) for p in row["run"]["peers"] if f"{p}, %" in row), reverse=True)
+
+
+def cells(row, rows):
+    """A column's figures get the same number of decimals, and the peers' shares give way to the best."""
+    shown, peers = {}, peer_shares(row)
+    for column, cell in row.items():
+        if not isinstance(cell, str | dict):
+            places = max(-Decimal(str(r.get(column, 0))).as_tuple().exponent for r in rows)
+            cell = f"{cell:.{places}f}" + "%" * column.endswith(", %")
+        shown[column.removesuffix(", %")] = cell
+    best = {"best peer": f"{shown[peers[0][1]]} {peers[0][1]}"} if peers else {}
+    return {column: shown[column] for column in shown if column not in ("run", *row["run"]["peers"])} | best
+
+
+def page(tables):
+    """docs/speed.md as it should be. Rows cite their run if there are several."""
+    chosen = {heading: picked(tables, *choice) for heading, choice in HEADLINES.items()}
+    cited = [row["run"] for rows in chosen.values() for row in rows]
+    runs = [run for i, run in enumerate(cited) if run not in cited[:i]]
+    parts = [
+        f"Run {i}: " * (len(runs) > 1)
+        + f"{run['card']}, whose copy moves {run['copy, TB/s']:.2f} TB/s. "
+        + f"Peers: {', '.join(run['peers']) or 'none'}.\n"
+        + f"Versions: {', '.join(map(' '.join, run['versions'].items()))}."
+        for i, run in enumerate(runs, 1)
+    ]
+    for heading, rows in chosen.items():
+        notes = [{"run": runs.index(row["run"]) + 1} if len(runs) > 1 else {} for row in rows]
+        lines = [cells(row, rows) | note for row, note in zip(rows, notes, strict=True)]
+        parts += [f"### {heading}", markdown(lines)]
+    before, rest = (DOCS / "speed.md").read_text("utf-8").split(BEGIN)
+    _, after = rest.split(END)
+    return "\n".join([before + BEGIN, "\n\n".join(parts), "", END + after])
+
+
+def bars(tables):
+    """For each operation: its name, our share in bfloat16, the best peer's share, that peer, and the card."""
+    for row in picked(tables, SHARES, CHARTED):
+        yield name_of(row), row["bfloat16, %"], *max(peer_shares(row), default=(0, "")), row["run"]["card"]
+
+
+def draw(tables):
+    import matplotlib.pyplot as plt
+
+    names, ours, theirs, peers, cards = zip(*bars(tables), strict=True)
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
+    figure, axes = plt.subplots(figsize=(7.5, 5.4), layout="constrained")
+    for offset, shares, notes, label, colour in [
+        (-0.2, ours, [""] * len(ours), "cuquant", "#1b7f5c"),
+        (0.2, theirs, peers, "the best peer", "#b5b5b5"),
+    ]:
+        drawn = axes.barh([i + offset for i in range(len(names))], shares, 0.38, label=label, color=colour)
+        labels = [
+            f"{share:.0f}% {note}".strip() * (share > 0) for share, note in zip(shares, notes, strict=True)
+        ]
+        axes.bar_label(drawn, labels, padding=3, fontsize=8)
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlim=(0, 125), ylim=(len(names) - 0.4, -0.6), xticks=range(0, 101, 25))
+    axes.set_xlabel(f"share of a plain copy's speed, % ({', '.join(dict.fromkeys(cards))}, bfloat16)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    (DOCS / "speed.md").write_text(page(load()), "utf-8")
+    draw(load())
