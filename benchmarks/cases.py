@@ -9,7 +9,7 @@ import numpy as np
 
 import cuquant
 from cuquant import Quantized, Rotation, Scheme, to_numpy
-from cuquant._matrices import order_of
+from cuquant._formats.matrices import order_of
 from cuquant.testing import assert_all_close_or_tiny_diff, assert_close, assert_equal
 
 BF16 = np.dtype(ml_dtypes.bfloat16)

@@ -1,12 +1,15 @@
 // The yardstick: a plain copy, 16 bytes a thread, launched as the library's kernels are.
-#include "ptx.cuh"
+#include "common/ptx.cuh"
 
-struct Args {
+template <class Config>
+struct Copy {
+  const Vector<4>* from;
+  Vector<4>* to;
   i64 vectors;
-};
 
-extern "C" __global__ void copy(const Vector<4>* from, Vector<4>* to, Args args) {
-  i64 i = i64(blockIdx.x) * THREADS + threadIdx.x;
-  await_previous_kernel();
-  if (i < args.vectors) to[i] = from[i];
-}
+  DEVICE void run() const {
+    i64 i = i64(blockIdx.x) * Config::THREADS + threadIdx.x;
+    await_previous_kernel();
+    if (i < vectors) to[i] = from[i];
+  }
+};

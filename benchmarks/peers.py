@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import cupy
 
 from cuquant import hadamard_matrix
-from cuquant._matrices import Transform, order_of
+from cuquant._formats.matrices import Transform, order_of
 
 from . import jax_calls, sglang_kernels, timing
 from .cases import GIVEN_SCALE, arrays_of

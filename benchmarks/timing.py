@@ -8,8 +8,8 @@ from pathlib import Path
 import cupy
 
 from cuquant._backends import backend_of, driver
-from cuquant._plans import Plan
-from cuquant._source import KERNELS, source
+from cuquant._launch import Plan, reads, writes
+from cuquant._launch.source import KERNELS, source
 
 LARGE = 2**27  # elements: several times the L2 cache
 _POOL = 5 * LARGE  # holds the largest input
@@ -66,11 +66,10 @@ def copy_bytes_per_second():
     sources = inputs(1, LARGE, "float16")
     size, backend = sources[0].nbytes, backend_of(sources[0], "x")
     plan = Plan(backend.gpu, 2)
-    plan.launch(
-        "copy", {}, blocks=size // 16 // 256, threads=256, reads=[0], writes=[1], arguments=size // 16
-    )
+    arguments = {"from": reads(0), "to": writes(1), "vectors": size // 16}
+    plan.launch("copy", {}, arguments, ctas=size // 16 // 256, threads=256)
     (launch,) = plan.launches
-    function = backend.compile(source(launch.kernel, [Path(__file__).parent, KERNELS]), "copy")
+    function = backend.compile(source(launch.kernel, [Path(__file__).parent, KERNELS]), launch.kernel)
     run = driver.launcher(function.ptr, launch, backend.device, backend.gpu.arch >= 90)
 
     def copy(x):

@@ -1,28 +1,28 @@
 """Low-precision quantization and Hadamard transforms for NVIDIA GPUs."""
 
 from . import testing
+from ._api.quantize import dequantize, fake_quantize, quantize
+from ._api.quantized import Quantized
+from ._api.rotate import hadamard_matrix, rotate
 from ._backends import to_numpy
-from ._casts import (
+from ._compat.deepgemm import (
     ceil_to_ue8m0,
     per_block_cast_to_fp8,
     per_channel_cast_to_fp8,
     per_custom_dims_cast_to_fp8,
     per_token_cast_to_fp8,
 )
-from ._formats import Scheme
-from ._groups import per_token_group_quant_8bit
-from ._hadamard import (
+from ._compat.hadamard import (
     hadamard_transform,
     hadamard_transform_12n,
     hadamard_transform_20n,
     hadamard_transform_28n,
     hadamard_transform_40n,
 )
+from ._compat.sglang import per_token_group_quant_8bit
+from ._formats.rotations import Rotation
+from ._formats.schemes import Scheme
 from ._integers import align, ceil_div
-from ._quantize import dequantize, fake_quantize, quantize
-from ._quantized import Quantized
-from ._rotate import hadamard_matrix, rotate
-from ._rotation import Rotation
 from ._storage import load, save
 
 __version__ = "0.1.0"

@@ -1,15 +1,16 @@
 """What is known of an array without its contents, and the checks that need no more."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ._formats import DType, Shape
-
 Array: TypeAlias = Any  # a NumPy, CuPy or JAX array
+Arrays: TypeAlias = Mapping[str, Array]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
 
 VECTOR_BYTES = 16
 
@@ -51,8 +52,12 @@ class Spec(NamedTuple):
         return sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches) + self.dtype.itemsize
 
 
-def check_outputs(names: Sequence[str], outs: Sequence[Spec], results: Sequence[Spec]) -> None:
-    for name, out, result in zip(names, outs, results, strict=True):
+Specs: TypeAlias = Mapping[str, Spec]
+
+
+def check_outputs(outs: Specs, results: Specs) -> None:
+    for name, result in results.items():
+        out = outs[name]
         if out.shape != result.shape:
             raise ValueError(f"{name} must have shape {result.shape}, got {out.shape}")
         if out.dtype != result.dtype:
@@ -70,13 +75,14 @@ class OverlapCheck:
     With `in_place`, so does an output that is the input itself.
     """
 
-    def __init__(self, names: Sequence[str], specs: Sequence[Spec], inputs: int, in_place: bool) -> None:
-        self.names, self.specs = names, specs
+    def __init__(self, inputs: Specs, outs: Specs, in_place: bool) -> None:
+        self.names = [*inputs, *outs]
+        self.specs = specs = [*inputs.values(), *outs.values()]
         self.in_place = in_place and specs[0] == specs[-1]
         # Two operands can only meet if the distance between their addresses lies in a range.
         self.pairs = [
             (i, j, specs[j].extent[0] - specs[i].extent[1], specs[j].extent[1] - specs[i].extent[0])
-            for i in range(inputs, len(specs))
+            for i in range(len(inputs), len(specs))
             for j in range(i)
         ]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._operations import Operation
-from .._spec import Array, Spec
-from .base import Backend
+from .._ops import Operation
+from .._spec import Array, Arrays, Specs
+from .base import NO_OUTS, Backend
 from .dlpack import Foreign, takes_dlpack
 from .host import HOST
 
@@ -46,28 +46,29 @@ def backend_of(array: Array, name: str) -> Backend:
     raise error(f"{name} must be a NumPy, CuPy, JAX or DLPack array, got {kind}")
 
 
-def _common_backend(operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Backend:
-    backend = backend_of(inputs[0], operation.names[0])
-    if outs or len(inputs) > 1:
-        names = operation.names
-        for name, array in zip(names[1:], (*inputs[1:], *outs), strict=False):
-            if (other := backend_of(array, name)) is not backend:
-                raise ValueError(f"{name} must be where {names[0]} is, in {backend}, got an array in {other}")
-    return backend
+def _common_backend(operands: Arrays) -> Backend:
+    backend: Any = None
+    for name, array in operands.items():
+        other = backend_of(array, name)
+        if backend is None:
+            backend, first = other, name
+        elif other is not backend:
+            raise ValueError(f"{name} must be where {first} is, in {backend}, got an array in {other}")
+    return backend  # type: ignore[no-any-return]
 
 
 def interpreting() -> bool:
     return _ENVIRONMENT.get(_INTERPRET) == _ON
 
 
-def check(operation: Operation, inputs: Sequence[Array]) -> tuple[Spec, ...]:
+def check(operation: Operation, inputs: Arrays) -> Specs:
     """Raise what `run` would, or describe its results, and compute nothing."""
-    return operation.results(*map(_common_backend(operation, inputs, ()).spec, inputs))
+    return operation.results(_common_backend(inputs).specs(inputs))
 
 
-def run(operation: Operation, inputs: Sequence[Array], outs: Sequence[Array] = ()) -> Sequence[Array]:
+def run(operation: Operation, inputs: Arrays, outs: Arrays = NO_OUTS) -> Sequence[Array]:
     """The operation's results, in `outs` if there are any."""
-    backend = _common_backend(operation, inputs, outs)
+    backend = _common_backend({**inputs, **outs} if outs else inputs)
     if interpreting():
         return backend.interpret(operation, inputs, outs)
     return backend.run(operation, inputs, outs)

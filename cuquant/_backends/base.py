@@ -6,25 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Shape
-from .._operations import Operation
-from .._spec import VECTOR_BYTES, Array, OverlapCheck, Spec, check_outputs
+from .._ops import Operation
+from .._spec import VECTOR_BYTES, Array, Arrays, OverlapCheck, Shape, Spec, Specs, check_outputs
+
+NO_OUTS: Arrays = {}
 
 
 class Backend(ABC):
     @abstractmethod
-    def run(
-        self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]
-    ) -> Sequence[Array]: ...
+    def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]: ...
 
     @abstractmethod
-    def interpret(
-        self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]
-    ) -> Sequence[Array]:
+    def interpret(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         """As `run`, through the reference."""
 
     @abstractmethod
     def spec(self, array: Array) -> Spec: ...
+
+    def specs(self, arrays: Arrays) -> dict[str, Spec]:
+        return {name: self.spec(array) for name, array in arrays.items()}
 
     @abstractmethod
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]: ...
@@ -60,30 +60,26 @@ class Addressable(Backend):
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         return Spec(array.shape, array.strides, dtype, self.address(array) % VECTOR_BYTES)
 
-    def interpret(
-        self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]
-    ) -> Sequence[Array]:
-        specs = [self.spec(array) for array in (*inputs, *outs)]
-        results, check_overlap = checked(operation, specs, len(inputs))
-        check_overlap([self.address(array) for array in (*inputs, *outs)])
+    def interpret(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
+        results, check_overlap = checked(operation, self.specs(inputs), self.specs(outs))
+        check_overlap([self.address(array) for array in (*inputs.values(), *outs.values())])
         with np.errstate(all="ignore"):  # NaN and overflow have defined results
-            values = operation.reference(np, *(_native(self.to_numpy(array)) for array in inputs))
+            values = operation.reference(np, {name: _native(self.to_numpy(a)) for name, a in inputs.items()})
         if not outs:
-            return [self.from_numpy(np.asarray(v), spec) for v, spec in zip(values, results, strict=True)]
-        for out, value in zip(outs, values, strict=True):
-            self.assign(out, np.asarray(value))
-        return outs
+            return [
+                self.from_numpy(np.asarray(v), spec) for v, spec in zip(values, results.values(), strict=True)
+            ]
+        for name, value in zip(results, values, strict=True):
+            self.assign(outs[name], np.asarray(value))
+        return [*outs.values()]
 
 
-def checked(
-    operation: Operation, specs: Sequence[Spec], inputs: int
-) -> tuple[tuple[Spec, ...], OverlapCheck]:
-    """Check the inputs and any outputs after them. Returns the results and the overlap check."""
-    results = operation.results(*specs[:inputs])
-    names = operation.names
-    if outs := specs[inputs:]:
-        check_outputs(names[inputs:], outs, results)
-    return results, OverlapCheck(names, specs, inputs, in_place=operation.transpose is not None)
+def checked(operation: Operation, inputs: Specs, outs: Specs) -> tuple[Specs, OverlapCheck]:
+    """Check the inputs and any outputs. Returns the results and the overlap check."""
+    results = operation.results(inputs)
+    if outs:
+        check_outputs(outs, results)
+    return results, OverlapCheck(inputs, outs, in_place=operation.transpose is not None)
 
 
 def _native(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

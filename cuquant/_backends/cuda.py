@@ -9,10 +9,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .._operations import COPY, Operation
-from .._plans import Gpu, Kernel, Launch
-from .._source import OPTIONS, source
-from .._spec import Array, Spec
+from .._launch import Gpu, Kernel, Launch
+from .._launch.source import OPTIONS, source
+from .._ops import COPY, Operation
+from .._spec import Array, Arrays, Spec
 from . import driver, float8, nvrtc
 from .device import Device, Launcher, Memory
 from .probe import limits
@@ -37,7 +37,7 @@ class Cuda(Device):
 
     address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
 
-    def run(self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Sequence[Array]:
+    def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         if _current_device() == self.device:
             return Device.run(self, operation, inputs, outs)
         with cupy.cuda.Device(self.device):
@@ -94,22 +94,25 @@ class Cuda(Device):
 
     def _load(self, launch: Launch) -> Any:
         cupy.cuda.runtime.setDevice(self.device)
-        function = self.compile(source(launch.kernel), launch.kernel.name)
+        function = self.compile(source(launch.kernel), launch.kernel)
         attribute = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         cupy.cuda.driver.funcSetAttribute(function.ptr, attribute, launch.shared_bytes)
         return function
 
-    def compile(self, code: str, name: str) -> Any:
+    def compile(self, code: str, kernel: Kernel) -> Any:
+        target = f"sm_{kernel.target}"
+        options = OPTIONS if kernel.target.isdigit() else (*OPTIONS, f"-arch={target}")
         try:
-            return cupy.RawModule(code=code, options=OPTIONS).get_function(name).kernel
-        except OSError:  # the cache folder cannot be written
+            return cupy.RawModule(code=code, options=options).get_function(kernel.name).kernel
+        except (OSError, cupy.cuda.compiler.CompileException):
+            # The cache folder cannot be written, or an old NVRTC refuses an -arch beside CuPy's own.
             module = cupy.cuda.Module()
-            module.load(cupy.cuda.compiler.compile_using_nvrtc(code, OPTIONS, cache_in_memory=True)[0])
-            return module.get_function(name)
+            module.load(nvrtc.compile_source(code, target)[0])
+            return module.get_function(kernel.name)
 
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
         if not array.flags.c_contiguous:
-            (array,) = self.run(COPY, (array,), ())
+            (array,) = self.run(COPY, {"x": array}, {})
         host: np.ndarray[Any, Any] = float8.untyped(array).get().view(array.dtype)
         return host
 
@@ -122,8 +125,8 @@ class Cuda(Device):
         result = self.allocator(spec)()
         if spec.size and spec.spare_rows:
             result.data.memset_async(0, spec.padded.extent[1])
-        return self.run(COPY, (array,), (result,))[0]
+        return self.run(COPY, {"x": array}, {"out": result})[0]
 
     def assign(self, out: Array, values: np.ndarray[Any, Any]) -> None:
         with cupy.cuda.Device(self.device):
-            self.run(COPY, (float8.upload(values),), (out,))
+            self.run(COPY, {"x": float8.upload(values)}, {"out": out})

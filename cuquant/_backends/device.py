@@ -6,9 +6,9 @@ from functools import lru_cache
 from operator import call
 from typing import Any, NamedTuple, TypeAlias
 
-from .._operations import Operation, planned
-from .._plans import Gpu, Launch
-from .._spec import VECTOR_BYTES, Array, OverlapCheck, Spec
+from .._launch import Gpu, Launch
+from .._ops import Operation, planned
+from .._spec import VECTOR_BYTES, Array, Arrays, OverlapCheck, Spec
 from .base import Addressable, checked
 
 Memory: TypeAlias = tuple[object, int]  # its owner, and its address
@@ -45,21 +45,22 @@ class Device(Addressable):
     def launchers(self, launches: Sequence[Launch]) -> list[Launcher]:
         """Compile their kernels, unless that has been done."""
 
-    def run(self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Sequence[Array]:
+    def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         addresses, layouts = [], []
-        for array in (*inputs, *outs):
+        for name, array in ({**inputs, **outs} if outs else inputs).items():
             addresses.append(address := self.address(array))
-            layouts.append((array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
+            layouts.append((name, array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
         allocators, check_overlap, temporaries, launchers = self._program(operation, len(inputs), *layouts)
         if outs:
             check_overlap(addresses)
+            results = [*outs.values()]
         else:
-            outs = list(map(call, allocators))
-            addresses += map(self.address, outs)
+            results = list(map(call, allocators))
+            addresses += map(self.address, results)
         owners = []  # keep the scratch until every kernel is launched
         for temporary in temporaries:
             if isinstance(temporary, int):
-                owner, address = self.scratch(temporary, len(temporaries) == 1)
+                owner, address = self.scratch(temporary, len(temporaries) == 1) if temporary else (None, 0)
             else:
                 owner, address = temporary
                 self.keep_for_graphs(owner)
@@ -67,15 +68,22 @@ class Device(Addressable):
             addresses.append(address)
         for launch in launchers:
             launch(addresses)
-        return outs
+        return results
 
-    def _prepare(self, operation: Operation, inputs: int, *layouts: Any) -> _Program:
-        specs = [Spec(*layout) for layout in layouts]
-        if swapped := [spec.dtype for spec in specs if not spec.dtype.isnative]:
+    def _prepare(self, operation: Operation, count: int, *layouts: Any) -> _Program:
+        """`count` inputs come before any outputs."""
+        specs = [(name, Spec(*layout)) for name, *layout in layouts]
+        if swapped := [spec.dtype for _, spec in specs if not spec.dtype.isnative]:
             raise TypeError(f"an array on a GPU must be in native byte order, got dtype {swapped[0]}")
-        results, check_overlap = checked(operation, specs, inputs)
-        specs += results[len(specs) - inputs :]
-        plan = planned(operation, self.gpu, specs)
-        launchers = self.launchers(plan.launches + plan.skipped)[: len(plan.launches)]
+        inputs, outs = dict(specs[:count]), dict(specs[count:])
+        results, check_overlap = checked(operation, inputs, outs)
+        plan = planned(operation, self.gpu, {**inputs, **(outs or results)})
+        launchers = [
+            run
+            for run, launch in zip(self.launchers(plan.launches), plan.launches, strict=True)
+            if launch.ctas
+        ]
         temporaries = [t if isinstance(t, int) else self.upload(t) for t in plan.temporaries]
-        return _Program([self.allocator(spec) for spec in results], check_overlap, temporaries, launchers)
+        return _Program(
+            [self.allocator(spec) for spec in results.values()], check_overlap, temporaries, launchers
+        )

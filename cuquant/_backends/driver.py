@@ -13,24 +13,24 @@ from operator import itemgetter
 
 import cupy
 
-from .._plans import Launch
+from .._launch import Launch
 
 _INVALID_CONTEXT = 201
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 _CONFIG = "32sP16s"  # CUlaunchConfig: what comes before its stream, the stream, and what comes after
-_MOST_BUFFERS, _MOST_ARGUMENT_BYTES = 16, 4096
+_MOST_BUFFERS, _MOST_SCALAR_BYTES = 16, 4096
 _OVERLAP = ctypes.create_string_buffer(struct.pack("I4xi", _PROGRAMMATIC_STREAM_SERIALIZATION, 1), 72)
 
 _launch_kernel = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
 
 
 class _Frame(threading.local):
-    """One thread's memory for a launch: the configuration, the buffers' addresses, then the struct."""
+    """One thread's memory for a launch: the configuration, the buffers' addresses, then the scalars."""
 
     def __init__(self) -> None:
         start = struct.calcsize(_CONFIG)
-        memory = (ctypes.c_uint64 * ((start + _MOST_ARGUMENT_BYTES) // 8 + _MOST_BUFFERS))()
+        memory = (ctypes.c_uint64 * ((start + _MOST_SCALAR_BYTES) // 8 + _MOST_BUFFERS))()
         first = ctypes.addressof(memory) + start
         self.parts = memory, (ctypes.c_void_p * _MOST_BUFFERS)(*range(first, first + 8 * _MOST_BUFFERS, 8))
 
@@ -40,15 +40,15 @@ _frame = _Frame()
 
 def launcher(function: int, launch: Launch, device: int, overlap: bool) -> Callable[[list[int]], None]:
     """A function that launches on the current stream, given the address of every slot."""
-    _, blocks, threads, shared_bytes, slots, _, arguments = launch
-    geometry = struct.pack("7I", blocks, 1, 1, threads, 1, 1, shared_bytes)
+    slots, scalars = launch.reads + launch.writes, launch.scalars
+    geometry = struct.pack("7I", launch.ctas, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
     attributes = struct.pack("PI", ctypes.addressof(_OVERLAP), overlap)  # and how many of them
-    pack = struct.Struct(f"{_CONFIG}{len(slots)}P{len(arguments)}s").pack_into
+    pack = struct.Struct(f"{_CONFIG}{len(slots)}P{len(scalars)}s").pack_into
     pick, handle, current_stream = itemgetter(*slots), ctypes.c_void_p(function), cupy.cuda.get_current_stream
 
     def run(addresses: list[int]) -> None:
         memory, parameters = _frame.parts
-        pack(memory, 0, geometry, current_stream(device).ptr, attributes, *pick(addresses), arguments)
+        pack(memory, 0, geometry, current_stream(device).ptr, attributes, *pick(addresses), scalars)
         status = _launch_kernel(memory, handle, parameters, None)
         if status == _INVALID_CONTEXT:  # a new thread, whose arrays all came from the pool
             cupy.cuda.runtime.setDevice(device)

@@ -5,8 +5,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .._formats import DType
-from .._spec import Array
+from .._spec import Array, DType
 
 
 def is_float8(dtype: DType) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._operations import Operation
-from .._spec import Array, Spec
+from .._ops import Operation
+from .._spec import Array, Arrays, Spec
 from .base import Addressable
 
 
@@ -14,13 +14,11 @@ class Host(Addressable):
     def __str__(self) -> str:
         return "NumPy"
 
-    def run(self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Sequence[Array]:
+    def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         return self.interpret(operation, inputs, outs)
 
-    def interpret(
-        self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]
-    ) -> Sequence[Array]:
-        for name, out in zip(reversed(operation.names), reversed(outs), strict=False):
+    def interpret(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
+        for name, out in outs.items():
             if not out.flags.writeable or not out.dtype.isnative:
                 raise ValueError(f"{name} must be writable and in native byte order")
         return super().interpret(operation, inputs, outs)

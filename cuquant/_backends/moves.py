@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._operations import COPY
+from .._ops import COPY
 from .._spec import Array, Spec
 from . import backend_of, cuda_backend
 from .host import HOST
@@ -59,6 +59,6 @@ def _cupy_to_jax(array: Array) -> Array:
 
     from . import float8
 
-    (dense,) = backend_of(array, "array").run(COPY, (array,), ())
+    (dense,) = backend_of(array, "array").run(COPY, {"x": array}, {})
     with array.device:
         return jnp.from_dlpack(float8.untyped(dense)).view(array.dtype).copy().block_until_ready()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from .._source import OPTIONS
+from .._launch.source import OPTIONS
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from .._plans import Gpu
+from .._launch import Gpu
 from . import interpreting
 
 _INSTALL = "pip install 'cuquant[cuda12]' or 'cuquant[cuda13]', to match the driver"

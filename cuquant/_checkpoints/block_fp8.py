@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from .._formats import Shape
+from .._spec import Shape
 from .._storage.files import Entry
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .._formats import Shape
 from .._measure.dataset import Dataset, Tensor
+from .._spec import Shape
 from .._storage.files import Stored
 from .contents import INDEX, NO_PICKLES, PICKLES, WEIGHTS
 from .errors import ModelError

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._formats import SCHEMES
+from .._formats.schemes import SCHEMES
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._formats import Shape
-from .._spec import Array
+from .._spec import Array, Shape
 
 _TOKENS, _CHANNELS, _OUTLIER_CHANNELS = 256, 4096, 32
 _OUTLIER_GAINS = (10, 30, 100)

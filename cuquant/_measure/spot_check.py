@@ -3,8 +3,8 @@
 import numpy as np
 
 from .. import Quantized, align, ceil_div, dequantize, quantize, to_numpy
-from .._formats import BLOCK_SIDES, Shape
-from .._spec import Array
+from .._formats.schemes import BLOCK_SIDES
+from .._spec import Array, Shape
 from . import MeasureError
 from .hardware import Device
 

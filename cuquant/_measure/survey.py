@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import Rotation
-from .._rotation import widest_block
+from .._formats.rotations import widest_block
 from .._spec import Array
 from . import MeasureError
 from .cost import Cost, measure, sum_of_squares

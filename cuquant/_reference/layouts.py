@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import E8M0, Shape
+from .._formats.dtypes import E8M0
 from .._integers import ceil_div
-from .._spec import Array
+from .._spec import Array, Shape
 from .floats import magnitude_bits
 
 

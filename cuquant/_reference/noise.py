@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Shape
-from .._spec import Array
+from .._spec import Array, Shape
 
 
 def seed_words(xp: Any, seed: int | Array) -> Array:

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import DType
+from .._formats.matrices import Transform
 from .._integers import align
-from .._matrices import Transform
-from .._spec import Array
+from .._spec import Array, DType
 
 _SLAB = 1 << 18  # elements transformed at a time: bounds the temporaries, and keeps them in cache
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from .._api.quantized import ARRAYS, Quantized
 from .._backends import to_numpy
 from .._backends.moves import moved, name_of
-from .._quantized import ARRAYS, Quantized
 from .._spec import Array
 from . import files, records
 from .replace import replacing

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO, NamedTuple
 import ml_dtypes  # noqa: F401  (gives NumPy the names below)
 import numpy as np
 
-from .._formats import E2M1, DType, Shape
-from .._spec import Array
+from .._formats.dtypes import E2M1
+from .._spec import Array, DType, Shape
 
 _NAMES = {
     "BOOL": "bool",

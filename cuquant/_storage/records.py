@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from .._api.quantized import ARRAYS, Quantized
 from .._backends import to_numpy
 from .._backends.host import HOST
-from .._formats import Scheme, Shape, scales_shape
+from .._formats.layouts import LAYOUTS
+from .._formats.rotations import Rotation
+from .._formats.schemes import Scheme, scales_shape
 from .._integers import ceil_div
-from .._layouts import scales_spec
-from .._quantized import ARRAYS, Quantized
 from .._reference import layouts
-from .._rotation import Rotation
-from .._spec import Array
+from .._spec import Array, Shape
 
 
 def taken_apart(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -37,7 +37,7 @@ def taken_apart(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
 def put_together(record: Mapping[str, Any], parts: Mapping[str, Array]) -> Quantized:
     """On the host, with the strides that `quantize` gives."""
     q = _checked(record, parts)
-    q.scales = HOST.from_numpy(q.scales, scales_spec(_values_shape(q), q.scheme, q.layout))
+    q.scales = HOST.from_numpy(q.scales, LAYOUTS[q.layout].spec(_values_shape(q), q.scheme))
     return q
 
 

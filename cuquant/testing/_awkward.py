@@ -5,8 +5,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._formats import Shape, check_choice, float_dtype
-from .._spec import Array
+from .._checks import check_choice
+from .._formats.dtypes import float_dtype
+from .._spec import Array, Shape
 from ._arguments import on_host
 from ._dtypes import as_dtype
 

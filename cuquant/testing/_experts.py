@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Shape, check_choice
+from .._checks import check_choice
 from .._integers import ceil_div
-from .._spec import Array
+from .._spec import Array, Shape
 from ._arguments import integer
 from ._dtypes import BFLOAT16
 from ._target import is_interpreter

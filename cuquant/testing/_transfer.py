@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._backends.host import HOST
-from .._formats import DType
-from .._spec import VECTOR_BYTES, Array, Spec
+from .._spec import VECTOR_BYTES, Array, DType, Spec
 from ._arguments import on_host
 from ._dtypes import BFLOAT16, as_dtype
 from ._target import is_interpreter

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import DType, Shape, check_choice, float_dtype
-from .._spec import Array
+from .._checks import check_choice
+from .._formats.dtypes import float_dtype
+from .._spec import Array, DType, Shape
 from ._arguments import integer, needs
 from ._awkward import FINITE, KINDS, VIEWS, awkward_values, laid_out
 from ._dtypes import BFLOAT16, as_dtype

@@ -10,7 +10,8 @@ import pytest
 
 import cuquant
 from cuquant import Quantized, Scheme, dequantize, quantize, to_numpy
-from cuquant._formats import ELEMENTS, SCHEMES
+from cuquant._formats.elements import ELEMENTS
+from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import assert_equal
 
 from ..support.checks import BF16, assert_same_bits, assert_same_quantized, check_round_trip, normal

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import cuquant
 from cuquant import Quantized, Rotation, Scheme, dequantize, hadamard_matrix, quantize, rotate, to_numpy
-from cuquant._matrices import ORDERS
+from cuquant._formats.matrices import ORDERS
 from cuquant.testing import assert_close, assert_equal
 
 from ..support import strategies

@@ -12,7 +12,7 @@ import pytest
 
 import cuquant
 from cuquant import dequantize, quantize, to_numpy
-from cuquant._formats import SCHEMES
+from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import assert_close, assert_equal
 
 from ..support.checks import BF16, TRANSFORMS, assert_same_bits, assert_same_quantized, normal

@@ -16,7 +16,7 @@ import cuquant
 from cuquant import Quantized, Scheme, dequantize, fake_quantize, quantize
 from cuquant._backends import nvrtc, probe
 from cuquant._backends.xla import calls
-from cuquant._formats import SCHEMES
+from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import assert_all_close_or_tiny_diff, assert_close, assert_equal
 
 from ..support import targets
@@ -220,7 +220,7 @@ def test_vmap_is_one_launch(for_gpu, function, axis):
 def test_a_call_has_only_the_buffers_that_it_uses(for_gpu):
     text = for_gpu(quantize, jnp.ones((3, 512), BF16))
     assert "output_indices = [1, 2]" in text
-    assert set(re.findall(r"quantize_param_(\d)", text)) == {"0", "5", "6"}
+    assert set(re.findall(r"quantize_param_(\d)", text)) == {"0", "1", "2"}
 
 
 def test_a_new_shape_does_not_run_nvrtc_again(for_gpu):

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import cuquant
 from cuquant import Scheme, dequantize, fake_quantize, quantize
-from cuquant._formats import SCHEMES
+from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import assert_close
 
 from ..support.checks import assert_same_bits, normal

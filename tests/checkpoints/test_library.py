@@ -9,7 +9,7 @@ from cuquant._checkpoints.block_fp8 import BlockFP8
 from cuquant._checkpoints.conversion import prepare
 from cuquant._checkpoints.destination import creating
 from cuquant._checkpoints.write import write_model
-from cuquant._formats import SCHEMES
+from cuquant._formats.schemes import SCHEMES
 from cuquant._measure.hardware import choose_device
 
 from .test_convert import CONVERTED, make_model

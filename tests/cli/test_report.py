@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 import cuquant
 from cuquant import _cli
 from cuquant._backends.probe import why_no_gpu
-from cuquant._formats import SCHEMES
+from cuquant._formats.schemes import SCHEMES
 from cuquant._measure import cost
 from cuquant._measure.hardware import Device
 

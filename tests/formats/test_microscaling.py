@@ -8,7 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from cuquant import Quantized, Scheme, dequantize, quantize, to_numpy
-from cuquant._formats import ELEMENTS
+from cuquant._formats.elements import ELEMENTS
 from cuquant.testing import assert_equal
 
 from ..support.checks import BF16, E4M3, assert_same_bits, assert_same_quantized, check_round_trip, normal

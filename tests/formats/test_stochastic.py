@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from cuquant import Quantized, Scheme, dequantize, fake_quantize, quantize, to_numpy
-from cuquant._formats import ELEMENTS
+from cuquant._formats.elements import ELEMENTS
 from cuquant._reference import noise
 from cuquant.testing import assert_equal
 

@@ -10,11 +10,15 @@ import pytest
 
 from cuquant import Scheme
 from cuquant._backends import nvrtc
-from cuquant._formats import ELEMENTS, FLOAT32, SCHEMES
-from cuquant._matrices import ORDERS, Transform, order_of
-from cuquant._operations import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Quantize, planned
-from cuquant._plans import Gpu
-from cuquant._source import KERNELS, source
+from cuquant._formats.dtypes import FLOAT32
+from cuquant._formats.elements import ELEMENTS
+from cuquant._formats.gates import ACTIVATIONS
+from cuquant._formats.layouts import LAYOUTS
+from cuquant._formats.matrices import ORDERS, Transform, order_of
+from cuquant._formats.schemes import SCHEMES
+from cuquant._launch import Gpu
+from cuquant._launch.source import KERNELS, source
+from cuquant._ops import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Quantize, planned
 from cuquant._spec import Spec
 
 from ..support import targets
@@ -29,20 +33,21 @@ def gpu_of(arch):
     return Gpu(arch, 100, SHARED_KB[arch] * 1024)
 
 
-def launches(gpu, operation, *inputs):
-    """All that a call compiles."""
-    plan = planned(operation, gpu, [*inputs, *operation.results(*inputs)])
-    return plan.skipped + plan.launches
+def launches(gpu, operation, x=None, **inputs):
+    inputs = {"x": x, **inputs} if x else inputs
+    return planned(operation, gpu, inputs | operation.results(inputs)).launches
 
 
 def round_trip(gpu, scheme, x, layout="row", gated=False, masked=False, block=None, seed=None):
-    extras, counts = (("masked_m",), [Spec.dense(x.shape[:-2], np.dtype(np.int64))]) if masked else ((), [])
+    mask = {"masked_m": Spec.dense(x.shape[:-2], np.dtype(np.int64))} if masked else {}
     transform = block and Transform(order_of(block), block, seed=1)
-    there = Quantize(scheme, layout, gated, extras=extras, seed=seed, transform=transform)
-    results = there.results(x, *counts)
-    back = Dequantize(scheme, x.dtype, layout, None, ("tensor_scale",) * (len(results) - 2) + extras)
-    back = back._replace(transform=block and transform._replace(transposed=True))
-    return launches(gpu, there, x, *counts) + launches(gpu, back, *results, *counts)
+    gate = ACTIVATIONS["silu_and_mul"] if gated else None
+    there = Quantize(scheme, LAYOUTS[layout], gate, seed=seed, transform=transform)
+    results = {name.removeprefix("out."): spec for name, spec in there.results({"x": x, **mask}).items()}
+    back = Dequantize(
+        scheme, x.dtype, LAYOUTS[layout], transform=block and transform._replace(transposed=True)
+    )
+    return launches(gpu, there, x, **mask) + launches(gpu, back, **results, **mask)
 
 
 def down_columns(block):
@@ -102,12 +107,12 @@ threading.Thread(target=late).start()"""
 @pytest.mark.parametrize(("rows", "count"), [(1, 1), (16, 1), (17, 2)])
 def test_one_scale_for_one_tile_is_one_launch(rows, count):
     cast, x = Quantize(SCHEMES["fp8_tensor"]), Spec.dense((rows, 1024), BF16)
-    assert len(planned(cast, gpu_of(90), [x, *cast.results(x)]).launches) == count
+    assert sum(launch.ctas > 0 for launch in launches(gpu_of(90), cast, x)) == count
 
 
 def test_the_covering_set_has_every_kernel():
     names = {launch.kernel.name for launch in covering_launches(gpu_of(75))}
-    assert names == {path.stem for path in KERNELS.glob("*.cu")}
+    assert names == {path.stem for path in KERNELS.rglob("*.cu")}
 
 
 @pytest.mark.parametrize("width", [24, 137, 7168, 65536, 100_000])
@@ -165,6 +170,7 @@ def test_columns_take_one_launch_where_a_sector_of_each_row_fits(arch, dtype):
 
 def test_an_edited_header_changes_the_text_that_keys_the_cache(tmp_path):
     (launch,) = launches(gpu_of(90), COPY, Spec.dense((4,), BF16))
-    (tmp_path / "types.cuh").write_text((KERNELS / "types.cuh").read_text() + "// edited\n")
+    (tmp_path / "common").mkdir()
+    (tmp_path / "common/types.cuh").write_text((KERNELS / "common/types.cuh").read_text() + "// edited\n")
     assert "#include" not in source(launch.kernel)
     assert "// edited" in source(launch.kernel, [tmp_path, KERNELS])

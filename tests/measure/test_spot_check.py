@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuquant
-from cuquant._formats import SCHEMES
+from cuquant._formats.schemes import SCHEMES
 from cuquant._measure import spot_check
 
 

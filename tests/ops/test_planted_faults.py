@@ -20,7 +20,7 @@ def transform(shape):
 
 FAULTS = {
     "no barrier between warps' maxima": (HOPPER, "__syncthreads();", ";", cast("fp8_block", (128, 128))),
-    "no barrier between stages": (HOPPER, "hand_over<First, Middle>();", "", transform((2, 4096))),
+    "no barrier between stages": (HOPPER, "sync_stages<First, Middle>();", "", transform((2, 4096))),
     "no warp barrier": (HOPPER, "__syncwarp();", "", transform((2, 16384))),
     "a race that no result shows": (
         HOPPER,
@@ -43,7 +43,7 @@ FAULTS = {
     "a row too many": (HOPPER, "index < shape.rows", "index <= shape.rows", cast("fp8_block", (100, 128))),
     "ties rounded up": (TURING, "- 1 + (bits >> DROPPED & 1)", "", cast("fp8", (16, 1024))),
     "int8 truncated": (HOPPER, "__float2int_rn(value)", "int(value)", cast("int8", (1, 128))),
-    "no wait for the previous kernel": (HOPPER, "  await_previous_kernel();", "", cast("fp8", (1, 128))),
+    "no wait for the previous kernel": (HOPPER, "    await_previous_kernel();", "", cast("fp8", (1, 128))),
 }
 
 

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 import cuquant
 from cuquant import Quantized, Scheme
 from cuquant._backends import HOST
-from cuquant._formats import ELEMENTS, as_scheme
-from cuquant._operations import Quantize
+from cuquant._formats.elements import ELEMENTS
+from cuquant._formats.schemes import as_scheme
+from cuquant._ops import Quantize
 from cuquant._spec import Spec
 from cuquant.testing import assert_close
 
@@ -115,9 +116,11 @@ def test_the_passes_that_shards_take_equal_one_cast(kernels, x, scheme, stochast
     x = np.atleast_2d(x)
     assume(x.size)
     cast, there = Quantize(as_scheme(scheme), seed=1 if stochastic else None), kernels.put(x)
-    first, second = cast.division(Spec.dense(x.shape, x.dtype)).passes
-    (maxima,) = kernels.backend.run(first, [there], ())
+    first, second = cast.partitioning({"x": Spec.dense(x.shape, x.dtype)}).passes
+    (maxima,) = kernels.backend.run(first, {"x": there}, {})
     for ref, got in zip(
-        HOST.run(cast, [x], ()), kernels.backend.run(second, [there, maxima], ()), strict=True
+        HOST.run(cast, {"x": x}, {}),
+        kernels.backend.run(second, {"x": there, "maxima": maxima}, {}),
+        strict=True,
     ):
         assert_same_bits(ref, got)

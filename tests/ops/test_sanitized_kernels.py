@@ -5,7 +5,7 @@ import pytest
 
 import cuquant
 from cuquant import Rotation, Scheme, dequantize, quantize
-from cuquant._formats import SCHEMES
+from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import ComputeSanitizerTool, compute_sanitizer, to_device
 
 from ..support.checks import (

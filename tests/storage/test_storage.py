@@ -19,8 +19,8 @@ import safetensors
 import safetensors.numpy
 
 from cuquant import Quantized, Rotation, Scheme, dequantize, load, quantize, save, to_numpy
-from cuquant._formats import SCHEMES
-from cuquant._quantized import ARRAYS
+from cuquant._api.quantized import ARRAYS
+from cuquant._formats.schemes import SCHEMES
 from cuquant._storage.files import DTYPES
 from cuquant.testing import assert_close
 

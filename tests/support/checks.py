@@ -7,7 +7,7 @@ import numpy as np
 
 import cuquant
 from cuquant import to_numpy
-from cuquant._matrices import core_matrix, order_of
+from cuquant._formats.matrices import core_matrix, order_of
 from cuquant.testing import assert_close, assert_equal
 
 BF16 = np.dtype(ml_dtypes.bfloat16)

@@ -5,7 +5,8 @@ from functools import partial
 from hypothesis import strategies as st
 
 from cuquant import Scheme
-from cuquant._formats import ELEMENTS, SCHEMES
+from cuquant._formats.elements import ELEMENTS
+from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import strategies as kit
 from cuquant.testing.strategies import FINITE, FLOATS, VIEWS, awkward_values, laid_out, shapes
 

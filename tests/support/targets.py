@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from cuquant import _backends
 from cuquant._backends.probe import why_no_gpu
 from cuquant._backends.xla import calls, primitive
-from cuquant._plans import Gpu
+from cuquant._launch import Gpu
 from cuquant._spec import Spec
 
 from . import emulator
@@ -162,10 +162,10 @@ def _as_turing():
     from cuquant._backends.cuda import Cuda
 
     class AsTuring(Cuda):
-        def compile(self, code, name):
+        def compile(self, code, kernel):
             module = cupy.cuda.Module()
             module.load(nvrtc.compile_source(code, "compute_75")[0])
-            return module.get_function(name)
+            return module.get_function(kernel.name)
 
     return GpuTarget(AsTuring(0, TURING), cupy.ndarray)
 

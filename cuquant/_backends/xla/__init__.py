@@ -8,27 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._formats import Shape
-from ..._operations import Operation
-from ..._operations.extras import check_seed
+from ..._ops import Operation
+from ..._ops.cast.options import SEED
 from ..._reference import noise
-from ..._spec import Array, Spec
+from ..._spec import Array, Arrays, Shape, Spec
 from ..base import Backend
 from . import primitive, sharding
 
-_apply = jax.jit(primitive.apply, static_argnums=(0, 1), inline=True)
+_apply = jax.jit(primitive.apply, static_argnums=(0, 1, 2), inline=True)
 
 
 class Xla(Backend):
     def __str__(self) -> str:
         return "JAX"
 
-    def run(self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]) -> Sequence[Array]:
+    def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         return _results(operation, False, inputs, outs)
 
-    def interpret(
-        self, operation: Operation, inputs: Sequence[Array], outs: Sequence[Array]
-    ) -> Sequence[Array]:
+    def interpret(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         return _results(operation, True, inputs, outs)
 
     def spec(self, array: Array) -> Spec:
@@ -45,7 +42,7 @@ class Xla(Backend):
             seed = noise.seed_words(np, seed)
         elif jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
             seed = jax.random.key_data(seed)
-        check_seed(self.spec(seed))
+        SEED.check(self.spec(seed))
         return _counters(seed, shape)
 
     def straight_through(
@@ -58,12 +55,10 @@ class Xla(Backend):
         return _with_slope(*primitive.varying_alike(y, like))
 
 
-def _results(
-    operation: Operation, interpret: bool, inputs: Sequence[Array], outs: Sequence[Array]
-) -> Sequence[Array]:
+def _results(operation: Operation, interpret: bool, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
     if outs:
         raise TypeError("out must be None for JAX arrays, which cannot be written: use the result")
-    results: Sequence[Array] = _apply(operation, interpret, *inputs)
+    results: Sequence[Array] = _apply(operation, interpret, tuple(inputs), *inputs.values())
     return results
 
 

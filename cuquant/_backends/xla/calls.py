@@ -11,37 +11,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._formats import Shape
-from ..._operations import Computation, planned
-from ..._plans import Gpu, Kernel, Launch
-from ..._source import source
-from ..._spec import Array, Spec
+from ..._launch import Gpu, Kernel, Launch
+from ..._launch.source import source
+from ..._ops import Computation, planned
+from ..._ops.base import Orders
+from ..._spec import Array, Arrays, Spec
 from .. import nvrtc, probe
 
-_ARGS = re.compile(r"(\.const \.align 8 \.b8 args\[\d+\]);")
-_ENTRY = re.compile(r"(\.entry \w+)\(([^()]*)\)")
-_LOAD = re.compile(r"ld\.const\.[usb](32|64)\s+(%\w+), \[args(?:\+(\d+))?\];")
+_SCALARS = re.compile(r"(\.const \.align 8 \.b8 scalars\[\d+\]);")
+_LOAD = re.compile(r"ld\.const\.[usb](32|64)\s+(%\w+), \[scalars(?:\+(\d+))?\];")
 
 
-def run(computation: Computation, *inputs: Array, orders: Sequence[Shape | None]) -> list[Array]:
-    """`orders` are those of "x" and "out" in memory. XLA cancels their transposes against the caller's."""
-    results = computation.results(*(Spec.dense(a.shape, a.dtype) for a in inputs))
-    named = dict(zip(("x", "out"), orders, strict=True))
-    operands = [*inputs, *results]
-    layouts = [
-        named.get(name) or tuple(range(len(a.shape)))
-        for name, a in zip(computation.names, operands, strict=True)
-    ]
-    specs = [Spec.dense(a.shape, a.dtype, order) for a, order in zip(operands, layouts, strict=True)]
+def run(computation: Computation, inputs: Arrays, orders: Orders) -> list[Array]:
+    """XLA cancels the transposes into these `orders` against the caller's."""
+    results = computation.results({name: Spec.dense(a.shape, a.dtype) for name, a in inputs.items()})
+    operands = {**inputs, **results}
+    layouts = [orders.get(name) or tuple(range(len(a.shape))) for name, a in operands.items()]
+    specs = {name: Spec.dense(a.shape, a.dtype, orders.get(name)) for name, a in operands.items()}
     plan = planned(computation, gpu(), specs)
-    kernels = {launch.kernel for launch in plan.launches + plan.skipped}
-    nvrtc.side_by_side(lambda kernel: ptx(kernel, plan.gpu.arch), kernels)
+    nvrtc.side_by_side(ptx, {launch.kernel for launch in plan.launches})
 
     types = [
         jax.ShapeDtypeStruct([a.shape[axis] for axis in order], a.dtype)
-        for a, order in zip(operands, layouts, strict=True)
+        for a, order in zip(operands.values(), layouts, strict=True)
     ]
-    buffers = {slot: array.transpose(layouts[slot]) for slot, array in enumerate(inputs)}
+    buffers = {slot: array.transpose(layouts[slot]) for slot, array in enumerate(inputs.values())}
     for temporary in plan.temporaries:
         if isinstance(temporary, bytes):
             buffers[len(types)] = jnp.asarray(np.frombuffer(temporary, np.uint32))
@@ -51,9 +45,9 @@ def run(computation: Computation, *inputs: Array, orders: Sequence[Shape | None]
         return buffers[slot] if slot in buffers else jnp.zeros(types[slot].shape, types[slot].dtype)  # empty
 
     for launch in plan.launches:
-        reads = [buffer(slot) for place, slot in enumerate(launch.slots) if place not in launch.written]
-        writes = [launch.slots[place] for place in launch.written]
-        buffers.update(zip(writes, call(launch, reads, [types[slot] for slot in writes]), strict=True))
+        if launch.ctas:
+            written = call(launch, [*map(buffer, launch.reads)], [types[slot] for slot in launch.writes])
+            buffers.update(zip(launch.writes, written, strict=True))
     return [buffer(slot).transpose(np.argsort(layouts[slot])) for slot in range(len(inputs), len(operands))]
 
 
@@ -64,41 +58,36 @@ def gpu() -> Gpu:
 
 
 def call(launch: Launch, reads: Sequence[Array], writes: Sequence[jax.ShapeDtypeStruct]) -> Sequence[Array]:
-    text, kept = _without_unused(ptx(launch.kernel, gpu().arch), launch)
-    text = _with_arguments(text, launch.arguments)
+    text = _with_scalars(ptx(launch.kernel), launch.scalars)
     fields = {
         "name": f'"{launch.kernel.name}"',
         "kernel_type": '"ptx"',
         "kernel_data": '"' + re.sub(r'[^ -~]|["\\]', lambda match: f"\\{ord(match[0]):02X}", text) + '"',
-        **{"grid_x": launch.blocks, "grid_y": 1, "grid_z": 1},
+        **{"grid_x": launch.ctas, "grid_y": 1, "grid_z": 1},
         **{"block_x": launch.threads, "block_y": 1, "block_z": 1},
         "shared_mem_bytes": launch.shared_bytes,
-        "output_indices": [kept.index(place) for place in launch.written],
+        "output_indices": [*range(len(reads), len(reads) + len(writes))],
     }
     config = "{" + ", ".join(f"{name} = {value}" for name, value in fields.items()) + "}"
+    aliases = {launch.reads.index(slot): i for i, slot in enumerate(launch.writes) if slot in launch.reads}
     target = jax.ffi.ffi_call(
-        "__gpu$xla.gpu.ptx", writes, custom_call_api_version=2, legacy_backend_config=config
+        "__gpu$xla.gpu.ptx",
+        writes,
+        custom_call_api_version=2,
+        legacy_backend_config=config,
+        input_output_aliases=aliases,
     )
-    read = [place for place in range(len(launch.slots)) if place not in launch.written]
-    return target(*(array for place, array in zip(read, reads, strict=True) if place in kept))
+    return target(*reads)
 
 
-def _without_unused(text: str, launch: Launch) -> tuple[str, list[int]]:
-    """The PTX with only the parameters that it uses, and their places. XLA spends host time on each."""
-    head, entry, parameters, body = _ENTRY.split(text)
-    lines = parameters.split(",")
-    kept = [i for i in range(len(lines)) if i in launch.written or re.search(rf"_param_{i}\b", body)]
-    return f"{head}{entry}({','.join(lines[i] for i in kept)}){body}", kept
-
-
-def _with_arguments(text: str, arguments: bytes) -> str:
+def _with_scalars(text: str, scalars: bytes) -> str:
     """Sizes go into the PTX, so that a new shape does not run NVRTC again, and the driver can fold them."""
 
     def immediate(load: re.Match[str]) -> str:
-        value = arguments[int(load[3] or 0) :][: int(load[1]) // 8]
+        value = scalars[int(load[3] or 0) :][: int(load[1]) // 8]
         return f"mov.b{load[1]} {load[2]}, {int.from_bytes(value, 'little'):#x};"
 
-    text, count = _ARGS.subn(rf"\1 = {{{','.join(map(str, arguments))}}};", text)
+    text, count = _SCALARS.subn(rf"\1 = {{{','.join(map(str, scalars))}}};", text)
     if count != 1:
         raise RuntimeError("this NVRTC declares a kernel's arguments in a way that cuquant does not know")
     # A narrow load into a wide register extends, which a move cannot.
@@ -108,6 +97,6 @@ def _with_arguments(text: str, arguments: bytes) -> str:
 
 
 @cache
-def ptx(kernel: Kernel, arch: int) -> str:
-    output, _ = nvrtc.compile_source(source(kernel), f"compute_{arch}", ["-DCONSTANT_ARGS"])
+def ptx(kernel: Kernel) -> str:
+    output, _ = nvrtc.compile_source(source(kernel), f"compute_{kernel.target}", ["-DCONSTANT_SCALARS"])
     return output.decode().rstrip("\0")

@@ -11,9 +11,8 @@ from jax._src.dispatch import apply_primitive, prim_requires_devices_during_lowe
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ..._formats import Shape
-from ..._operations import Computation, Operation
-from ..._spec import Array, Spec
+from ..._ops import Computation, Operation
+from ..._spec import Array, Arrays, Shape, Spec
 from . import calls, sharding
 from .sharding import specs_of
 
@@ -21,9 +20,11 @@ primitive = Primitive("cuquant")
 primitive.multiple_results = True
 
 
-def apply(operation: Operation, interpret: bool, *inputs: Array) -> Sequence[Array]:
-    operation.results(*specs_of(inputs))
-    return _bind(*inputs, operation=operation, interpret=interpret, orders=(operation.order,) * 2)
+def apply(operation: Operation, interpret: bool, names: tuple[str, ...], *inputs: Array) -> Sequence[Array]:
+    operation.results(specs_of(names, inputs))
+    return _bind(
+        *inputs, operation=operation, names=names, interpret=interpret, orders=(*operation.orders.items(),)
+    )
 
 
 def varying_alike(*arrays: Array) -> list[Array]:
@@ -36,16 +37,15 @@ def varying_alike(*arrays: Array) -> list[Array]:
 
 
 def _bind(*inputs: Array, **params: Any) -> Sequence[Array]:
-    """`orders` are those of "x" and of "out" in memory."""
     results: Sequence[Array] = primitive.bind(*varying_alike(*inputs), **params)
     return results
 
 
-def _types(*inputs: Any, operation: Operation, **_: Any) -> list[Any]:
-    results = operation.results(*specs_of(inputs))
+def _types(*inputs: Any, operation: Operation, names: Sequence[str], **_: Any) -> list[Any]:
+    results = operation.results(specs_of(names, inputs)).values()
     return [
         inputs[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=placed)
-        for result, placed in zip(results, sharding.of_results(operation, inputs), strict=True)
+        for result, placed in zip(results, sharding.of_results(operation, names, inputs), strict=True)
     ]
 
 
@@ -65,24 +65,31 @@ def _transpose(cotangents: Any, x: Any, *, operation: Operation, **params: Any) 
 def _vmap(
     inputs: Sequence[Array], axes: Sequence[int | None], *, operation: Operation, orders: Any, **params: Any
 ) -> tuple[Sequence[Array], list[int]]:
+    names = params["names"]
     count = next(a.shape[axis] for a, axis in zip(inputs, axes, strict=True) if axis is not None)
     inputs = [
         jnp.broadcast_to(a, (count, *a.shape)) if axis is None else jnp.moveaxis(a, axis, 0)
         for a, axis in zip(inputs, axes, strict=True)
     ]
-    each = [Spec.dense(a.shape[1:], a.dtype) for a in inputs]
-    results, stack = operation.results(*each), operation.stack(*each)
+    each = {name: Spec.dense(a.shape[1:], a.dtype) for name, a in zip(names, inputs, strict=True)}
+    results, stack = operation.results(each), operation.stack(each)
     if stack is None:
         one = partial(_bind, operation=operation, orders=orders, **params)
         return sharding.mapped(one, inputs), [0] * len(results)
 
-    # Where x keeps its shape, the kernel reads it where it lies.
-    rank, kept = len(each[0].shape), stack.shapes[0] == each[0].shape
-    orders = (_stacked(orders[0], rank, axes[0] or 0), _stacked(orders[1], rank, 0)) if kept else (None, None)
-    stacked = map(_as_stack, inputs, stack.shapes)
+    stacked = [_as_stack(a, stack.shapes[name]) for name, a in zip(names, inputs, strict=True)]
+    # An operand that keeps its shape is read or written where it lies.
+    before, after, places = each | results, specs_of(names, stacked), dict(zip(names, axes, strict=True))
+    after |= stack.operation.results(after)
+    orders = tuple(
+        (name, _stacked(order, len(shape), places.get(name) or 0) if after[name].shape[1:] == shape else None)
+        for name, order in orders
+        for shape in [before[name].shape]
+    )
     outs = _bind(*stacked, operation=stack.operation, orders=orders, **params)
     outs = [out if out.ndim else jnp.broadcast_to(out, (count,)) for out in outs]
-    return [_as_stack(out, result.shape) for out, result in zip(outs, results, strict=True)], [0] * len(outs)
+    outs = [_as_stack(out, spec.shape) for out, spec in zip(outs, results.values(), strict=True)]
+    return outs, [0] * len(outs)
 
 
 def _stacked(order: Shape | None, rank: int, place: int) -> Shape:
@@ -97,21 +104,21 @@ def _as_stack(array: Array, shape: Shape) -> Array:
     return jnp.broadcast_to(array.reshape(len(array), *(1 for _ in shape)), (len(array), *shape))
 
 
-def _traced(computation: Computation, *inputs: Array) -> Sequence[Array]:
+def _traced(computation: Computation, inputs: Arrays) -> Sequence[Array]:
     # Whatever the caller has set for its own code.
     with (
         jax.default_matmul_precision("highest"),
         jax.numpy_rank_promotion("allow"),
         jax.numpy_dtype_promotion("standard"),
     ):
-        return computation.reference(jnp, *inputs)
+        return computation.reference(jnp, inputs)
 
 
 def _lower(
-    on_gpu: bool, context: Any, *values: Any, operation: Operation, interpret: bool, orders: Any
+    on_gpu: bool, context: Any, *values: Any, operation: Operation, names: Any, interpret: bool, orders: Any
 ) -> Any:
-    run = partial(calls.run, orders=orders) if on_gpu and not interpret else _traced
-    return sharding.lower(context, values, operation, run)
+    run = partial(calls.run, orders=dict(orders)) if on_gpu and not interpret else _traced
+    return sharding.lower(context, values, operation, names, run)
 
 
 prim_requires_devices_during_lowering.add(primitive)  # for custom_partitioning; there is no public way

@@ -1,4 +1,4 @@
-"""Has each device work on its own shard, wherever an operation's `Division` allows the cut."""
+"""Has each device work on its own shard, wherever an operation's `Partitioning` allows the cut."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,39 +17,111 @@ from jax.experimental.custom_partitioning import (
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from ..._formats import Shape
-from ..._operations import Division, Operation
-from ..._spec import Array, Spec
+from ..._ops import Computation, Operation, Partitioning
+from ..._spec import Array, Arrays, Spec, Specs
 
-Run: TypeAlias = Callable[..., Sequence[Array]]  # a computation, on one device
-Cuts: TypeAlias = list[tuple[str, ...]]  # the mesh axes along each axis of the first input
-
-
-def specs_of(arrays: Sequence[Any]) -> list[Spec]:
-    return [Spec.dense(array.shape, array.dtype) for array in arrays]
+Run: TypeAlias = Callable[[Computation, Arrays], Sequence[Array]]  # on one device
+Function: TypeAlias = Callable[..., Sequence[Array]]
+Cuts: TypeAlias = list[tuple[str, ...]]  # the mesh axes along each dimension
 
 
-def of_results(operation: Operation, inputs: Sequence[Any]) -> list[NamedSharding]:
+def specs_of(names: Sequence[str], arrays: Sequence[Any]) -> dict[str, Spec]:
+    return {name: Spec.dense(a.shape, a.dtype) for name, a in zip(names, arrays, strict=True)}
+
+
+def of_results(operation: Operation, names: Sequence[str], inputs: Sequence[Any]) -> list[NamedSharding]:
     """The shardings in the results' types, which name a mesh's explicit axes alone."""
-    division, x = operation.division(*specs_of(inputs)), inputs[0]
-    return _shardings(division, _cuts(division, x.shape, x.sharding), x.sharding.mesh)[len(inputs) :]
+    work = _Work(operation, specs_of(names, inputs))
+    return work.shardings(work.cuts([a.sharding for a in inputs]), inputs[0].sharding.mesh)[len(inputs) :]
 
 
-def lower(context: Any, values: Sequence[Any], operation: Operation, run: Run) -> Any:
-    specs = specs_of(context.avals_in)
-    division, mesh = operation.division(*specs), context.avals_in[0].sharding.mesh
+class _Work:
+    """An operation on inputs of these shapes."""
+
+    def __init__(self, operation: Operation, inputs: Specs) -> None:
+        self.operation, self.inputs = operation, inputs
+        self.partitioning: Partitioning = operation.partitioning(inputs)
+        self.operands = {**inputs, **operation.results(inputs)}
+        # For each dimension: the first input that has it, the axis there, and its length.
+        places = {
+            dimension: (index, axis, spec.shape[axis])
+            for index, (name, spec) in reversed([*enumerate(inputs.items())])
+            for axis, dimension in enumerate(self.partitioning.axes[name])
+        }
+        self.dimensions = [places[dimension] for dimension in range(len(self.partitioning.multiples))]
+
+    def cuts(self, shardings: Sequence[NamedSharding]) -> Cuts:
+        """Those of the inputs' cuts that the operation can keep."""
+        cuts: Cuts = []
+        for (index, axis, size), multiple in zip(self.dimensions, self.partitioning.multiples, strict=True):
+            layout, mesh = shardings[index].spec, shardings[index].mesh
+            entry = layout[axis] if axis < len(layout) else None
+            names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+            names = tuple(name for name in names if not any(name in taken for taken in cuts))
+            while names and not (
+                multiple and size and size % (multiple * prod(mesh.shape[n] for n in names)) == 0
+            ):
+                names = names[:-1]
+            cuts.append(names)
+        return cuts
+
+    def shardings(self, cuts: Cuts, mesh: Any) -> list[NamedSharding]:
+        """Of the inputs, and then of the results."""
+        axes = (self.partitioning.axes[name] for name in self.operands)
+        return [
+            NamedSharding(mesh, PartitionSpec(*(None if d is None else cuts[d] or None for d in a)))
+            for a in axes
+        ]
+
+    def on_shard(self, run: Run, cuts: Cuts | None, *arrays: Array) -> list[Array]:
+        inputs = dict(zip(self.inputs, arrays, strict=True))
+        if cuts and (sharing := tuple(name for d in self.partitioning.spanned for name in cuts[d])):
+            first, second = self.partitioning.passes
+            shared = (jax.lax.pmax(result, sharing) for result in run(first, inputs))
+            return list(run(second, inputs | dict(zip(first.results(self.inputs), shared, strict=True))))
+        return list(run(self.operation, inputs))
+
+    def rule(self) -> SdyShardingRule:
+        """Which axes go together: each is the factor that counts its multiples, times one of its own."""
+        counts = [
+            size // multiple if multiple and size and size % multiple == 0 else 1
+            for (*_, size), multiple in zip(self.dimensions, self.partitioning.multiples, strict=True)
+        ]
+        mappings = []
+        sizes: dict[str, Any] = {}
+        for index, (name, spec) in enumerate(self.operands.items()):
+            factors: list[Any] = []
+            for axis, (size, d) in enumerate(zip(spec.shape, self.partitioning.axes[name], strict=True)):
+                shared, own = f"a{d}", f"b{index}_{axis}"
+                if d is None or counts[d] == 1 or size % counts[d] or not size:
+                    factors.append(own)
+                elif size == counts[d]:
+                    factors.append(shared)
+                else:
+                    factors.append(CompoundFactor(shared, own))
+                    sizes |= {shared: counts[d], own: size // counts[d]}
+            mappings.append(ArrayMapping(*factors))
+        plain = {factor for mapping in mappings for factor in mapping}
+        sizes = {factor: size for factor, size in sizes.items() if factor not in plain}
+        return SdyShardingRule(
+            tuple(mappings[: len(self.inputs)]), tuple(mappings[len(self.inputs) :]), **sizes
+        )
+
+
+def lower(context: Any, values: Sequence[Any], operation: Operation, names: Sequence[str], run: Run) -> Any:
+    work, mesh = _Work(operation, specs_of(names, context.avals_in)), context.avals_in[0].sharding.mesh
 
     def function(*inputs: Array) -> Sequence[Array]:
         if mesh.are_all_axes_manual:
-            return run(operation, *inputs)
+            return work.on_shard(run, None, *inputs)
         if not mesh.explicit_axes and not mesh.manual_axes:
-            return _partitioned(operation, division, run, specs)(*inputs)
+            return _partitioned(work, run)(*inputs)
         # custom_partitioning cannot work beside other kinds of axes, so any automatic ones are gathered.
-        cuts = _cuts(division, specs[0].shape, context.avals_in[0].sharding)
-        layouts = [sharding.spec for sharding in _shardings(division, cuts, mesh)]
+        cuts = work.cuts([a.sharding for a in context.avals_in])
+        layouts = [sharding.spec for sharding in work.shardings(cuts, mesh)]
         with jax.sharding.use_abstract_mesh(mesh):
             shards = jax.shard_map(
-                partial(_on_shard, operation, division, cuts, run),
+                partial(work.on_shard, run, cuts),
                 in_specs=tuple(layouts[: len(inputs)]),
                 out_specs=layouts[len(inputs) :],
                 axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
@@ -65,23 +137,29 @@ def lower(context: Any, values: Sequence[Any], operation: Operation, run: Run) -
     return mlir.lower_fun(function, multiple_results=True)(context.replace(avals_in=plain), *values)
 
 
-def _partitioned(operation: Operation, division: Division, run: Run, specs: Sequence[Spec]) -> Run:
+def _partitioned(work: _Work, run: Run) -> Function:
     """For the axes that XLA shards by itself."""
 
     def partition(mesh: Any, inputs: Any, _: Any) -> tuple[Any, ...]:
-        placed = _named(inputs[0].sharding, inputs[0].ndim, mesh)
-        mesh, cuts = placed.mesh, _cuts(division, inputs[0].shape, placed)
-        shardings = _shardings(division, cuts, mesh)
-        local = partial(_on_shard, operation, division, cuts, run)
-        return mesh, local, shardings[len(inputs) :], tuple(shardings[: len(inputs)])
+        placed = [_named(a.sharding, a.ndim, mesh) for a in inputs]
+        mesh, cuts = placed[0].mesh, work.cuts(placed)
+        shardings = work.shardings(cuts, mesh)
+        return (
+            mesh,
+            partial(work.on_shard, run, cuts),
+            shardings[len(inputs) :],
+            tuple(shardings[: len(inputs)]),
+        )
 
-    whole = jax.jit(lambda *inputs: list(run(operation, *inputs)))  # jit hides constants, which are refused
+    whole = jax.jit(
+        lambda *inputs: work.on_shard(run, None, *inputs)
+    )  # jit hides constants, which are refused
     function: Any = custom_partitioning(whole)
     function.def_partition(
         partition,
         decode_shardings=False,
         infer_sharding_from_operands=lambda *question: partition(*question)[2],
-        sharding_rule=_rule(division, [*specs, *operation.results(*specs)], len(specs)),
+        sharding_rule=work.rule(),
     )
     return function  # type: ignore[no-any-return]
 
@@ -106,66 +184,13 @@ def _primes(number: int) -> list[int]:
     return [least, *_primes(number // least)] if least else []
 
 
-def _on_shard(operation: Operation, division: Division, cuts: Cuts, run: Run, *inputs: Array) -> list[Array]:
-    if sharing := tuple(name for axis in division.spanned for name in cuts[axis]):
-        first, second = division.passes
-        return list(run(second, *inputs, jax.lax.pmax(run(first, *inputs)[0], sharing)))
-    return list(run(operation, *inputs))
-
-
-def _cuts(division: Division, shape: Shape, sharding: NamedSharding) -> Cuts:
-    """Those of the first input's cuts that the operation can keep."""
-    layout, cuts = sharding.spec, []
-    for axis, (size, granule) in enumerate(zip(shape, division.granules, strict=True)):
-        entry = layout[axis] if axis < len(layout) else None
-        names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-        while names and not (
-            granule and size and size % (granule * prod(sharding.mesh.shape[n] for n in names)) == 0
-        ):
-            names = names[:-1]
-        cuts.append(names)
-    return cuts
-
-
-def _shardings(division: Division, cuts: Cuts, mesh: Any) -> list[NamedSharding]:
-    return [
-        NamedSharding(mesh, PartitionSpec(*(None if axis is None else cuts[axis] or None for axis in axes)))
-        for axes in division.operands
-    ]
-
-
-def _rule(division: Division, operands: Sequence[Spec], inputs: int) -> SdyShardingRule:
-    """Tells XLA which axes go together: each is the factor that counts its granules, times one of its own."""
-    counts = [
-        size // granule if granule and size and size % granule == 0 else 1
-        for size, granule in zip(operands[0].shape, division.granules, strict=True)
-    ]
-    mappings = []
-    sizes: dict[str, Any] = {}
-    for index, (spec, axes) in enumerate(zip(operands, division.operands, strict=True)):
-        factors: list[Any] = []
-        for place, (size, axis) in enumerate(zip(spec.shape, axes, strict=True)):
-            shared, own = f"a{axis}", f"b{index}_{place}"
-            if axis is None or counts[axis] == 1 or size % counts[axis] or not size:
-                factors.append(own)
-            elif size == counts[axis]:
-                factors.append(shared)
-            else:
-                factors.append(CompoundFactor(shared, own))
-                sizes |= {shared: counts[axis], own: size // counts[axis]}
-        mappings.append(ArrayMapping(*factors))
-    plain = {factor for mapping in mappings for factor in mapping}
-    sizes = {factor: size for factor, size in sizes.items() if factor not in plain}
-    return SdyShardingRule(tuple(mappings[:inputs]), tuple(mappings[inputs:]), **sizes)
-
-
 def placed_as(array: Array, like: Any) -> Array:
     """With the sharding of the type `like`, as a derivative must be."""
     same = jax.typeof(array).sharding.spec == like.sharding.spec
     return array if same else jax.sharding.reshard(array, like.sharding)
 
 
-def mapped(function: Run, inputs: Sequence[Array]) -> list[Array]:
+def mapped(function: Function, inputs: Sequence[Array]) -> list[Array]:
     """A loop over the first axis, which JAX refuses while that is cut along an explicit mesh axis."""
 
     def first_along(axes: Any, array: Array) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 
 from cuquant._backends.device import Device
 from cuquant._backends.host import Host
-from cuquant._source import KERNELS, source
+from cuquant._launch.source import KERNELS, source
 from cuquant._spec import Spec
 
 from . import build
@@ -63,8 +63,10 @@ class Emulator(Device):
         return "the emulator"
 
     def run(self, operation, inputs, outs):
-        self.regions = [Region(a, READABLE) for a in inputs] + [Region(a, WRITABLE) for a in outs]
-        self.names = operation.names
+        self.regions = [Region(a, READABLE) for a in inputs.values()] + [
+            Region(a, WRITABLE) for a in outs.values()
+        ]
+        self.names = [*inputs, *operation.results(self.specs(inputs))]
         results = super().run(operation, inputs, outs)
         for name, region in list(zip(self.names, self.regions, strict=False))[len(inputs) :]:
             unwritten = region.elements == WRITABLE
@@ -113,15 +115,14 @@ class Emulator(Device):
     def launcher(self, launch):
         assert launch.shared_bytes <= self.gpu.shared_bytes
         code = self.edit(source(launch.kernel, [build.HERE, KERNELS]))
-        kernel = build.kernel(code, launch.kernel.name, self.gpu.arch)
+        kernel = build.kernel(code, launch.kernel.name, launch.kernel.target)
 
         def run(addresses):
             self.forbid_dead_rows()
-            parameters = (
-                b"".join(struct.pack("P", addresses[slot]) for slot in launch.slots) + launch.arguments
-            )
+            pointers = [addresses[slot] for slot in launch.reads + launch.writes]
+            parameters = struct.pack(f"{len(pointers)}P", *pointers) + launch.scalars
             assert len(parameters) == kernel.parameter_bytes()
-            grid = launch.blocks, launch.threads, launch.shared_bytes
+            grid = launch.ctas, launch.threads, launch.shared_bytes, launch.cluster
             regions = b"".join(region.packed() for region in self.regions), len(self.regions)
             seed = ctypes.c_uint(next(self.seeds))
             if fault := build.runtime().run_grid(kernel.entry, parameters, *grid, *regions, seed):
@@ -135,7 +136,10 @@ class Emulator(Device):
             inputs = [self.from_numpy(np.asarray(a), Spec.dense(a.shape, a.dtype)) for a in reads]
             self.names, self.regions = (), [Region(array, READABLE) for array in inputs]
             outs = [self.allocator(Spec.dense(type.shape, type.dtype))() for type in types]
-            queues = [iter(inputs), iter(outs)]
-            arrays = [next(queues[place in launch.written]) for place in range(len(launch.slots))]
-            self.launcher(launch)({s: a.ctypes.data for s, a in zip(launch.slots, arrays, strict=True)})
+            arrays = dict(zip(launch.reads, inputs, strict=True))
+            for slot, out, region in zip(launch.writes, outs, self.regions[len(inputs) :], strict=True):
+                if slot in arrays:  # it is updated in place
+                    out[...], region.elements[...] = arrays[slot], READABLE | WRITABLE
+                arrays[slot] = out
+            self.launcher(launch)({slot: array.ctypes.data for slot, array in arrays.items()})
         return [np.asarray(out) for out in outs]

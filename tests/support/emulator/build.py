@@ -14,7 +14,7 @@ COMPILER = shutil.which(os.environ.get("CXX", "g++")) or shutil.which("clang++")
 
 _CACHE = HERE.parents[2] / ".emulator_cache"
 _FLAGS = [
-    "-std=c++17",
+    "-std=c++20",
     "-shared",
     "-fPIC",
     "-pipe",
@@ -47,7 +47,9 @@ def runtime():
 
 
 @cache
-def kernel(code, name, arch):
+def kernel(code, name, target):
     runtime()
-    flags = [f"-D__CUDA_ARCH__={arch}0", "-include", "builtins.hpp", "-fvisibility=hidden", "-nostdlib"]
+    flags = ["-include", "builtins.hpp", "-fvisibility=hidden", "-nostdlib"]
+    arch = target.removesuffix("a")
+    flags += [f"-D__CUDA_ARCH__={arch}0", *[f"-D__CUDA_ARCH_FEAT_SM{arch}_ALL"] * (arch != target)]
     return ctypes.CDLL(_library(f"{code}\nEXPORT({name})\n", *flags, "-fno-exceptions"))

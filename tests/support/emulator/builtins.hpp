@@ -7,7 +7,8 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
-#define __shared__ static
+#define __cluster_dims__(...)
+#define __shared__ static  // so a kernel with clusters must keep to dynamic shared memory
 #define __syncthreads block_barrier
 #define __syncwarp warp_barrier
 #define __popc __builtin_popcount

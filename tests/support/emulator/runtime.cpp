@@ -1,6 +1,6 @@
-// Runs a grid on the CPU, one thread block at a time. Threads are fibers that yield at barriers and shuffles.
+// Runs a grid on the CPU, one cluster at a time. Threads are fibers that yield at barriers and shuffles.
 //
-// A warp runs as far as it can before the next one starts, and a lane before the next lane. That is the
+// A CTA runs as far as it can before the next one starts, and so does a warp, and a lane. That is the
 // schedule under which a missing barrier does the most harm.
 #undef _FORTIFY_SOURCE  // which refuses a jump to another stack
 #include "runtime.hpp"
@@ -12,9 +12,12 @@
 #include <cfenv>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <numeric>
 #include <random>
+#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 Index threadIdx, blockIdx, gridDim;
@@ -29,42 +32,48 @@ struct Region {
 namespace {
 
 constexpr uint8_t READABLE = 1, WRITABLE = 2;
-constexpr size_t STACK_BYTES = 128 << 10, GUARD_BYTES = 256 << 10, MOST_THREADS = 1024;
+constexpr size_t STACK_BYTES = 128 << 10, SHARED_BYTES = 256 << 10, MOST_THREADS = 1024, MOST_CTAS = 8;
 
-enum class State { Ready, AtWarpBarrier, AtBlockBarrier, Done };
+enum class State { Ready, AtWarpBarrier, AtBlockBarrier, AtClusterBarrier, Done };
 
 struct Fiber {
   jmp_buf place;
+  std::unique_ptr<char[]> stack;
   State state;
-  bool waited;
+  bool started, waited;
   unsigned shuffles, warp_barriers;
 };
 
 // Who last touched a word of shared memory, and between which barriers.
 struct Touch {
-  uint64_t phase;
-  unsigned thread, warp_barriers;
+  uint64_t cluster_phase;
+  unsigned rank, block_barriers, thread, warp_barriers;
 };
 
-Fiber fibers[MOST_THREADS];
-char stacks[MOST_THREADS][STACK_BYTES];
-alignas(16) char shared[2 * GUARD_BYTES];
-Touch last_read[GUARD_BYTES / 4], last_write[GUARD_BYTES / 4];
-uint64_t phase;  // counts thread blocks and their barriers
+struct Cta {
+  Fiber fibers[MOST_THREADS];
+  unsigned block_barriers;
+  bool ended;
+  // Two sets, as a lane may make its next offer before the others have taken this one.
+  Offer offers[2][MOST_THREADS];
+  Touch last_read[SHARED_BYTES / 4], last_write[SHARED_BYTES / 4];
+};
+
+Cta ctas[MOST_CTAS];
+alignas(1024) char shared[MOST_CTAS][SHARED_BYTES];
+unsigned rank, threads, shared_bytes;
+uint64_t cluster_phase;  // counts clusters and their barriers
 jmp_buf scheduler;
 std::vector<Region> regions;
-unsigned started;
 std::string fault;
 void (*entry)(const char*);
 const char* parameters;
 
-void yield(State state) {
-  fibers[threadIdx.x].state = state;
-  if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
-}
+Fiber& current() { return ctas[rank].fibers[threadIdx.x]; }
 
-void resume() {
-  if (!_setjmp(scheduler)) _longjmp(fibers[threadIdx.x].place, 1);
+void yield(State state) {
+  current().state = state;
+  if (!_setjmp(current().place)) _longjmp(scheduler, 1);
 }
 
 void fail(const std::string& what) {
@@ -73,16 +82,20 @@ void fail(const std::string& what) {
 }
 
 void run_thread() {
-  for (yield(State::Done);; yield(State::Done)) entry(parameters);
+  for (;; yield(State::Done)) entry(parameters);
 }
 
-// Only this makes system calls, so a fiber is kept from block to block unless it was stopped midway.
-void start_thread() {
+// Only a start makes system calls, so a fiber is kept from block to block unless it was stopped midway.
+void resume() {
   static ucontext_t context;
+  if (_setjmp(scheduler)) return;
+  Fiber& fiber = current();
+  if (std::exchange(fiber.started, true)) _longjmp(fiber.place, 1);
+  if (!fiber.stack) fiber.stack.reset(new char[STACK_BYTES]);
   getcontext(&context);
-  context.uc_stack = {.ss_sp = stacks[threadIdx.x], .ss_size = STACK_BYTES};
+  context.uc_stack = {.ss_sp = fiber.stack.get(), .ss_size = STACK_BYTES};
   makecontext(&context, run_thread, 0);
-  if (!_setjmp(scheduler)) setcontext(&context);
+  setcontext(&context);
 }
 
 // XLA's threads, which call here too, flush them.
@@ -92,15 +105,18 @@ struct KeepSubnormals {
   ~KeepSubnormals() { fesetenv(&before); }
 };
 
-// Releases threads [from, to) if all that are left wait at this barrier.
-bool release(unsigned from, unsigned to, State barrier) {
-  auto count = [&](State s) {
-    return std::count_if(fibers + from, fibers + to, [&](const Fiber& f) { return f.state == s; });
-  };
-  if (count(barrier) == 0 || count(barrier) != to - from) return false;
-  std::for_each(fibers + from, fibers + to, [](Fiber& f) { f.state = State::Ready; });
+bool all_are(std::span<Fiber> fibers, State state) {
+  return std::ranges::all_of(fibers, [&](const Fiber& fiber) { return fiber.state == state; });
+}
+
+// Lets them go on if they all wait at this barrier.
+bool release(std::span<Fiber> fibers, State barrier) {
+  if (!all_are(fibers, barrier)) return false;
+  for (Fiber& fiber : fibers) fiber.state = State::Ready;
   return true;
 }
+
+std::span<Fiber> fibers_of(Cta& cta) { return {cta.fibers, threads}; }
 
 // Forwards, backwards or shuffled, by the seed.
 std::vector<unsigned> arranged(unsigned count, unsigned seed) {
@@ -111,46 +127,66 @@ std::vector<unsigned> arranged(unsigned count, unsigned seed) {
   return order;
 }
 
-void run_block(unsigned threads, unsigned seed) {
-  for (; started < threads; started++) threadIdx.x = started, start_thread();
-  std::for_each(fibers, fibers + threads,
-                [](Fiber& f) { f.state = State::Ready, f.waited = f.shuffles = f.warp_barriers = 0; });
+// Until its threads end, or wait for the cluster.
+void run_cta(unsigned seed) {
+  Cta& cta = ctas[rank];
   auto warps = arranged(threads / 32, seed), lanes = arranged(32, seed);
   do {
-    phase++;
+    cta.block_barriers++;
     for (unsigned warp : warps) {
       do {
         for (unsigned lane : lanes) {
           threadIdx.x = 32 * warp + lane;
-          if (fibers[threadIdx.x].state == State::Ready) resume();
+          if (current().state == State::Ready) resume();
           if (!fault.empty()) return;
         }
-      } while (release(32 * warp, 32 * warp + 32, State::AtWarpBarrier));
+      } while (release(fibers_of(cta).subspan(32 * warp, 32), State::AtWarpBarrier));
     }
-  } while (release(0, threads, State::AtBlockBarrier));
-  if (std::any_of(fibers, fibers + threads, [](const Fiber& f) { return f.state != State::Done; })) {
-    fault = "a barrier or shuffle that only some threads reach";
+  } while (release(fibers_of(cta), State::AtBlockBarrier));
+  cta.ended = all_are(fibers_of(cta), State::Done);
+}
+
+void run_cluster(unsigned first_block, unsigned size, unsigned seed) {
+  std::span cluster(ctas, size);
+  for (Cta& cta : cluster) {
+    cta.ended = false;
+    for (Fiber& f : fibers_of(cta)) f.state = State::Ready, f.waited = f.shuffles = f.warp_barriers = 0;
+    std::memset(shared[&cta - ctas], 0xff, shared_bytes);  // NaN
   }
+  do {
+    cluster_phase++;
+    for (unsigned next : arranged(size, seed)) {
+      rank = next, blockIdx.x = first_block + rank;
+      run_cta(seed + rank);
+      if (!fault.empty()) return;
+    }
+  } while (std::ranges::all_of(cluster,
+                               [](Cta& cta) { return release(fibers_of(cta), State::AtClusterBarrier); }));
+  if (!std::ranges::all_of(cluster, &Cta::ended)) fault = "a barrier or shuffle that only some threads reach";
 }
 
 }  // namespace
 
+void cluster_barrier() { yield(State::AtClusterBarrier); }
 void block_barrier() { yield(State::AtBlockBarrier); }
-void warp_barrier() { yield(State::AtWarpBarrier), fibers[threadIdx.x].warp_barriers++; }
-void note_wait() { fibers[threadIdx.x].waited = true; }
-void* dynamic_shared() { return shared; }
+void warp_barrier() { yield(State::AtWarpBarrier), current().warp_barriers++; }
+void note_wait() { current().waited = true; }
+void* dynamic_shared() { return shared[rank]; }
+unsigned cluster_rank() { return rank; }
+
+void* shared_of(const void* address, unsigned other) {
+  return shared[other] + (static_cast<const char*>(address) - shared[rank]);
+}
 
 const Offer* exchange(const unsigned* words, int count) {
-  // Two sets, as a lane may make its next offer before the others have taken this one.
-  static Offer offers[2][MOST_THREADS];
-  Offer* set = offers[fibers[threadIdx.x].shuffles++ % 2];
+  Offer* set = ctas[rank].offers[current().shuffles++ % 2];
   std::copy_n(words, count, set[threadIdx.x]);
   yield(State::AtWarpBarrier);  // a shuffle orders no memory
   return set + threadIdx.x / 32 * 32;
 }
 
 void check_access(const void* address, unsigned size, bool writing) {
-  if (!fibers[threadIdx.x].waited) fail("an access before the previous kernel has ended");
+  if (!current().waited) fail("an access before the previous kernel has ended");
   if (reinterpret_cast<uintptr_t>(address) % size) fail("a misaligned access");
   bool allowed[16] = {};
   for (const Region& region : regions) {
@@ -168,37 +204,45 @@ void check_access(const void* address, unsigned size, bool writing) {
 
 // Finds a race even if this order of the threads gives the right result.
 void check_shared(const void* address, unsigned size, bool writing) {
-  size_t offset = static_cast<const char*>(address) - shared;
-  if (offset % size || offset >= GUARD_BYTES) fail("a misaligned or stray shared access");
-  Touch now = {phase, threadIdx.x, fibers[threadIdx.x].warp_barriers};
+  size_t place = static_cast<const char*>(address) - shared[0], offset = place % SHARED_BYTES;
+  if (offset % size || place >= sizeof shared || offset + size > shared_bytes) {
+    fail("a misaligned or stray shared access");
+  }
+  Cta& owner = ctas[place / SHARED_BYTES];
+  if (owner.ended) fail("an access to the shared memory of a block that has ended");
+  Touch now = {cluster_phase, rank, ctas[rank].block_barriers, threadIdx.x, current().warp_barriers};
   auto races = [&](Touch other) {
+    if (other.cluster_phase != now.cluster_phase) return false;
+    if (other.rank != now.rank) return true;
     bool ordered = other.thread / 32 == now.thread / 32 && other.warp_barriers != now.warp_barriers;
-    return other.phase == phase && other.thread != now.thread && !ordered;
+    return other.block_barriers == now.block_barriers && other.thread != now.thread && !ordered;
   };
   for (size_t word = offset / 4; word < (offset + size) / 4; word++) {
-    if (races(last_write[word]) || (writing && races(last_read[word]))) fail("a race in shared memory");
-    (writing ? last_write : last_read)[word] = now;
+    if (races(owner.last_write[word]) || (writing && races(owner.last_read[word]))) {
+      fail("a race in shared memory");
+    }
+    (writing ? owner.last_write : owner.last_read)[word] = now;
   }
 }
 
 // Returns what went wrong, or an empty string.
 extern "C" const char* run_grid(void (*kernel)(const char*), const char* packed, unsigned blocks,
-                                unsigned threads, unsigned shared_bytes, const Region* buffers,
-                                unsigned count, unsigned seed) {
-  if (threads % 32 || threads > MOST_THREADS) return "a block that is not 1 to 32 whole warps";
+                                unsigned block_threads, unsigned block_bytes, unsigned cluster,
+                                const Region* buffers, unsigned count, unsigned seed) {
+  if (block_threads % 32 || block_threads > MOST_THREADS) return "a block that is not 1 to 32 whole warps";
+  if (cluster > MOST_CTAS) return "a cluster of more than 8 blocks";
   KeepSubnormals keep;
-  entry = kernel, parameters = packed, gridDim.x = blocks;
+  entry = kernel, parameters = packed, gridDim.x = blocks, threads = block_threads,
+  shared_bytes = block_bytes;
   regions.assign(buffers, buffers + count);
-  if (!fault.empty()) started = 0;
-  fault.clear();
-  std::memset(shared, 0xff, shared_bytes + GUARD_BYTES);
-  for (unsigned block : arranged(blocks, seed)) {
-    blockIdx.x = block;
-    std::memset(shared, 0xff, shared_bytes);  // NaN
-    run_block(threads, seed + block);
-    if (!fault.empty()) return fault.c_str();
+  if (!std::exchange(fault, "").empty()) {
+    for (Cta& cta : ctas) {
+      for (Fiber& fiber : cta.fibers) fiber.started = false;
+    }
   }
-  char* guard = shared + shared_bytes;
-  return std::count(guard, guard + GUARD_BYTES, char(0xff)) == GUARD_BYTES ? ""
-                                                                           : "a write beyond shared memory";
+  for (unsigned index : arranged(blocks / cluster, seed)) {
+    run_cluster(index * cluster, cluster, seed + index);
+    if (!fault.empty()) break;
+  }
+  return fault.c_str();
 }

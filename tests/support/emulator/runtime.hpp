@@ -6,6 +6,7 @@ struct Index {
 };
 extern Index threadIdx, blockIdx, gridDim;
 
+void cluster_barrier();
 void block_barrier();
 void warp_barrier();
 using Offer = unsigned[6];
@@ -14,3 +15,5 @@ void check_access(const void* address, unsigned size, bool writing);
 void check_shared(const void* address, unsigned size, bool writing);
 void note_wait();
 void* dynamic_shared();
+unsigned cluster_rank();
+void* shared_of(const void* address, unsigned rank);

@@ -1,0 +1,178 @@
+"""Codes and scales, with what it takes to read them."""
+
+import copy
+from contextlib import suppress
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from .. import _backends
+from .._backends.dlpack import takes_dlpack
+from .._backends.moves import moved, name_of
+from .._formats.dtypes import float_dtype
+from .._formats.layouts import LAYOUTS, checked_layout
+from .._formats.rotations import Rotation, resolved
+from .._formats.schemes import SCHEMES, Scheme, as_scheme, element_of, rule_of, values_shape
+from .._integers import ceil_div
+from .._ops import Dequantize
+from .._ops.cast.options import MASK, TENSOR_SCALE
+from .._spec import Array, Arrays, DType, Shape
+from . import pytree
+from .axes import checked_axis, inverse, to_last
+
+ARRAYS = ("codes", "scales", "tensor_scale", "masked_m")
+_NAMES = {scheme: name for name, scheme in SCHEMES.items()}
+
+
+class Quantized:
+    """A quantized array: what `quantize` returns, or codes and scales made elsewhere. It is a JAX pytree.
+
+    Parameters
+    ----------
+    codes : array
+        In the dtype of the scheme's element format. FP4 is uint8, with the even element in the low half.
+    scales : array
+        One for each block, on the same device, with the shape and dtype of `layout` and any strides. A
+        value is its code times its scale.
+    scheme : str or Scheme
+    axis : int
+        The axis of the original array that is last in `codes`.
+    dtype : dtype
+        That of the original array, and the default of `dequantize`.
+    layout : {"row", "column", "packed", "swizzled"}
+    masked_m : array, optional
+        How many rows of each expert count. It is kept, not copied.
+    tensor_scale : array, optional
+        For NVFP4 and no other: one float32, which multiplies every scale.
+    rotation : Rotation, optional
+        What the values were rotated by before they were quantized.
+    width : int, optional
+        The length of the last axis, where FP4 makes that one less than twice the codes'.
+
+    Examples
+    --------
+    >>> codes, scales = np.array([[1, -2, 3]], np.int8), np.array([[0.5]], np.float32)
+    >>> cuquant.dequantize(cuquant.Quantized(codes, scales, "int8"))
+    array([[ 0.5, -1. ,  1.5]], dtype=float32)
+    """
+
+    __module__ = "cuquant"  # pickles must not depend on private names
+
+    # Defaults here also serve pickles from before a field existed.
+    layout: str = "row"
+    masked_m: Array | None = None
+    tensor_scale: Array | None = None
+    rotation: Rotation | None = None
+    _odd: bool = False
+
+    @takes_dlpack
+    def __init__(
+        self,
+        codes: Array,
+        scales: Array,
+        scheme: str | Scheme,
+        *,
+        axis: int = -1,
+        dtype: Any = np.float32,
+        layout: str = "row",
+        masked_m: Array | None = None,
+        tensor_scale: Array | None = None,
+        rotation: Rotation | None = None,
+        width: int | None = None,
+    ) -> None:
+        self.codes: Array = codes
+        self.scales: Array = scales
+        self.scheme: Scheme = as_scheme(scheme)
+        self.dtype: DType = float_dtype(dtype, "dtype")
+        checked_layout(layout, self.scheme)
+        self.layout, self.masked_m, self.tensor_scale = layout, masked_m, tensor_scale
+        if (tensor_scale is None) == rule_of(self.scheme).two_levels:
+            raise ValueError(
+                f"tensor_scale must be given for NVFP4 and for no other scheme, got {self.scheme}"
+            )
+        _backends.backend_of(codes, "codes")
+        if codes.ndim and width is not None:
+            per_byte = element_of(self.scheme).per_byte
+            if not isinstance(width, Integral) or width < 0 or ceil_div(width, per_byte) != codes.shape[-1]:
+                raise ValueError(f"width must be what codes of shape {codes.shape} hold, got {width!r}")
+            self._odd = bool(width % per_byte)
+        values = _backends.check(*dequantizing(self, self.dtype))["out"]
+        checked_axis(axis, codes.ndim)
+        self.axis: int = int(axis)
+        self.rotation = None if rotation is None else resolved(rotation, values.shape[-1])[0]
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the original array."""
+        shape = values_shape(self.codes.shape, self.scheme, self._odd)
+        return tuple(shape[axis] for axis in inverse(to_last(self.axis, len(shape))))
+
+    def to(self, namespace: Any) -> "Quantized":
+        """The same values in another library's arrays. Between CuPy and JAX they do not leave the GPU.
+
+        Parameters
+        ----------
+        namespace : {numpy, cupy, jax.numpy}
+            Arrays that are of this library already are shared, and the others are copied.
+
+        Examples
+        --------
+        >>> type(cuquant.quantize(np.ones(4, np.float32)).to(np).codes)
+        <class 'numpy.ndarray'>
+        """
+        result = copy.copy(self)
+        spec = LAYOUTS[self.layout].spec(values_shape(self.codes.shape, self.scheme, self._odd), self.scheme)
+        specs = {"scales": spec} if spec.shape == self.scales.shape else {}  # vmap may have added an axis
+        to_jax = name_of(namespace) == "jax.numpy"
+        for name in ARRAYS:
+            if (array := getattr(self, name)) is not None:
+                if name == "masked_m" and to_jax and array.itemsize == 8:
+                    array = array.clip(-1, 2**31 - 1)  # JAX may narrow it, and would wrap
+                setattr(result, name, moved(array, namespace, specs.get(name)))
+        return result
+
+    def __repr__(self) -> str:
+        """Shapes and dtypes only, so that nothing waits for a GPU or is copied from it."""
+        fields = [f"shape={self.shape}"] if getattr(self.codes, "shape", ()) else []
+        fields += f"dtype={self.dtype}", f"scheme={_NAMES.get(self.scheme, self.scheme)!r}"
+        for name, usual in ("axis", -1), ("layout", "row"), ("rotation", None):
+            if (value := getattr(self, name)) != usual:
+                fields.append(f"{name}={value!r}")
+        fields += (f"{name}={_outline(a)}" for name in ARRAYS if (a := getattr(self, name)) is not None)
+        with suppress(TypeError):
+            fields.append(f"in {_backends.backend_of(self.codes, 'codes')}")
+        return f"Quantized({', '.join(fields)})"
+
+
+def _outline(leaf: Any) -> str:
+    # JAX's tree functions put anything in the place of an array.
+    return (
+        f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") and hasattr(leaf, "shape") else repr(leaf)
+    )
+
+
+def _flatten(q: Quantized) -> tuple[dict[str, Any], dict[str, Any]]:
+    # Counted from the back, the axis stays true when vmap or scan adds or takes a leading one.
+    axis = q.axis if q.axis < 0 else q.axis - q.codes.ndim
+    rest = {"axis": axis} | {
+        name: getattr(q, name) for name in ("scheme", "dtype", "layout", "rotation", "_odd")
+    }
+    return {name: getattr(q, name) for name in ARRAYS}, rest
+
+
+pytree.register(Quantized, _flatten)
+
+
+def dequantizing(
+    q: Quantized, dtype: DType, order: Shape | None = None, unrotate: bool = False
+) -> tuple[Dequantize, Arrays]:
+    """The operation that reads `q`, and its inputs."""
+    inputs, transform = {"codes": q.codes, "scales": q.scales}, None
+    if q.masked_m is not None:
+        inputs[MASK.name] = q.masked_m
+    if q.tensor_scale is not None:
+        inputs[TENSOR_SCALE.name] = q.tensor_scale
+    if unrotate and q.rotation is not None:
+        transform = resolved(q.rotation, 0)[1]._replace(transposed=True)
+    return Dequantize(q.scheme, dtype, LAYOUTS[q.layout], order, transform, q._odd), inputs

@@ -1,0 +1,1 @@
+"""Other libraries' functions, under their names and with their arguments."""

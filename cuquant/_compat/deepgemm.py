@@ -1,0 +1,157 @@
+"""DeepGEMM's casts, under its names and with its results."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from math import prod
+
+from .. import _backends
+from .._api.axes import checked_axis, inverse
+from .._backends.dlpack import keeps_type, takes_dlpack
+from .._formats.dtypes import float_dtype
+from .._formats.schemes import Block, Scheme
+from .._ops import CEIL_TO_POW2, COPY, Quantize
+from .._spec import Array, Shape
+
+_FLOOR = 1e-4
+_CASTS: dict[tuple[Block, bool], Quantize] = {
+    (block, rule == "pow2"): Quantize(Scheme("e4m3", block, rule), floor=_FLOOR)
+    for block in [(1, 128), (128, 1), (128, 128), (1, None), (None, 1), (None, None), None]
+    for rule in ("float32", "pow2")
+}
+
+
+def _cast(x: Array, block: Block, use_ue8m0: bool) -> tuple[Array, Array]:
+    codes, scales = _backends.run(_CASTS[block, bool(use_ue8m0)], {"x": x})
+    return codes, scales
+
+
+@keeps_type
+def ceil_to_ue8m0(x: Array) -> Array:
+    """Round magnitudes up to powers of two, exactly.
+
+    Parameters
+    ----------
+    x : array
+
+    Returns
+    -------
+    array
+        float32. Zero and NaN stay, subnormals give 2^-126, and anything above 2^127 gives infinity.
+
+    Examples
+    --------
+    >>> cuquant.ceil_to_ue8m0(np.array([0.3, -4.0, 0.0], np.float32))
+    array([0.5, 4. , 0. ], dtype=float32)
+    """
+    return _backends.run(CEIL_TO_POW2, {"x": x})[0]
+
+
+@takes_dlpack
+def per_token_cast_to_fp8(x: Array, use_ue8m0: bool = False) -> tuple[Array, Array]:
+    """Cast to e4m3 in blocks of 1 x 128. A block's largest magnitude counts as at least 1e-4.
+
+    Parameters
+    ----------
+    x : array
+        Of shape ``(..., M, N)``.
+    use_ue8m0 : bool
+        Round the scales up to powers of two.
+
+    Returns
+    -------
+    codes : array
+    scales : array
+        float32, of shape ``(..., M, ceil(N / 128))``.
+
+    Examples
+    --------
+    >>> codes, scales = cuquant.per_token_cast_to_fp8(np.ones((200, 300), np.float32))
+    >>> codes.dtype, scales.shape
+    (dtype(float8_e4m3fn), (200, 3))
+    """
+    return _cast(x, (1, 128), use_ue8m0)
+
+
+@takes_dlpack
+def per_channel_cast_to_fp8(x: Array, use_ue8m0: bool = False) -> tuple[Array, Array]:
+    """Cast to e4m3 in blocks of 128 x 1, otherwise as `per_token_cast_to_fp8`.
+
+    Examples
+    --------
+    >>> cuquant.per_channel_cast_to_fp8(np.ones((200, 300), np.float32))[1].shape
+    (2, 300)
+    """
+    return _cast(x, (128, 1), use_ue8m0)
+
+
+@takes_dlpack
+def per_block_cast_to_fp8(x: Array, use_ue8m0: bool = False) -> tuple[Array, Array]:
+    """Cast to e4m3 in blocks of 128 x 128, otherwise as `per_token_cast_to_fp8`.
+
+    Examples
+    --------
+    >>> cuquant.per_block_cast_to_fp8(np.ones((200, 300), np.float32))[1].shape
+    (2, 3)
+    """
+    return _cast(x, (128, 128), use_ue8m0)
+
+
+@takes_dlpack
+def per_custom_dims_cast_to_fp8(
+    x: Array, dims: Iterable[int], use_ue8m0: bool = False
+) -> tuple[Array, Array]:
+    """Cast to e4m3 with one scale for each index of some axes, otherwise as `per_token_cast_to_fp8`.
+
+    Parameters
+    ----------
+    x : array
+    dims : sequence of int
+        The axes that keep their own scales. With none, the whole array has one.
+    use_ue8m0 : bool
+
+    Returns
+    -------
+    codes : array
+    scales : array
+        With the axes of `dims` in the order that `x` has them, less those of length 1.
+
+    Examples
+    --------
+    >>> cuquant.per_custom_dims_cast_to_fp8(np.ones((4, 8, 16), np.float32), (0, -1))[1].shape
+    (4, 16)
+    """
+    _backends.backend_of(x, "x")
+    float_dtype(x.dtype, "x")
+    if not isinstance(dims, Iterable):
+        raise TypeError(f"dims must be a sequence of axes, got {dims!r}")
+    kept = {checked_axis(dim, x.ndim, "each of dims") for dim in dims}
+    if not kept:
+        return _cast(x, None, use_ue8m0)
+
+    # Neighbouring axes of one kind merge. Only four or more such runs need the axes sorted by kind.
+    runs = [(keep, tuple(axes)) for keep, axes in groupby(range(x.ndim), kept.__contains__)]
+    if len(runs) > 3:
+        runs = [(keep, tuple(a for a in range(x.ndim) if (a in kept) == keep)) for keep in (True, False)]
+    kinds, order = tuple(keep for keep, _ in runs), tuple(axis for _, axes in runs for axis in axes)
+    merged = _reshaped(x.transpose(order), tuple(prod(x.shape[axis] for axis in axes) for _, axes in runs))
+    if kinds == (False, True, False):
+        operation = _CASTS[(None, None), bool(use_ue8m0)]._replace(order=(1, 0, 2))
+        codes, scales = _backends.run(operation, {"x": merged.transpose(1, 0, 2)})
+        codes = codes.transpose(1, 0, 2)
+    else:
+        codes, scales = _cast(merged, (None, 1) if kinds[-1] else (1, None), use_ue8m0)
+    del merged  # it may be a copy: free it before the codes are copied
+    codes = _reshaped(codes, tuple(x.shape[axis] for axis in order)).transpose(inverse(order))
+    return _contiguous(codes), scales.reshape([x.shape[axis] for axis in sorted(kept) if x.shape[axis] != 1])
+
+
+def _contiguous(array: Array) -> Array:
+    if not hasattr(array, "flags") or array.flags.c_contiguous:  # JAX arrays have no strides
+        return array
+    (copy,) = _backends.run(COPY, {"x": array})
+    _backends.backend_of(array, "x").keep_for_graphs(array, copy)
+    return copy
+
+
+def _reshaped(array: Array, shape: Shape) -> Array:
+    return array if array.shape == shape else _contiguous(array).reshape(shape)

@@ -1,0 +1,104 @@
+"""SGLang's grouped quantization, under its name and with its arguments."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .. import _backends
+from .._backends.dlpack import takes_dlpack
+from .._formats.elements import ELEMENTS
+from .._formats.gates import ACTIVATIONS
+from .._formats.layouts import LAYOUTS, ROW, TIGHT_COLUMN
+from .._formats.schemes import BLOCK_SIDES, Scheme
+from .._ops import Quantize
+from .._ops.cast.options import MASK
+from .._spec import Array
+
+_GROUP_SIZES = BLOCK_SIDES[1:]
+_ELEMENT_OF = {ELEMENTS[name].dtype: name for name in ("e4m3", "e5m2", "int8")}
+_SCHEMES = {
+    (element, size, rule == "pow2"): Scheme(element, (1, size), rule)
+    for element in _ELEMENT_OF.values()
+    for size in _GROUP_SIZES
+    for rule in ("float32", "pow2")
+}
+_LARGEST_EPS = float(np.finfo(np.float32).max)
+
+
+@takes_dlpack
+def per_token_group_quant_8bit(
+    x: Array,
+    group_size: int,
+    dst_dtype: Any = ml_dtypes.float8_e4m3fn,
+    eps: float = 1e-10,
+    column_major_scales: bool = False,
+    scale_tma_aligned: bool = False,
+    scale_ue8m0: bool = False,
+    fuse_silu_and_mul: bool = False,
+    masked_m: Array | None = None,
+) -> tuple[Array, Array]:
+    """Quantize each row in groups, for a matrix product with block-scaled weights.
+
+    Parameters
+    ----------
+    x : array
+        Of shape ``(..., M, N)``.
+    group_size : {16, 32, 64, 128, 256}
+    dst_dtype : dtype or str
+        float8_e4m3fn, float8_e5m2 or int8.
+    eps : float
+        A group's largest magnitude counts as at least this.
+    column_major_scales : bool
+        Give the scales element strides ``(1, M)``.
+    scale_tma_aligned : bool
+        With `column_major_scales`, round that ``M`` up to a multiple of 4.
+    scale_ue8m0 : bool
+        Round the scales up to powers of two. With `column_major_scales`, they come in the ``"packed"``
+        layout of `quantize`, which is always aligned.
+    fuse_silu_and_mul : bool
+        Quantize ``silu(gate) * up``, the two halves of the last axis.
+    masked_m : array, optional
+        As in `quantize`: how many rows of each expert count.
+
+    Returns
+    -------
+    codes : array
+    scales : array
+        float32, one for each group, or int32 with four to a word.
+
+    Examples
+    --------
+    >>> x = np.ones((5, 1024), np.float32)
+    >>> codes, scales = cuquant.per_token_group_quant_8bit(x, 128, column_major_scales=True)
+    >>> scales.shape, scales.strides
+    ((5, 8), (4, 20))
+    """
+    if not isinstance(group_size, int | Integral) or group_size not in _GROUP_SIZES:
+        error = ValueError if isinstance(group_size, Integral) else TypeError
+        raise error(f"group_size must be one of {_GROUP_SIZES}, got {group_size!r}")
+    if not isinstance(eps, float | Real):
+        raise TypeError(f"eps must be a real number, got {eps!r}")
+    if not 0 <= float(eps) <= _LARGEST_EPS:
+        raise ValueError(f"eps must be from 0 to float32's largest value, got {eps}")
+    layout = ROW
+    if column_major_scales:
+        layout = (
+            LAYOUTS["packed"] if scale_ue8m0 else LAYOUTS["column"] if scale_tma_aligned else TIGHT_COLUMN
+        )
+    scheme = _SCHEMES[_element(dst_dtype), group_size, bool(scale_ue8m0)]
+    operation = Quantize(
+        scheme, layout, ACTIVATIONS["silu_and_mul"] if fuse_silu_and_mul else None, abs(float(eps))
+    )
+    codes, scales = _backends.run(operation, {"x": x} if masked_m is None else {"x": x, MASK.name: masked_m})
+    return codes, scales
+
+
+def _element(dtype: Any) -> str:
+    if isinstance(dtype, str) and dtype in _ELEMENT_OF.values():
+        return dtype
+    try:
+        return _ELEMENT_OF[np.dtype(dtype)]
+    except (KeyError, TypeError):
+        raise TypeError(f"dst_dtype must be float8_e4m3fn, float8_e5m2 or int8, got {dtype!r}") from None

@@ -1,0 +1,1 @@
+"""What codes, scales and rotations mean, as frozen records."""

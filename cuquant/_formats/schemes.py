@@ -1,0 +1,116 @@
+"""Quantization schemes, and the shapes that they give."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, TypeAlias
+
+from .._checks import check_choice
+from .._integers import ceil_div
+from .._spec import Shape
+from .elements import ELEMENTS, Element
+from .scale_rules import SCALE_RULES, ScaleRule
+
+Block: TypeAlias = tuple[int | None, int | None] | None
+
+BLOCK_SIDES = (1, 16, 32, 64, 128, 256)
+
+
+def _checked_block(block: Any) -> Block:
+    if block is None:
+        return None
+    rule = f"block must be None or (rows, columns), each None or one of {BLOCK_SIDES}, got {block!r}"
+    if not isinstance(block, tuple | list) or not all(s is None or isinstance(s, Integral) for s in block):
+        raise TypeError(rule)
+    if len(block) != 2 or not all(side is None or side in BLOCK_SIDES for side in block):
+        raise ValueError(rule)
+    rows, cols = (None if side is None else int(side) for side in block)
+    return rows, cols
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How an array is quantized.
+
+    Parameters
+    ----------
+    element : {"e4m3", "e5m2", "int8", "e2m1"}
+        The format of the codes. e2m1 is FP4, stored two to a byte.
+    block : (int or None, int or None) or None
+        The rows and columns of the last two axes that share a scale. A side is 1, a power of two from 16 to
+        256, or None for the whole axis. ``block=None`` gives the whole array one scale.
+    scale : {"float32", "pow2", "mx", "mx_up", "nvfp4"}
+        float32 scales, as they are or rounded up to powers of two; one-byte exponents, as OCP's MX formats
+        specify or rounded up; or e4m3 scales under one for the tensor, for e2m1 in blocks of 16.
+
+    Examples
+    --------
+    >>> q = cuquant.quantize(np.ones((4, 64), np.float32), cuquant.Scheme("e5m2", (1, 32), "pow2"))
+    >>> q.scales.shape
+    (4, 2)
+    """
+
+    __module__ = "cuquant"  # pickles must not depend on private names
+
+    element: str = "e4m3"
+    block: Block = (1, 128)
+    scale: str = "float32"
+
+    def __post_init__(self) -> None:
+        check_choice("element", self.element, ELEMENTS)
+        check_choice("scale", self.scale, SCALE_RULES)
+        object.__setattr__(self, "block", _checked_block(self.block))
+        rule = rule_of(self)
+        if rule.floats_only and element_of(self).is_integer:
+            raise ValueError(f"element must be a float format for scale={self.scale!r}, got {self.element!r}")
+        if rule.element and (self.element != rule.element or self.block not in rule.blocks):
+            raise ValueError(
+                f"scale={self.scale!r} needs element {rule.element!r} and a block in {rule.blocks}, "
+                f"got {self}"
+            )
+
+
+def element_of(scheme: Scheme) -> Element:
+    return ELEMENTS[scheme.element]
+
+
+def rule_of(scheme: Scheme) -> ScaleRule:
+    return SCALE_RULES[scheme.scale]
+
+
+SCHEMES = {
+    "fp8": Scheme(),
+    "int8": Scheme("int8"),
+    "fp8_block": Scheme(block=(128, 128)),
+    "fp8_row": Scheme(block=(1, None)),
+    "fp8_tensor": Scheme(block=None),
+    "mxfp8": Scheme("e4m3", (1, 32), "mx"),
+    "mxfp8_up": Scheme("e4m3", (1, 32), "mx_up"),
+    "mxfp4": Scheme("e2m1", (1, 32), "mx"),
+    "nvfp4": Scheme("e2m1", (1, 16), "nvfp4"),
+}
+
+
+def as_scheme(scheme: str | Scheme) -> Scheme:
+    if isinstance(scheme, Scheme):
+        return scheme
+    if not isinstance(scheme, str) or scheme not in SCHEMES:
+        check_choice("scheme, unless it is a Scheme,", scheme, SCHEMES)
+    return SCHEMES[scheme]
+
+
+def codes_shape(shape: Shape, scheme: Scheme) -> Shape:
+    return *shape[:-1], ceil_div(shape[-1], element_of(scheme).per_byte)
+
+
+def values_shape(codes: Shape, scheme: Scheme, odd: bool) -> Shape:
+    """`odd` says that the last half of each row's last byte is padding."""
+    return *codes[:-1], codes[-1] * element_of(scheme).per_byte - odd
+
+
+def scales_shape(shape: Shape, block: Block) -> Shape:
+    """The shape of the scales of an array. Rank 1 is one row."""
+    if block is None:
+        return ()
+    axes = shape[-2:]
+    sides = block[-len(axes) :]
+    return shape[:-2] + tuple(ceil_div(n, side) if side else 1 for n, side in zip(axes, sides, strict=True))

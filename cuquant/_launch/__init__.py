@@ -1,0 +1,18 @@
+"""From shapes, strides and the GPU's limits to launches of kernels. Nothing here holds an array."""
+
+from .entry import Part, fast_divmod, index_type, reads, updates, writes
+from .plan import Buffer, Gpu, Kernel, Launch, Plan
+
+__all__ = [
+    "Buffer",
+    "Gpu",
+    "Kernel",
+    "Launch",
+    "Part",
+    "Plan",
+    "fast_divmod",
+    "index_type",
+    "reads",
+    "updates",
+    "writes",
+]

@@ -1,0 +1,22 @@
+"""Each operation as a hashable value that joins its checks, its reference and its plan.
+
+A back end needs nothing else, so it runs a new operation with no change.
+"""
+
+from .base import Computation, Operation, Partitioning, planned
+from .cast.dequantize import Dequantize
+from .cast.quantize import Quantize
+from .elementwise import CEIL_TO_POW2, COPY
+from .hadamard.transform import Hadamard
+
+__all__ = [
+    "CEIL_TO_POW2",
+    "COPY",
+    "Computation",
+    "Dequantize",
+    "Hadamard",
+    "Operation",
+    "Partitioning",
+    "Quantize",
+    "planned",
+]

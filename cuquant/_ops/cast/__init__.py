@@ -1,0 +1,1 @@
+"""Quantizing and dequantizing. The kernels are in kernels/cast/."""

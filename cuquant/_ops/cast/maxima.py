@@ -1,0 +1,101 @@
+"""Plans for a cast's first pass, where a scale depends on more than a tile."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+from ..._formats.dtypes import FLOAT32
+from ..._formats.schemes import Block, scales_shape
+from ..._integers import ceil_div, clamp
+from ..._launch import Plan, fast_divmod, writes
+from ..._launch.tiling import grid
+from ..._launch.views import View
+from ..._spec import Shape
+from . import blocks, tilings
+from .inputs import Input
+
+_CTAS_PER_MULTIPROCESSOR = 4
+_FINITE_CTAS_PER_MULTIPROCESSOR = 15  # several waves, whose warps' maxima one tile holds
+
+
+class Maxima(NamedTuple):
+    """Partial maxima: `parts` arrays that are laid out like the scales."""
+
+    slot: int
+    strides: Shape
+    part_stride: int
+    parts: int
+
+    @classmethod
+    def dense(cls, slot: int, x_shape: Shape, block: Block, parts: int) -> "Maxima":
+        shape = scales_shape(x_shape, block) or (1, 1, 1)
+        return cls(slot, (0 if block is None else shape[1] * shape[2], shape[2], 1), prod(shape), parts)
+
+    def argument(self, access: Callable[[int], Any]) -> dict[str, Any]:
+        return {
+            "data": access(self.slot),
+            "strides": self.strides,
+            "part_stride": self.part_stride,
+            "parts": self.parts,
+        }
+
+
+def partial(plan: Plan, read: Input, block: Block, needed: bool = True) -> Maxima:
+    """Of blocks that are larger than a tile. Unless they are `needed`, they have no parts."""
+    ctas, tiles = _CTAS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors, read.tiles
+    maxima = _launch(plan, read, block, ctas * needed)
+    if block not in ((None, 1), (1, None)) or tiles.thread_rows == 1:
+        return maxima
+    # Here a thread of the second pass reads the parts of several blocks. Where the width alone allows too
+    # many parts, they are folded first.
+    across = tiles.counts(read.x.shape)[2]
+    most_parts, sharing = (
+        (ctas // across, tiles.threads_down) if block == (None, 1) else (across, tiles.threads_across)
+    )
+    return maxima if most_parts <= sharing else fold(plan, maxima)
+
+
+def fold(plan: Plan, maxima: Maxima, slot: int | None = None) -> Maxima:
+    """Into one part, in `slot` or in scratch."""
+    count = maxima.part_stride
+    view = View(maxima.slot, FLOAT32, (1, maxima.parts, count), (0, count, 1), misalignment=0, divisibility=1)
+    return maxima._replace(
+        slot=_launch(plan, Input.plain(view, tilings.FOLD), (None, 1), 1, slot).slot, parts=1
+    )
+
+
+def of_finite_blocks(plan: Plan, read: Input, block: Block, slot: int | None = None) -> Maxima:
+    """One for the whole array, in `slot` or in scratch."""
+    read = read._replace(tiles=read.tiles._replace(looped=True))
+    ctas = min(read.ctas(plan), _FINITE_CTAS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors)
+    warps = View.dense(plan.scratch((1, 1, ctas * read.tiles.cta_threads // 32), FLOAT32))
+    arguments = {"jobs": read.tiles.jobs(read.x.shape), "maxima": writes(warps.slot)}
+    read.launch(plan, "cast/finite_amax", {"Block": blocks.config(block)}, arguments, ctas=ctas)
+    row = warps._replace(strides=(0, 0, 1), divisibility=1)
+    return _launch(plan, Input.plain(row, tilings.LONG_ROW), None, 1, slot)
+
+
+def _launch(plan: Plan, read: Input, block: Block, ctas: int, slot: int | None = None) -> Maxima:
+    """With about so many CTAs, each of which takes one tile at a time."""
+    x, tiles, (rows, cols) = read.x, read.tiles._replace(least_threads=1), block or (None, None)
+    counts = tiles.counts(x.shape)
+    region = (
+        counts[0] if block is None else 1,
+        ceil_div(rows, tiles.rows) if rows else counts[1],
+        ceil_div(min(cols, x.shape[2]), tiles.cols) if cols else counts[2],
+    )
+    regions = tuple(map(ceil_div, counts, region))
+    parts = clamp(ctas // prod(regions), 1, prod(region)) if ctas else 0
+    if slot is None:
+        slot = plan.scratch((parts, *scales_shape(x.shape, block)), FLOAT32).slot
+    maxima = Maxima.dense(slot, x.shape, block, parts)
+    arguments = {
+        "regions": fast_divmod(prod(regions)),
+        "region_grid": grid(regions),
+        "tiles": prod(region),
+        "grid": grid(region),
+        "maxima": maxima.argument(writes),
+    }
+    config = {"Block": blocks.config(block)}
+    read._replace(tiles=tiles).launch(plan, "cast/amax", config, arguments, ctas=parts * prod(regions))
+    return maxima

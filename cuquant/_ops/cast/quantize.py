@@ -1,0 +1,154 @@
+"""Quantizing, and its first pass on its own. Their plans are in passes.py."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._formats.dtypes import FLOAT32, float_dtype
+from ..._formats.gates import Gate
+from ..._formats.layouts import ROW, Layout
+from ..._formats.matrices import Transform
+from ..._formats.schemes import Scheme, codes_shape, element_of, rule_of, scales_shape
+from ..._launch import Plan
+from ..._reference import casts, elements, floats, gates, layouts, noise, scale_rules, transforms
+from ..._spec import Array, Arrays, Shape, Spec, Specs
+from ..base import Buffers, Orders, Partitioning, Stack, check_rank
+from . import blocks, options, passes
+from .options import COUNTERS, MASK, SEED, TENSOR_SCALE
+
+
+class Quantize(NamedTuple):
+    """From "x" and any options. The "maxima" of a `FirstPass` take the place of its own."""
+
+    scheme: Scheme
+    layout: Layout = ROW
+    gate: Gate | None = None
+    floor: float = 0.0  # under a block's largest magnitude
+    scale: float | None = None  # a tensor_scale that is a number
+    seed: int | None = None  # and a stochastic_seed
+    transform: Transform | None = None
+    order: Shape | None = None  # of the axes of "x" in memory
+    stacked: bool = False  # each batch has its own tensor_scale
+
+    @property
+    def orders(self) -> Orders:
+        return {"x": self.order}
+
+    @property
+    def transpose(self) -> None:
+        return None
+
+    def shape_for(self, x: Spec | Array) -> Shape:
+        """Of what is quantized."""
+        float_dtype(x.dtype, "x")
+        check_rank(x, "x")
+        return self.gate.result_shape(x.shape) if self.gate else x.shape
+
+    def results(self, inputs: Specs) -> dict[str, Spec]:
+        shape, scheme = self.shape_for(inputs["x"]), self.scheme
+        for option, spec in options.among(inputs):
+            option.check(spec, inputs["x"].shape, self.stacked)
+        results = {
+            "out.codes": Spec.dense(codes_shape(shape, scheme), element_of(scheme).dtype),
+            "out.scales": self.layout.spec(shape, scheme),
+        }
+        if rule_of(scheme).two_levels:
+            results["out.tensor_scale"] = Spec.dense(shape[:-2] if self.stacked else (), FLOAT32)
+        return results
+
+    def values(self, xp: Any, inputs: Arrays) -> Array:
+        """What is quantized."""
+        x = inputs["x"].astype(np.float32) if inputs["x"].dtype == np.float64 else inputs["x"]
+        if MASK.name in inputs:
+            x = casts.masked(xp, x, inputs[MASK.name])
+        if self.gate:
+            x = gates.gated(xp, x, self.gate)
+        if self.transform:
+            x = floats.as_is(
+                xp, transforms.hadamard(xp, x, self.transform, self.transform.width**-0.5, FLOAT32)
+            )
+        return x
+
+    def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
+        x, scheme = self.values(xp, inputs), self.scheme
+        known = inputs["maxima"].view(np.float32) if "maxima" in inputs else None
+        if (tensor := inputs.get(TENSOR_SCALE.name, self.scale)) is not None:
+            tensor = xp.array(tensor, np.float32).reshape((*x.shape[:-2], 1, 1) if self.stacked else ())
+
+        tensor_scale = []
+        if rule_of(scheme).two_levels:
+            maxima = casts.amax(xp, x, scheme.block)
+            if tensor is None:
+                largest = casts.finite_amax(xp, maxima) if known is None else known
+                tensor = scale_rules.tensor_scale_for(xp, largest, scheme)
+            scales, inverses = scale_rules.scales_for(xp, maxima, scheme, self.floor, tensor)
+            tensor_scale = [tensor.reshape(tensor.shape[:-2])]
+        elif tensor is None:
+            maxima = casts.amax(xp, x, scheme.block) if known is None else known
+            scales, inverses = scale_rules.scales_for(xp, maxima, scheme, self.floor, None)
+        else:
+            scales, inverses = tensor, floats.divide(xp, np.float32(1), tensor)
+
+        element, draws = element_of(scheme), self._draws(xp, inputs, x.shape)
+        codes = elements.encode(xp, x * casts.spread(xp, inverses, scheme.block, x.shape), element, draws)
+        return codes, layouts.laid_out(xp, scales, self.layout.name), *tensor_scale
+
+    def _draws(self, xp: Any, inputs: Arrays, shape: Shape) -> Array | None:
+        counters = inputs.get(COUNTERS.name)
+        if (seed := inputs.get(SEED.name, self.seed)) is not None:
+            counters = noise.counters(xp, noise.seed_words(xp, seed), shape)
+        return None if counters is None else noise.draws(xp, counters, shape[-1])
+
+    def plan(self, plan: Plan, operands: Buffers) -> None:
+        passes.whole_cast(plan, self, operands)
+
+    def partitioning(self, inputs: Specs) -> Partitioning:
+        axes = tuple(range(len(inputs["x"].shape)))
+        multiples, scales, spanned = blocks.cuts(len(axes), self.scheme, self.layout, self.transform, inputs)
+        if self.gate:
+            multiples[-1] = None
+        optional = {option.name: option.axes(spec) for option, spec in options.among(inputs)}
+        operands = {"x": axes, **optional, "out.codes": axes, "out.scales": scales}
+        if rule_of(self.scheme).two_levels:
+            operands["out.tensor_scale"], spanned = axes[:-2] if self.stacked else (), axes
+        if self.scale is not None or TENSOR_SCALE.name in inputs:
+            spanned = ()
+        return Partitioning(tuple(multiples), operands, spanned, (FirstPass(self), self))
+
+    def stack(self, inputs: Specs) -> Stack | None:
+        shape, cast, given = inputs["x"].shape, self._replace(order=None), TENSOR_SCALE.name in inputs
+        if self.scheme.block is None and self.scale is not None:
+            return Stack(cast, {name: spec.shape for name, spec in inputs.items()})
+        if self.scheme.block is None and MASK.name in inputs:
+            return None
+        a_scale_each = given and (len(shape) <= 2 or self.stacked)
+        if rule_of(self.scheme).two_levels and self.scale is None and not a_scale_each:
+            return None
+        scheme, shape = blocks.stacked(self.scheme, shape)
+        optional = {option.name: option.shape_in_stack(shape) for option, _ in options.among(inputs)}
+        return Stack(cast._replace(scheme=scheme, stacked=given), {"x": shape, **optional})
+
+
+class FirstPass(NamedTuple):
+    """Of a cast whose scales span devices: the bits of the magnitudes that decide them."""
+
+    cast: Quantize
+
+    @property
+    def transpose(self) -> None:
+        return None
+
+    def results(self, inputs: Specs) -> dict[str, Spec]:
+        block = None if rule_of(self.cast.scheme).two_levels else self.cast.scheme.block
+        return {
+            "maxima": Spec.dense(scales_shape(self.cast.shape_for(inputs["x"]), block), np.dtype(np.uint32))
+        }
+
+    def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
+        maxima = casts.amax(xp, self.cast.values(xp, inputs), self.cast.scheme.block)
+        if rule_of(self.cast.scheme).two_levels:
+            maxima = casts.finite_amax(xp, maxima)
+        return (maxima.view(np.uint32),)
+
+    def plan(self, plan: Plan, operands: Buffers) -> None:
+        passes.first_pass(plan, self.cast, operands)

@@ -1,0 +1,1 @@
+"""Hadamard transforms. The kernels are in kernels/hadamard/."""

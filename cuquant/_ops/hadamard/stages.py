@@ -1,0 +1,110 @@
+"""The two kinds of stage, and their constants. kernels/hadamard/*_stage.cuh explain the terms."""
+
+from math import lcm
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._formats.matrices import Transform
+from ..._integers import ceil_div
+from ..._spec import DType
+
+Bits = NDArray[Any]
+
+
+class Stage(NamedTuple):
+    run: int
+    radix: int  # how many runs, across which this stage transforms
+    stride: int
+    within: tuple[int, int] = (1, 1)  # from and to which stride it transforms within a run
+    matrix: bool = False  # or else Sylvester's
+
+    @classmethod
+    def contiguous(cls, values: int, start: int, stop: int) -> "Stage":
+        return cls(values, 1, values, (start, stop))
+
+    @property
+    def values(self) -> int:
+        return self.run * self.radix
+
+    @property
+    def done(self) -> int:
+        """As a first stage, it takes the butterflies with strides below this."""
+        return self.within[1]
+
+    def config(self, transform: Transform) -> dict[str, Any]:
+        matrix = transform.core.tolist() if self.matrix else []
+        rows = [hex(sum(1 << j for j, sign in enumerate(row) if sign < 0)) for row in matrix]
+        config = {"RUN": self.run, "RADIX": self.radix, "STRIDE": self.stride, "Operand": None}
+        return config | {
+            "FROM": self.within[0],
+            "TO": self.within[1],
+            "Matrix": f"SignMatrix<{', '.join(rows)}>",
+        }
+
+    def period(self, block: int) -> int:
+        return lcm(block, self.radix * self.stride)
+
+    def sign_words(self, flips: Bits) -> Bits:
+        positions = np.arange(self.period(len(flips))).reshape(
+            -1, self.radix, self.stride // self.run, self.run
+        )
+        groups = flips[positions % len(flips)].swapaxes(1, 2).reshape(-1, self.values)
+        padded = np.pad(groups, [(0, 0), (0, -self.values % 32)])
+        return _pairs(padded.reshape(-1, 16, 2)).reshape(len(groups), -1).T
+
+
+class MmaStage(NamedTuple):
+    dtype: DType  # of the tensor cores' operands
+    terms: int
+    radix: int
+    stride: int
+    run: int
+    height: int
+    done: int  # it also takes the butterflies with strides below this
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.radix, 16)
+
+    @property
+    def shares(self) -> int:
+        return ceil_div(self.steps, self.height)
+
+    @property
+    def twist(self) -> int:
+        """Has neighbouring rows differ in the bit of the swizzle that their four lanes leave free."""
+        return ((self.run == 8) + 6 - self.stride.bit_length()) % 3
+
+    def jobs(self, positions: int) -> int:
+        return ceil_div(positions // self.radix, 8 * self.run) * self.shares
+
+    def config(self, transform: Transform) -> dict[str, Any]:
+        fields = "terms", "radix", "stride", "run", "height", "twist", "done"
+        return {"Operand": self.dtype} | {name.upper(): getattr(self, name) for name in fields}
+
+    def period(self, block: int) -> int:
+        return lcm(block, 8 * self.run * self.radix)
+
+    def matrix_words(self, transform: Transform) -> Bits:
+        rows, cols = 16 * self.height * self.shares, 16 * self.steps
+        negative = np.zeros((rows, cols), np.uint32)
+        negative[: self.radix, : self.radix] = transform.top(self.radix) < 0
+        twisted = [(g << self.twist | g >> (3 - self.twist)) & 7 for g in range(8)]
+        # (share, tile, row half, g, step, t, k half, element) to (share, step, lane, pair, element)
+        bits = negative.reshape(self.shares, self.height, 2, 8, self.steps, 4, 2, 2)[:, :, :, twisted]
+        return _pairs(bits.transpose(0, 4, 3, 5, 1, 6, 2, 7).reshape(-1, 4 * self.height, 2))
+
+    def sign_words(self, flips: Bits) -> Bits:
+        columns = np.arange(self.period(len(flips)) // self.radix) % self.stride
+        bits = flips[(np.arange(16 * self.steps)[:, None] * self.stride + columns) % len(flips)]
+        # (step, t, k half, element, slab, g, v) to (slab, step, lane, pair, element)
+        bits = bits.reshape(self.steps, 4, 2, 2, -1, 8, self.run).transpose(4, 0, 5, 1, 6, 2, 3)
+        return _pairs(bits.reshape(-1, 2 * self.run, 2))
+
+
+def _pairs(bits: Bits) -> Bits:
+    """Words in which a shift to the left brings each pair's bits to the signs of two 16-bit values."""
+    places = np.array([15, 31]) - np.arange(bits.shape[1])[:, None]
+    return np.asarray((bits.astype("<u4") << places.astype("<u4")).sum((1, 2)), "<u4")

@@ -1,0 +1,74 @@
+"""From each block's largest magnitude to its scale, and to what multiplies its values."""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from .._formats.dtypes import E4M3, E8M0
+from .._formats.schemes import Scheme, element_of, rule_of
+from .._spec import Array
+from .floats import as_is, ceil_to_pow2, divide, magnitude_bits
+
+Scales: TypeAlias = tuple[Array, Array]  # and their inverses
+
+_ONE, _NAN, _SMALLEST_NORMAL = np.float32(1), np.float32(np.nan), np.float32(2**-126)
+
+
+class _Blocks(NamedTuple):
+    amax: Array
+    finite: Array
+    largest_code: float
+    ideal: Array  # the scale that takes amax, or a floor under it, to the largest code
+    tensor_scale: Array | None
+
+
+def _plain(xp: Any, blocks: _Blocks, scales: Array) -> Scales:
+    scales = xp.where(blocks.finite, scales, _NAN)
+    return scales, divide(xp, _ONE, scales)
+
+
+def _float32(xp: Any, blocks: _Blocks) -> Scales:
+    return _plain(xp, blocks, xp.maximum(blocks.ideal, _SMALLEST_NORMAL))
+
+
+def _pow2(xp: Any, blocks: _Blocks) -> Scales:
+    return _plain(xp, blocks, ceil_to_pow2(xp, xp.maximum(blocks.ideal, _SMALLEST_NORMAL)))
+
+
+def _from_exponents(xp: Any, blocks: _Blocks, exponents: Array) -> Scales:
+    inverses = xp.where(blocks.finite, ((254 - exponents) << 23).view(np.float32), _NAN)
+    return xp.where(blocks.finite, exponents, 255).astype(np.uint8).view(E8M0), inverses
+
+
+def _mx(xp: Any, blocks: _Blocks) -> Scales:
+    emax = int(math.log2(blocks.largest_code))
+    return _from_exponents(xp, blocks, xp.maximum(magnitude_bits(blocks.amax) >> 23, emax) - emax)
+
+
+def _mx_up(xp: Any, blocks: _Blocks) -> Scales:
+    exponents = magnitude_bits(ceil_to_pow2(xp, blocks.ideal)) >> 23
+    return _from_exponents(xp, blocks, xp.where(blocks.ideal > np.float32(2**-127), exponents, 0))
+
+
+def _nvfp4(xp: Any, blocks: _Blocks) -> Scales:
+    scales = xp.clip(divide(xp, blocks.ideal, blocks.tensor_scale), np.float32(2**-6), np.float32(448))
+    scales = as_is(xp, xp.where(blocks.finite, scales, _NAN).astype(E4M3))
+    return scales, divide(xp, divide(xp, _ONE, blocks.tensor_scale), scales.astype(np.float32))
+
+
+_RULES = {"float32": _float32, "pow2": _pow2, "mx": _mx, "mx_up": _mx_up, "nvfp4": _nvfp4}
+
+
+def scales_for(xp: Any, maxima: Array, scheme: Scheme, floor: float, tensor_scale: Array | None) -> Scales:
+    largest = element_of(scheme).max
+    ideal = xp.maximum(maxima, np.float32(floor)) * np.float32(1 / largest)
+    return _RULES[scheme.scale](xp, _Blocks(maxima, xp.isfinite(maxima), largest, ideal, tensor_scale))
+
+
+def tensor_scale_for(xp: Any, amax: Array, scheme: Scheme) -> Array:
+    """It takes the largest magnitude to the largest code times the largest scale."""
+    rule = rule_of(scheme)
+    largest = element_of(scheme).max * float(ml_dtypes.finfo(rule.dtype).max)
+    return xp.maximum(amax * np.float32(1 / largest), np.float32(2.0**rule.least_exponent))

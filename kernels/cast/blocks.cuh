@@ -1,0 +1,110 @@
+// The blocks that share a scale, as a tile's threads see them, and their largest magnitudes: found within a
+// thread, then over lanes, then over warps.
+#pragma once
+#include "common/reduce.cuh"
+#include "common/tile.cuh"
+#include "formats/layouts.cuh"
+
+template <class Tile, class Block>
+struct Blocks {
+  static constexpr int PACK = Tile::PACK;
+
+  // In a pack's place, a thread meets one block, or one for each of its rows, or several of SPAN elements
+  // along the pack, or both.
+  static constexpr int SPAN = smaller<i64>(Block::COLS, PACK);
+  static constexpr int DOWN = Block::ROWS == 1 ? Tile::THREAD_ROWS : 1, ACROSS = PACK / SPAN;
+
+  // The threads of a tile that share a block.
+  static constexpr int SHARING_DOWN = Block::ROWS == 1 ? 1 : Tile::THREADS_DOWN;
+  static constexpr int SHARING_ACROSS =
+      larger<i64>(smaller<i64>(Block::COLS / PACK, Tile::THREADS_ACROSS), 1);
+
+  // A value for each of a thread's blocks, found by the place in a fragment of any of its elements.
+  template <class T>
+  struct Each {
+    T values[DOWN][ACROSS];
+
+    DEVICE T& operator()(int r, int i) { return values[r % DOWN][i / SPAN]; }
+  };
+
+  // Calls `f(r, i)` for each block of a thread, with the place of its first element.
+  static DEVICE void each(auto f) {
+    UNROLL
+    for (int r = 0; r < DOWN; r++) {
+      UNROLL
+      for (int i = 0; i < PACK; i += SPAN) f(r, i);
+    }
+  }
+
+  static DEVICE int rank_in_block() {
+    return threadIdx.x / Tile::THREADS_ACROSS % SHARING_DOWN * SHARING_ACROSS + threadIdx.x % SHARING_ACROSS;
+  }
+
+  // Raises `amax` to the fragment's magnitudes, times a gain. Several maxima run side by side: two in a word
+  // of 16-bit elements, and four along a long block of float32, where a single chain would stall.
+  template <class T>
+  static DEVICE void fold_fragment(Each<u32>& amax, const Fragment<Tile, T>& fragment, float gain) {
+    static_assert(Block::ROWS == 1 || Block::ROWS >= Tile::ROWS,
+                  "a block of several rows spans the tile's height");
+    static_assert(Tile::THREAD_PACKS == 1 || Block::COLS >= Tile::COLS, "a thread's packs share their block");
+    constexpr int PER_WORD = 4 / sizeof(T), CHAINS = sizeof(T) == 4 && SPAN >= 64 ? 4 : PER_WORD;
+    constexpr int WIDTH = larger(SPAN, PER_WORD);
+    Pack<T, CHAINS> spans[DOWN][PACK / WIDTH] = {};
+    UNROLL
+    for (int r = 0; r < Tile::THREAD_ROWS; r++) {
+      UNROLL
+      for (int p = 0; p < Tile::THREAD_PACKS; p++) {
+        UNROLL
+        for (int i = 0; i < PACK; i += PER_WORD) {
+          u32& word = spans[r % DOWN][i / WIDTH].words[i % CHAINS / PER_WORD];
+          word = max_magnitudes<T>(word, fragment.packs[r][p].words[i / PER_WORD]);
+        }
+      }
+    }
+    each([&](int r, int i) {
+      UNROLL
+      for (int j = 0; j < smaller(SPAN, CHAINS); j++) {
+        float magnitude = decode(spans[r][i / WIDTH], (i + j) % CHAINS);
+        amax(r, i) = larger(amax(r, i), __float_as_uint(gain == 1 ? magnitude : multiply(magnitude, gain)));
+      }
+    });
+  }
+
+  // Leaves every thread with the maxima of its blocks. The whole CTA must call this.
+  static DEVICE void fold_threads(Each<u32>& amax) {
+    UNROLL
+    for (int distance = 1; distance < smaller(Tile::THREADS, 32); distance *= 2) {
+      if (distance < Tile::THREADS_ACROSS ? distance < SHARING_ACROSS : SHARING_DOWN > 1) {
+        each([&](int r, int i) { amax(r, i) = max_with_lane(amax(r, i), distance); });
+      }
+    }
+    if constexpr (Tile::THREADS > 32 && (SHARING_DOWN > 1 || SHARING_ACROSS > 32)) fold_warps(amax);
+  }
+
+  static DEVICE void fold_warps(Each<u32>& amax) {
+    static_assert(Tile::THREADS_ACROSS <= 32 || SHARING_ACROSS == Tile::THREADS_ACROSS,
+                  "every warp of the tile has a share of the same blocks");
+    constexpr int WARPS = Tile::THREADS / 32, LANES = smaller(Tile::THREADS_ACROSS, 32);
+    __shared__ u32 maxima[Tile::PER_CTA * WARPS][DOWN][ACROSS][LANES];
+    int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first = warp / WARPS * WARPS;
+    if (lane < LANES) each([&](int r, int i) { maxima[warp][r][i / SPAN][lane] = amax(r, i); });
+    __syncthreads();
+    UNROLL
+    for (int w = 0; w < WARPS; w++) {
+      each([&](int r, int i) {
+        amax(r, i) = larger(amax(r, i), maxima[first + w][r][i / SPAN][lane % LANES]);
+      });
+    }
+    if constexpr (Tile::LOOPED) __syncthreads();
+  }
+};
+
+// What a first pass leaves: `parts` arrays of partial maxima, each laid out like the scales.
+template <class T>
+struct Maxima {
+  T* data;
+  Strides strides;
+  i64 part_stride, parts;
+
+  DEVICE T* address(i64 part, Coord block) const { return data + part * part_stride + strides.offset(block); }
+};

@@ -1,0 +1,47 @@
+// Multiplies codes by their scales.
+//
+// Layout: the codes and y are (batch, rows, cols), in the same tiles (common/tile.cuh). Packs are sized for
+// y, which is most of the traffic. Rows beyond a mask are not read, and become zeros.
+#include "cast/blocks.cuh"
+#include "common/mask.cuh"
+
+template <class Config>
+struct Dequantize {
+  using Tile = Tiling<typename Config::Tile>;
+  using Block = ::Block<typename Config::Scales::Block>;
+  using Blocks = ::Blocks<Tile, Block>;
+  using Y = Config::Y::Element;
+  static_assert(Block::ROWS == 1 || Block::ROWS % Tile::THREAD_ROWS == 0,
+                "a thread's rows share their block");
+
+  Shape shape;
+  Tile::Grid grid;
+  TileReader<Tile, typename Config::Codes> codes;
+  ScaleReader<typename Config::Scales> scales;
+  Mask<typename Config::Mask> mask;
+  TileWriter<Tile, typename Config::Y> y;
+
+  DEVICE void run() const {
+    Coord at = Tile::origin(grid[Tile::index()]);
+    await_previous_kernel();
+    Shape live = mask.shape(shape, at.batch);
+    float tensor_scale = scales.tensor_scale(nearest_batch(at, live));
+
+    typename Blocks::template Each<float> scale[Tile::THREAD_PACKS];
+    UNROLL
+    for (int p = 0; p < Tile::THREAD_PACKS; p++) {
+      Blocks::each([&](int r, int i) {
+        Block block(at, r, p * Tile::PACK_STRIDE + i);
+        scale[p](r, i) = block.exists(live) ? scales.load(block.index(), tensor_scale) : 0;
+      });
+    }
+    auto fragment = codes.load(live, at);
+
+    auto scaled = [&](float code, int r, int p, int i) {
+      if (USED<typename Config::Mask> && at.row + r >= live.rows) return 0.f;
+      return multiply(code, scale[p](r, i));
+    };
+    auto encoded = [](float* values, int, int) { return encode_finite<Y, Tile::PACK>(values); };
+    y.store(shape, at, convert<Y>(fragment, scaled, encoded));
+  }
+};

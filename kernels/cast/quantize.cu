@@ -1,0 +1,126 @@
+// Quantizes an array.
+//
+// Layout: x and the codes are (batch, rows, cols), in the same tiles (common/tile.cuh). The scales have an
+// entry for each block (formats/layouts.cuh). A tile stays in registers between finding its scales and
+// encoding it, so memory is read once.
+#include "cast/input.cuh"
+#include "formats/noise.cuh"
+#include "formats/scale_rules.cuh"
+
+// Where the scales come from. With two levels, tiles always hold whole blocks, and this is of the tensor
+// scale.
+enum class ScaleSource {
+  Tile,      // the tile holds whole blocks
+  Maxima,    // a first pass left `maxima`, in no parts if the array is one tile
+  Buffer,    // each batch has one of `given_scales`
+  Argument,  // `given_scale` is the only one
+};
+
+template <class Config>
+struct Quantize {
+  using Tile = Tiling<typename Config::Tile>;
+  using Block = ::Block<typename Config::Scales::Block>;
+  using Blocks = ::Blocks<Tile, Block>;
+  using Input = ::Input<Tile, typename Config::Input>;
+  using Code = Config::Codes::Element;
+  using Rule = Config::Rule;
+  using Magnitudes = Blocks::template Each<u32>;
+
+  static constexpr ScaleSource SOURCE = Config::SOURCE;
+  static constexpr bool MASKED = USED<typename Config::Mask>, STOCHASTIC = USED<typename Config::Noise>;
+  static constexpr bool TWO_LEVELS = HAS_TWO_LEVELS<Rule>,
+                        IN_TILE = TWO_LEVELS || SOURCE == ScaleSource::Tile;
+  static constexpr bool COMPUTED = IN_TILE || SOURCE == ScaleSource::Maxima;
+  static constexpr int SCALE_RUN = Config::SCALE_RUN;  // how many scales a thread writes at once
+  static_assert(Blocks::ACROSS % SCALE_RUN == 0);
+
+  Shape shape;
+  Tile::Grid grid;
+  Input input;
+  Mask<typename Config::Mask> mask;
+  Noise<Tile, typename Config::Noise> noise;
+  float floor;  // under a block's largest magnitude
+  Maxima<const u32> maxima;
+  PerBatch<float> given_scales;
+  float given_scale;
+
+  TileWriter<Tile, typename Config::Codes> codes;
+  ScaleWriter<typename Config::Scales> scales;
+  float* tensor_scales;
+  i64 tensor_scale_count;
+
+  DEVICE void run() const {
+    // A second pass runs backwards, to begin with what the first left in the L2 cache.
+    u32 job = SOURCE == ScaleSource::Maxima ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    Coord at = Tile::origin(grid[Tile::index(job)]);
+    await_previous_kernel();
+    if constexpr (MASKED) {
+      each_live_tile<Tile, Block>(mask, shape, grid.across,
+                                  [&](Coord at, Shape live) { quantize_tile(at, live); });
+    } else {
+      quantize_tile(at, shape);
+    }
+    if constexpr (TWO_LEVELS) {
+      i64 i = i64(blockIdx.x) * Config::THREADS + threadIdx.x;
+      if (i < tensor_scale_count) write(tensor_scales + i, tensor_scale(i));
+    }
+  }
+
+  // The one scale of a batch, or the one above its blocks' scales.
+  DEVICE float tensor_scale(i64 batch) const {
+    if constexpr (SOURCE == ScaleSource::Maxima) return Rule::tensor_scale(read<u32>(maxima.data));
+    return SOURCE == ScaleSource::Buffer ? given_scales[batch] : given_scale;
+  }
+
+  DEVICE void quantize_tile(Coord at, Shape live) const {
+    Scale tensor = {};
+    if constexpr (TWO_LEVELS || !COMPUTED) tensor = plain_scale(tensor_scale(nearest_batch(at, live)));
+    input.each_fragment(at, live, [&](const auto& fragment, Coord at, Shape live) {
+      quantize_fragment(fragment, at, live, tensor);
+    });
+  }
+
+  DEVICE void quantize_fragment(const auto& fragment, Coord at, Shape live, Scale tensor) const {
+    Magnitudes amax = {};
+    if constexpr (COMPUTED) find_amax(amax, fragment, at, live);
+
+    typename Blocks::template Each<float> scale, inverse;
+    Blocks::each([&](int r, int i) {
+      Scale found = COMPUTED ? Rule::scale(Range<Code>(amax(r, i), __float_as_uint(floor)), tensor) : tensor;
+      scale(r, i) = found.value;
+      inverse(r, i) = Input::GAIN == 1 ? found.inverse : multiply(found.inverse, Input::GAIN);
+    });
+    Blocks::each([&](int r, int i) {
+      if (Block block(at, r, i); i % (SCALE_RUN * Blocks::SPAN) == 0 && block.is_mine(live)) {
+        scales.template store<SCALE_RUN>(block.index(), &scale(r, i));
+      }
+    });
+
+    auto draws = noise.draw(shape, at);
+    auto scaled = [&](float value, int r, int, int i) { return multiply(value, inverse(r, i)); };
+    auto encoded = [&](float* values, int r, int p) {
+      return STOCHASTIC ? encode<Code>(values, draws.packs[r][p]) : encode<Code, Tile::PACK>(values);
+    };
+    codes.store(live, at, convert<Code>(fragment, scaled, encoded));
+  }
+
+  DEVICE void find_amax(Magnitudes& amax, const auto& fragment, Coord at, Shape live) const {
+    if constexpr (IN_TILE) {
+      Blocks::fold_fragment(amax, fragment, Input::GAIN);
+    } else {
+      // The threads of a block share out its partial maxima.
+      constexpr int SHARING = Blocks::SHARING_DOWN * Blocks::SHARING_ACROSS;
+      for (int part = Blocks::rank_in_block(); part < maxima.parts; part += SHARING) {
+        Blocks::each([&](int r, int i) {
+          Block block(at, r, i);
+          const u32* entry = maxima.address(part, block.index());
+          if (block.exists(live)) amax(r, i) = larger(amax(r, i), read<u32>(entry));
+        });
+      }
+      if constexpr (Block::ONE_SCALE && !MASKED && !USED<typename Config::Input::Rotation>) {
+        if (maxima.parts == 0) Blocks::fold_fragment(amax, fragment, Input::GAIN);
+      }
+    }
+    Blocks::fold_threads(amax);
+  }
+};

@@ -1,0 +1,221 @@
+// Everything that only a GPU can do. The tests' emulator has a twin of this file for the CPU.
+#pragma once
+#include "common/types.cuh"
+
+// CuPy compiles with -ftz=true. Written as PTX, these keep subnormals and are never fused into an FMA.
+DEVICE float add(float a, float b) {
+  asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float subtract(float a, float b) {
+  asm("sub.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float multiply(float a, float b) {
+  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float multiply_toward_zero(float a, float b) {
+  asm("mul.rz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float multiply_add(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
+  return a;
+}
+
+DEVICE float divide(float a, float b) {
+  asm("div.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE float magnitude_of(float a) {
+  asm("abs.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+DEVICE float reciprocal(float a) {
+  asm("rcp.rn.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+// These two are good to a few units in the last place, and flush subnormals.
+DEVICE float rough_reciprocal(float a) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+DEVICE float rough_exp2(float a) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+// a & mask | b. Given two constants, the compiler would spend two instructions.
+DEVICE u32 and_or(u32 a, u32 mask, u32 b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
+  return a;
+}
+
+DEVICE float f64_to_f32(double a) {
+  float r;
+  asm("cvt.rn.f32.f64 %0, %1;" : "=f"(r) : "d"(a));
+  return r;
+}
+
+DEVICE float f16_to_f32(u16 a) {
+  float r;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(a));
+  return r;
+}
+
+DEVICE u32 f32_to_f16x2(float low, float high) {
+  u32 r;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high));
+#else
+  asm("{.reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+      : "=r"(r)
+      : "f"(low), "f"(high));
+#endif
+  return r;
+}
+
+#if __CUDA_ARCH__ >= 800
+DEVICE u32 f32_to_bf16x2(float low, float high) {
+  u32 r;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high));
+  return r;
+}
+
+DEVICE u32 f32_to_finite_bf16x2(float low, float high) {
+  u32 r;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high));
+  return r;
+}
+
+DEVICE u32 f32_to_finite_f16x2(float low, float high) {
+  u32 r;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high));
+  return r;
+}
+
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// A warp's c += a @ b, of 16 x 16 by 16 x 8. hadamard/mma_stage.cuh says which lane holds what.
+template <class T>
+DEVICE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (SAME<T, float16>) MMA("f16");
+  if constexpr (SAME<T, bfloat16>) MMA("bf16");
+}
+#endif
+
+#if __CUDA_ARCH__ >= 890
+DEVICE u16 f32_to_e4m3x2(float low, float high) {
+  u16 r;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(r) : "f"(low), "f"(high));
+  return r;
+}
+
+DEVICE u16 f32_to_e5m2x2(float low, float high) {
+  u16 r;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(r) : "f"(low), "f"(high));
+  return r;
+}
+
+DEVICE u32 e4m3x2_to_f16x2(u16 a) {
+  u32 r;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(a));
+  return r;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 900
+DEVICE u32 max_u16x2(u32 a, u32 b) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+#endif
+
+// On Hopper a kernel starts while the one before it drains. Every thread calls this before it touches
+// global memory. No pointer is __restrict__, which would let the compiler move a load above the wait.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Global memory is reached through these two alone, so that the CPU build can check every access.
+template <class V>
+DEVICE V read(const void* address) {
+  return *static_cast<const V*>(address);
+}
+
+template <class V>
+DEVICE void write(void* address, V value) {
+  // Left to itself, the compiler sometimes splits a vector into words.
+  if constexpr (sizeof(V) == 16) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.words[0]),
+                 "r"(value.words[1]), "r"(value.words[2]), "r"(value.words[3]));
+  } else if constexpr (sizeof(V) == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(value.words[0]), "r"(value.words[1]));
+  } else {
+    *static_cast<V*>(address) = value;
+  }
+}
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Both arguments are multiples of 16.
+DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]] u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
+
+template <class T>
+DEVICE T* shared_memory() {
+  extern __shared__ __align__(16) u8 shared_bytes[];
+  return reinterpret_cast<T*>(shared_bytes);
+}
+
+#if __CUDA_ARCH__ >= 900
+// A cluster's CTAs run at the same time and reach one another's shared memory, until one of them ends.
+DEVICE u32 rank_in_cluster() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of the CTA with this rank.
+template <class T>
+DEVICE T* in_cta(T* address, u32 rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(rank));
+  return address;
+}
+#endif
+
+// Through these two the CPU build sees races.
+template <class V>
+DEVICE V read_shared(const V* address) {
+  return *address;
+}
+
+template <class V>
+DEVICE void write_shared(V* address, V value) {
+  *address = value;
+}

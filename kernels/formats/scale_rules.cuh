@@ -1,0 +1,83 @@
+// From a block's largest magnitude to its scale. Magnitudes are float32 bits, as in common/reduce.cuh.
+#pragma once
+#include "formats/elements.cuh"
+
+constexpr u32 SMALLEST_NORMAL = 0x00800000;
+
+// Zero and infinity stay, and a subnormal becomes the smallest normal.
+DEVICE u32 ceil_to_pow2(u32 magnitude) { return (magnitude + 0x7fffff) & EXPONENT; }
+
+// Values are multiplied by `inverse` on the way in.
+struct Scale {
+  float value, inverse;
+};
+
+DEVICE Scale plain_scale(float value) { return {value, reciprocal(value)}; }
+
+// What a rule knows of a block.
+template <class Code>
+struct Range {
+  u32 amax;
+  u32 ideal;  // the scale that takes amax, or a floor under it, to the largest code
+
+  DEVICE Range(u32 amax, u32 floor)
+      : amax(amax),
+        ideal(__float_as_uint(multiply(__uint_as_float(larger(amax, floor)), 1.f / Format<Code>::LARGEST))) {}
+
+  // A block that is not finite has a NaN scale.
+  DEVICE float or_nan(u32 bits) const { return __uint_as_float(amax >= EXPONENT ? QUIET_NAN : bits); }
+};
+
+// Named as in Python. A rule has `scale(range, tensor)`, and one with two levels has `tensor_scale(amax)`
+// too.
+namespace rules {
+
+struct float32 {
+  static DEVICE Scale scale(auto range, Scale) {
+    return plain_scale(range.or_nan(larger(range.ideal, SMALLEST_NORMAL)));
+  }
+};
+
+struct pow2 {
+  static DEVICE Scale scale(auto range, Scale) {
+    return plain_scale(range.or_nan(ceil_to_pow2(larger(range.ideal, SMALLEST_NORMAL))));
+  }
+};
+
+// An exponent field of 0 stands for 2^-127.
+DEVICE Scale from_exponent(auto range, u32 field) {
+  return {range.or_nan(larger(field, SMALLEST_NORMAL / 2)), range.or_nan((254 << 23) - field)};
+}
+
+struct mx {
+  template <class Code>
+  static DEVICE Scale scale(Range<Code> range, Scale) {
+    u32 top = (__float_as_uint(Format<Code>::LARGEST) & EXPONENT) - __float_as_uint(1.f);
+    return from_exponent(range, larger(range.amax & EXPONENT, top) - top);
+  }
+};
+
+struct mx_up {
+  static DEVICE Scale scale(auto range, Scale) {
+    return from_exponent(range, range.ideal > SMALLEST_NORMAL / 2 ? ceil_to_pow2(range.ideal) : 0);
+  }
+};
+
+struct nvfp4 {
+  // It brings the blocks' scales into e4m3's range.
+  static DEVICE float tensor_scale(u32 amax) {
+    constexpr float STEP = 1.f / (Format<float4_e2m1fn>::LARGEST * Format<float8_e4m3fn>::LARGEST);
+    return larger(multiply(__uint_as_float(amax), STEP), 0x1p-120f);
+  }
+
+  static DEVICE Scale scale(auto range, Scale tensor) {
+    float wanted = larger(divide(__uint_as_float(range.ideal), tensor.value), 0x1p-6f);
+    float value = range.or_nan(__float_as_uint(decode(encode<float8_e4m3fn, 1>(&wanted), 0)));
+    return {value, divide(tensor.inverse, value)};
+  }
+};
+
+}  // namespace rules
+
+template <class Rule>
+constexpr bool HAS_TWO_LEVELS = requires { Rule::tensor_scale(0); };

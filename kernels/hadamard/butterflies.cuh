@@ -1,0 +1,66 @@
+// Hadamard transforms of the values in one thread's registers.
+#pragma once
+#include "common/ptx.cuh"
+
+// Sylvester's transform by the butterflies whose strides run from FROM up to, but not including, TO.
+template <int FROM, int TO, int N>
+DEVICE void butterflies(float (&v)[N]) {
+  if constexpr (FROM < TO) {
+    UNROLL
+    for (int pair = 0; pair < N / 2; pair++) {
+      int i = pair / FROM * 2 * FROM + pair % FROM;
+      float a = v[i], b = v[i + FROM];
+      v[i] = add(a, b);
+      v[i + FROM] = subtract(a, b);
+    }
+    butterflies<2 * FROM, TO>(v);
+  }
+}
+
+// Bit j of a row is set where its column j is -1. With no rows the matrix is 1.
+template <u32... ROWS>
+struct SignMatrix {};
+
+// Multiplies K values, STEP apart, by a matrix.
+//
+// Up to sign, four inputs have only eight signed sums. Every output picks one from each four, which takes
+// K / 4 + 2 additions at most where the plain product takes K - 1.
+template <int STEP, u32... ROWS>
+DEVICE void multiply_by_matrix(float* v) {
+  constexpr int K = sizeof...(ROWS);
+  constexpr u32 rows[] = {ROWS...};
+  float out[K];
+  UNROLL
+  for (int j = 0; j < K; j += 4) {
+    float a = v[j * STEP], b = v[(j + 1) * STEP], c = v[(j + 2) * STEP], d = v[(j + 3) * STEP];
+    float ab[] = {add(a, b), subtract(a, b)}, cd[] = {add(c, d), subtract(c, d)}, sums[8];
+    UNROLL
+    for (int s = 0; s < 8; s++) {
+      float rest = cd[(s >> 1 ^ s >> 2) & 1];
+      sums[s] = s & 2 ? subtract(ab[s & 1], rest) : add(ab[s & 1], rest);
+    }
+    UNROLL
+    for (int i = 0; i < K; i++) {
+      bool negative = rows[i] >> j & 1;
+      float sum = sums[(negative ? ~rows[i] : rows[i]) >> (j + 1) & 7];
+      if (j == 0) {
+        out[i] = negative ? subtract(-0.f, sum) : sum;
+      } else {
+        out[i] = negative ? subtract(out[i], sum) : add(out[i], sum);
+      }
+    }
+  }
+  UNROLL
+  for (int i = 0; i < K; i++) v[i * STEP] = out[i];
+}
+
+// Transforms the columns of a (N / RUN, RUN) array by kron(Sylvester, matrix).
+template <int RUN, u32... ROWS, int N>
+DEVICE void transform_columns(float (&v)[N], SignMatrix<ROWS...>) {
+  constexpr int K = larger<int>(sizeof...(ROWS), 1);
+  if constexpr (K > 1) {
+    UNROLL
+    for (int i = 0; i < N / K; i++) multiply_by_matrix<RUN, ROWS...>(v + i / RUN * RUN * K + i % RUN);
+  }
+  butterflies<RUN * K, N>(v);
+}

@@ -1,0 +1,47 @@
+// The Hadamard transform along rows. FINITE results saturate.
+//
+// Layout: the rows of the source and of y, padded to whole blocks, lie end to end (rows.cuh). A CTA takes one
+// tile of that sequence: some narrow blocks, or one wide block. The last stage takes a radix whose runs are
+// far apart, which keeps the stores coalesced.
+#include "hadamard/rows.cuh"
+#include "hadamard/transform.cuh"
+
+template <class Config>
+struct HadamardRows {
+  using Transform = ::Transform<typename Config::Transform>;
+  using Last = Transform::Last;
+  using X = Config::Source::X::Element;
+  using Y = Config::Y::Element;
+  static constexpr int TILE = Transform::TILE, AHEAD = Transform::PREFETCH_DISTANCE;
+  static_assert(Transform::THREADS == Config::THREADS);
+  static_assert(Config::Y::ACCESS != Access::Shifted || TILE % (32 * Last::VALUES) == 0,
+                "shifting takes whole warps");
+
+  Source<typename Config::Source> source;
+  Transform transform;
+  float scale;
+  PaddedArray<typename Config::Y, Y> y;
+
+  DEVICE void run() {
+    constexpr int PERIOD = Config::Transform::SIGN_PERIOD;
+    i64 tile = i64(blockIdx.x) * TILE, positions = source.rows.positions;
+    transform.table.phase = TILE % PERIOD ? u32(u64(tile) % PERIOD) : 0;
+    await_previous_kernel();
+
+    auto reader = [&](u32 start, bool inside) { return source.reader(tile + start, inside); };
+    transform.begin(reader, [&] {
+      if (i64 ahead = tile + AHEAD * i64(TILE); AHEAD > 0 && threadIdx.x == 0 && ahead < positions - TILE) {
+        prefetch_range(source.x.data + ahead / PER_ADDRESS<X>, TILE * BITS_OF<X> / 8);
+      }
+    });
+    transform.finish(scale, [&](u32 start, const float* v) {
+      auto line = y.line(source.rows, tile + start, tile + start < positions);
+      UNROLL
+      for (int c = 0; c < Last::RADIX; c++) {
+        const float* run = v + c * Last::RUN;
+        auto pack = Config::FINITE ? encode_finite<Y, Last::RUN>(run) : encode<Y, Last::RUN>(run);
+        store<Config::Y::ACCESS, smaller(Last::LANES, 32)>(line, c * Last::STRIDE, pack);
+      }
+    });
+  }
+};

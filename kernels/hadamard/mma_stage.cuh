@@ -1,0 +1,163 @@
+// A first stage on tensor cores, for any radix K.
+//
+// The positions form a matrix of K rows, STRIDE apart, which is multiplied by one of +-1. That loses nothing:
+// 16-bit inputs enter as they are, float32 ones as a sum of three bfloat16 values, and sums are float32.
+//
+// In an mma, lane 4g + t holds rows g and g + 8 of `a` and `c`, column g of `b` and columns 2t and 2t + 1 of
+// `c`. We number the summed index so that it has 4t to 4t + 3 of that. Column g of the v-th mma is column
+// g * RUN + v of the input, so that lanes load and store vectors.
+#pragma once
+#include "hadamard/register_stage.cuh"
+
+#if __CUDA_ARCH__ < 800
+// Inlined at each of its calls, this would take half a minute to compile.
+template <class T>
+__device__ __noinline__ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  int lane = threadIdx.x % 32;
+  ROLLED
+  for (int t = 0; t < 4; t++) {
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+      Pack<T, 2> row = {{__shfl_sync(~0u, a[i / 2], lane / 4 * 4 + t)}};
+      Pack<T, 2> column = {{__shfl_sync(~0u, b[i / 4], lane % 4 * 8 + i % 2 * 4 + t)}};
+      c[i % 4] = add(c[i % 4], multiply_add(decode(row, 0), decode(column, 0),
+                                            multiply(decode(row, 1), decode(column, 1))));
+    }
+  }
+}
+#endif
+
+// A warp's job is HEIGHT times 16 rows of a slab of 8 * RUN columns. Rows g are turned by TWIST bits, in the
+// table too, which spreads the stores over the banks. The butterflies with strides below DONE are taken on
+// the way.
+template <class Config>
+struct MmaStage {
+  using T = Config::Operand;
+  static constexpr int TERMS = Config::TERMS, K = Config::RADIX, STRIDE = Config::STRIDE, RUN = Config::RUN;
+  static constexpr int HEIGHT = Config::HEIGHT, TWIST = Config::TWIST, DONE = Config::DONE;
+  static_assert(K % 4 == 0 && STRIDE % RUN == 0, "a lane takes four rows of one run");
+  static_assert(HEIGHT <= 4 && RUN <= 8, "a word of the table has 16 pairs");
+
+  static constexpr int STEPS = (K + 15) / 16, SHARES = (STEPS + HEIGHT - 1) / HEIGHT, SLAB = 8 * RUN;
+  static constexpr u32 ONES = SAME<T, float16> ? 0x3c003c00 : 0x3f803f80;
+  static constexpr bool MMA = true;
+  static constexpr int RESULTS = STRIDE > RUN ? 2 * RUN : RUN;  // in a run of a lane's
+
+  static DEVICE constexpr u32 jobs(u32 positions) { return (positions / K + SLAB - 1) / SLAB * SHARES; }
+  static DEVICE u32 start(u32 column) { return column / STRIDE * (K * STRIDE) + column % STRIDE; }
+
+  // Element v of two rows, as each term's pair.
+  template <class Row>
+  static DEVICE void pair_up(const Row& low, const Row& high, int v, u32 (&terms)[TERMS]) {
+    if constexpr (TERMS == 1) {
+      terms[0] = __byte_perm(low.words[v / 2], high.words[v / 2], v % 2 ? 0x7632 : 0x5410);
+    } else {
+      float rest[] = {decode(low, v), decode(high, v)};
+      UNROLL
+      for (u32& term : terms) {
+        term = __byte_perm(__float_as_uint(rest[0]), __float_as_uint(rest[1]), 0x7632);
+        UNROLL
+        for (float& value : rest)
+          value = subtract(value, __uint_as_float(__float_as_uint(value) & 0xffff0000));
+      }
+    }
+  }
+
+  // What a lane needs for 16 of the K rows.
+  template <class Value>
+  struct Step {
+    Pack<Value, RUN> rows[4];
+    u32 matrix, flips;
+  };
+
+  template <class Value>
+  static DEVICE void add_step(float (&sums)[HEIGHT][RUN][4], const Step<Value>& step) {
+    auto& [rows, matrix, flips] = step;
+    UNROLL
+    for (int v = 0; v < RUN; v++) {
+      u32 b[2][TERMS];
+      pair_up(rows[0], rows[1], v, b[0]);
+      pair_up(rows[2], rows[3], v, b[1]);
+      UNROLL
+      for (int h = 0; h < HEIGHT; h++) {
+        u32 a[4];
+        UNROLL
+        for (int i = 0; i < 4; i++) a[i] = and_or(matrix << (4 * h + i), PAIR_SIGNS, ONES);
+        // Tensor cores truncate their sums. Over many steps a float32 result would show that.
+        float part[4] = {};
+        UNROLL
+        for (int term = TERMS - 1; term >= 0; term--) {
+          mma<T>(TERMS == 3 ? part : sums[h][v], a,
+                 {b[0][term] ^ pair_signs(flips, 2 * v), b[1][term] ^ pair_signs(flips, 2 * v + 1)});
+        }
+        UNROLL
+        for (int i = 0; i < 4 && TERMS == 3; i++) sums[h][v][i] = add(sums[h][v][i], part[i]);
+      }
+    }
+  }
+
+  // Does a job among so many positions, and calls `sink(position, results)`. The whole warp must call this.
+  template <class Table>
+  static DEVICE void run(u32 job, u32 positions, auto source, Table table, auto sink) {
+    constexpr u32 SIGN_SLABS = larger(Table::SIGN_PERIOD / (K * SLAB), 1);
+    u32 lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, slab = job / SHARES, share = job % SHARES;
+    u32 column = slab * SLAB + g * RUN, columns = positions / K;
+    auto reader = source(start(column) + 4 * t * STRIDE, column < columns && 4 * t < K);
+    const u32* matrix = table.words + share * STEPS * 32 + lane;
+    const u32* flips = table.words + Table::SIGNS_START + slab % SIGN_SLABS * STEPS * 32 + lane;
+
+    using Value = typename decltype(reader)::Value;
+    auto load = [&](int step, bool whole) {
+      Step<Value> loaded = {{},
+                            read<u32>(matrix + 32 * step),
+                            Table::SIGNS == Signs::Before ? read<u32>(flips + 32 * step) : 0};
+      if (whole || 4 * t < K % 16) {
+        UNROLL
+        for (int j = 0; j < 4; j++) loaded.rows[j] = reader.template load<RUN>((16 * step + j) * STRIDE);
+      }
+      return loaded;
+    };
+
+    // Loads run DEPTH steps ahead of their use. Where the steps are too many to unroll, the last few still
+    // are, so that the others need no checks.
+    constexpr int DEPTH = smaller(STEPS, 2), ROLLED_STEPS = STEPS < 12 ? 0 : (K / 16 - DEPTH) / DEPTH * DEPTH;
+    float sums[HEIGHT][RUN][4] = {};
+    Step<Value> ahead[DEPTH];
+    UNROLL
+    for (int step = 0; step < DEPTH; step++) ahead[step] = load(step, step < K / 16);
+    auto take_step = [&](int step, int slot, bool rolled) {
+      Step<Value> current = ahead[slot];
+      if (rolled || step + DEPTH < STEPS) ahead[slot] = load(step + DEPTH, rolled || step + DEPTH < K / 16);
+      add_step(sums, current);
+    };
+    ROLLED
+    for (int step = 0; step < ROLLED_STEPS; step += DEPTH) {
+      UNROLL
+      for (int slot = 0; slot < DEPTH; slot++) take_step(step + slot, slot, true);
+    }
+    UNROLL
+    for (int step = ROLLED_STEPS; step < STEPS; step++) take_step(step, step % DEPTH, false);
+
+    UNROLL
+    for (int i = 0; i < 2 * HEIGHT; i++) {
+      u32 row = 16 * HEIGHT * share + 8 * i + ((g << TWIST | g >> (3 - TWIST)) & 7);
+      UNROLL
+      for (int first = 0; first < 2 * RUN; first += RESULTS) {
+        float results[RESULTS];
+        UNROLL
+        for (int j = 0; j < RESULTS; j++) results[j] = sums[i / 2][j % RUN][i % 2 * 2 + (first + j) / RUN];
+        butterflies<1, DONE>(results);
+        column = slab * SLAB + 2 * t * RUN + first;
+        if (row < K && column < columns) sink(start(column) + row * STRIDE, results);
+      }
+    }
+  }
+};
+
+// Only a first stage may be on tensor cores.
+template <class Config>
+struct FirstStage : RegisterStage<Config> {};
+
+template <class Config>
+  requires USED<typename Config::Operand>
+struct FirstStage<Config> : MmaStage<Config> {};

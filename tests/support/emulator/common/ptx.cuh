@@ -1,0 +1,125 @@
+// kernels/common/ptx.cuh for the CPU. Conversions are done by value, unlike the kernels' own software paths.
+#pragma once
+#include "common/types.cuh"
+
+inline float add(float a, float b) { return a + b; }
+inline float subtract(float a, float b) { return a - b; }
+inline float canonical(float a) { return a != a ? __uint_as_float(0x7fffffff) : a; }  // a GPU has one NaN
+inline float multiply(float a, float b) { return canonical(a * b); }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
+inline float divide(float a, float b) { return a / b; }
+inline float magnitude_of(float a) { return fabsf(a); }
+inline float max_or_nan(float a, float b) { return canonical(a != a || a > b ? a : b); }
+inline float reciprocal(float a) { return 1 / a; }
+inline float rough_reciprocal(float a) { return 1 / a; }
+inline float rough_exp2(float a) { return __builtin_exp2f(a); }
+inline float f64_to_f32(double a) { return a; }
+
+inline float multiply_toward_zero(float a, float b) {
+  float nearest = multiply(a, b);
+  return __uint_as_float(__float_as_uint(nearest) - (fabsf(nearest) > __builtin_fabs(double(a) * b)));
+}
+
+// A float format of BITS bits. TOP is the code that larger magnitudes get: the largest one, or infinity.
+template <int BITS, int MANTISSA, u32 TOP>
+struct ByValue {
+  static constexpr int SIGN = 1 << (BITS - 1), LOWEST = 2 - (1 << (BITS - MANTISSA - 2));
+
+  static u32 encode(float value) {
+    if (value != value) return SIGN - 1;
+    double magnitude = smaller<double>(fabsf(value), 0x1p200);
+    int exponent = magnitude == 0 ? LOWEST : larger(__builtin_ilogb(magnitude), LOWEST);
+    u32 steps = __builtin_rint(__builtin_ldexp(magnitude, MANTISSA - exponent));
+    return smaller(((exponent - LOWEST) << MANTISSA) + steps, TOP) | (__builtin_signbit(value) ? SIGN : 0);
+  }
+
+  static u32 encode(float low, float high) { return encode(low) | encode(high) << BITS; }
+
+  static float decode(u32 code) {
+    int magnitude = code % SIGN, binade = larger((magnitude >> MANTISSA) - 1, 0);
+    float value = __builtin_ldexp(magnitude - (binade << MANTISSA), LOWEST + binade - MANTISSA);
+    if (magnitude > TOP) value = __builtin_nanf("");
+    if (magnitude == TOP && BITS == 16) value = __builtin_inff();
+    return code & SIGN ? -value : value;
+  }
+};
+
+using Half = ByValue<16, 10, 0x7c00>;
+using E4m3 = ByValue<8, 3, 0x7e>;
+
+inline float f16_to_f32(u16 a) { return Half::decode(a); }
+inline u32 f32_to_f16x2(float low, float high) { return Half::encode(low, high); }
+inline u32 f32_to_bf16x2(float low, float high) { return ByValue<16, 7, 0x7f80>::encode(low, high); }
+inline u32 f32_to_finite_f16x2(float low, float high) { return ByValue<16, 10, 0x7bff>::encode(low, high); }
+inline u32 f32_to_finite_bf16x2(float low, float high) { return ByValue<16, 7, 0x7f7f>::encode(low, high); }
+inline u16 f32_to_e4m3x2(float low, float high) { return E4m3::encode(low, high); }
+inline u16 f32_to_e5m2x2(float low, float high) { return ByValue<8, 2, 0x7b>::encode(low, high); }
+inline u32 e4m3x2_to_f16x2(u16 a) { return Half::encode(E4m3::decode(a & 0xff), E4m3::decode(a >> 8)); }
+inline u32 max_u16x2(u32 a, u32 b) { return larger<u16>(a, b) | larger(a >> 16, b >> 16) << 16; }
+
+#if __CUDA_ARCH__ >= 800
+template <class T>
+void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  auto value = [](u32 pair, int i) {
+    return SAME<T, float16> ? f16_to_f32(pair >> 16 * i) : __uint_as_float(pair >> 16 * i << 16);
+  };
+  u32 words[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+  const Offer* lanes = exchange(words, 6);
+  for (int i = 0; i < 4; i++) {
+    int row = threadIdx.x % 32 / 4 + i / 2 * 8, column = threadIdx.x % 4 * 2 + i % 2;
+    double sum = c[i];
+    for (int k = 0; k < 16; k++) {
+      sum += value(lanes[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2], k % 2) *
+             value(lanes[column * 4 + k % 8 / 2][4 + k / 8], k % 2);
+    }
+    c[i] = sum;
+  }
+}
+#endif
+
+inline void await_previous_kernel() { note_wait(); }
+
+template <class V>
+V read(const void* address) {
+  check_access(address, sizeof(V), false);
+  return *static_cast<const V*>(address);
+}
+
+template <class V>
+void write(void* address, V value) {
+  check_access(address, sizeof(V), true);
+  *static_cast<V*>(address) = value;
+}
+
+inline void prefetch(const void* address) { check_access(address, 1, false); }
+
+inline void prefetch_range(const void* address, u32 bytes) {
+  check_access(address, 16, false);
+  check_access(static_cast<const u8*>(address) + bytes - 16, 16, false);
+}
+
+template <class T>
+T* shared_memory() {
+  return static_cast<T*>(dynamic_shared());
+}
+
+inline u32 rank_in_cluster() { return cluster_rank(); }
+inline void sync_cluster() { cluster_barrier(); }
+
+template <class T>
+T* in_cta(T* address, u32 rank) {
+  return static_cast<T*>(shared_of(address, rank));
+}
+
+template <class V>
+V read_shared(const V* address) {
+  check_shared(address, sizeof(V), false);
+  return *address;
+}
+
+template <class V>
+void write_shared(V* address, V value) {
+  check_shared(address, sizeof(V), true);
+  *address = value;
+}
