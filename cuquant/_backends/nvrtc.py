@@ -7,6 +7,8 @@ from typing import TypeVar
 
 from .._launch.source import OPTIONS
 
+_CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
+
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
@@ -26,7 +28,7 @@ def compile_source(code: str, arch: str, options: Sequence[str] = ()) -> tuple[b
     program = nvrtc.createProgram(code, "kernel.cu", [], [])
     try:
         try:
-            nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", f"-arch={arch}", *options])
+            nvrtc.compileProgram(program, [*OPTIONS, *_CUPY_OPTIONS, f"-arch={arch}", *options])
         except nvrtc.NVRTCError as error:
             raise RuntimeError(f"NVRTC failed: {nvrtc.getProgramLog(program)}") from error
         output = nvrtc.getPTX(program) if arch.startswith("compute") else nvrtc.getCUBIN(program)
