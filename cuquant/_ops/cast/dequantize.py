@@ -63,8 +63,8 @@ class Dequantize(NamedTuple):
         scales = scales.astype(np.float32)
         if (tensor := inputs.get(TENSOR_SCALE.name)) is not None:
             scales = floats.as_is(xp, scales * tensor.reshape((*shape[:-2], 1, 1) if self.stacked else ()))
-        y = elements.decode(xp, inputs["codes"], element_of(self.scheme), shape[-1])
-        y *= casts.spread(xp, scales, block, shape)
+        codes, element = inputs["codes"], element_of(self.scheme)
+        y = elements.decode(xp, codes, element, shape[-1]) * casts.spread(xp, scales, block, shape)
         if self.transform:
             y = transforms.hadamard(xp, y, self.transform, self.transform.width**-0.5, FLOAT32)
         y = casts.saturated(xp, y, self.dtype)
@@ -94,7 +94,10 @@ class Dequantize(NamedTuple):
             # The tiled scales of two rows share their sectors.
             tiles = tiling.for_elementwise(codes, y, down_columns=tall, paired_rows=layout.is_tiled)
             arrays = {"codes": tiles.array(codes, reads), "y": tiles.array(y, writes)}
-            tiles.launch(plan, "cast/dequantize", y.shape, {}, {**arrays, "scales": scales, "mask": mask})
+            # Left alone, the compiler gives four shifted rows too many registers for a fifth CTA.
+            crowded = tiles.thread_rows == 4 and y.access(tiles.pack) == "Shifted" and plan.gpu.arch >= 80
+            arguments = {**arrays, "scales": scales, "mask": mask}
+            tiles.launch(plan, "cast/dequantize", y.shape, {}, arguments, min_ctas=5 * crowded)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         axes = tuple(range(len(inputs["codes"].shape)))
