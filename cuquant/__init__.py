@@ -1,5 +1,7 @@
 """Low-precision quantization and Hadamard transforms for NVIDIA GPUs."""
 
+import sys as _sys
+
 from . import testing
 from ._api.quantize import dequantize, fake_quantize, quantize
 from ._api.quantized import Quantized
@@ -54,3 +56,10 @@ __all__ = [
     "testing",
     "to_numpy",
 ]
+
+# A pickle names a function by its module. These are the ones that pickles from version 0.1 name.
+for _name in "_casts", "_groups", "_hadamard", "_quantize", "_rotate":
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
+for _name in __all__:
+    if callable(globals()[_name]):
+        globals()[_name].__module__ = __name__

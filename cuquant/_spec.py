@@ -56,6 +56,8 @@ Specs: TypeAlias = Mapping[str, Spec]
 
 
 def check_outputs(outs: Specs, results: Specs) -> None:
+    if outs.keys() != results.keys():
+        raise ValueError(f"out must have the arrays {', '.join(results)}, got {', '.join(outs)}")
     for name, result in results.items():
         out = outs[name]
         if out.shape != result.shape:

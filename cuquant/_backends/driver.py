@@ -19,7 +19,7 @@ _INVALID_CONTEXT = 201
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 _CONFIG = "32sP16s"  # CUlaunchConfig: what comes before its stream, the stream, and what comes after
-_MOST_BUFFERS, _MOST_SCALAR_BYTES = 16, 4096
+_MOST_PARAMETERS, _MOST_SCALAR_BYTES = 64, 4096
 _OVERLAP = ctypes.create_string_buffer(struct.pack("I4xi", _PROGRAMMATIC_STREAM_SERIALIZATION, 1), 72)
 
 _launch_kernel = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
@@ -30,9 +30,10 @@ class _Frame(threading.local):
 
     def __init__(self) -> None:
         start = struct.calcsize(_CONFIG)
-        memory = (ctypes.c_uint64 * ((start + _MOST_SCALAR_BYTES) // 8 + _MOST_BUFFERS))()
+        memory = (ctypes.c_uint64 * ((start + _MOST_SCALAR_BYTES) // 8 + _MOST_PARAMETERS))()
         first = ctypes.addressof(memory) + start
-        self.parts = memory, (ctypes.c_void_p * _MOST_BUFFERS)(*range(first, first + 8 * _MOST_BUFFERS, 8))
+        parameters = range(first, first + 8 * _MOST_PARAMETERS, 8)
+        self.parts = memory, (ctypes.c_void_p * len(parameters))(*parameters)
 
 
 _frame = _Frame()
@@ -41,6 +42,7 @@ _frame = _Frame()
 def launcher(function: int, launch: Launch, device: int, overlap: bool) -> Callable[[list[int]], None]:
     """A function that launches on the current stream, given the address of every slot."""
     slots, scalars = launch.reads + launch.writes, launch.scalars
+    assert len(slots) < _MOST_PARAMETERS
     geometry = struct.pack("7I", launch.ctas, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
     attributes = struct.pack("PI", ctypes.addressof(_OVERLAP), overlap)  # and how many of them
     pack = struct.Struct(f"{_CONFIG}{len(slots)}P{len(scalars)}s").pack_into

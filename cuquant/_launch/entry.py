@@ -83,7 +83,7 @@ def entry_point(name: str, kernel: Part, cluster: int) -> Entry:
         return f"kernel.{member} = {word(value)};"
 
     body = [statement(*leaf) for member, value in kernel.arguments.items() for leaf in _leaves(member, value)]
-    read = {n + "_before" * p.written: p.slot for n, p in pointers.items() if p.read}
+    read = {f"{n}_before" if p.written else n: p.slot for n, p in pointers.items() if p.read}
     written = {n: p.slot for n, p in pointers.items() if p.written}
     parameters = [*(f"const void* {n}" for n in read), *(f"void* {n}" for n in written)]
     attribute = f"__cluster_dims__({cluster}, 1, 1) " if cluster > 1 else ""

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -159,6 +160,23 @@ def test_a_given_scale_is_copied_and_may_be_the_output(anywhere):
     scale[...] = 9
     assert_equal(x, dequantize(q))
     assert_equal(f32([2, 1]), quantize(x[::-1], "fp8_tensor", tensor_scale=q.scales, out=q).codes)
+
+
+def test_pickles_of_functions_open():
+    stored = pickle.loads((Path(__file__).parents[1] / "storage/stored/functions-0.1.pickle").read_bytes())
+    assert len(stored) == 21
+    for name, function in stored.items():
+        assert function is getattr(cuquant, name)
+        assert b"cuquant._" not in pickle.dumps(function)
+
+
+def test_out_must_have_the_arrays_of_its_scheme():
+    x = normal((2, 32))
+    for scheme, tensor_scale in ("nvfp4", None), ("fp8", np.ones((), np.float32)):
+        out = quantize(x, scheme)
+        out.tensor_scale = tensor_scale
+        with pytest.raises(ValueError, match="out must have the arrays"):
+            quantize(x, scheme, out=out)
 
 
 def test_pickles_name_public_classes_only():

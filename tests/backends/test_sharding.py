@@ -142,3 +142,25 @@ def test_eager_calls_keep_the_sharding(mesh):
     assert quantize(x).scales.sharding.is_equivalent_to(x.sharding, 2)
     with jax.set_mesh(mesh):
         assert cuquant.hadamard_transform(x).sharding.is_equivalent_to(x.sharding, 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"masked_m": np.full(8, 3)},
+        {"scheme": "nvfp4", "tensor_scale": np.array(0.5, np.float32)},
+        {"stochastic_seed": 1},
+    ],
+    ids=["mask", "scale", "seed"],
+)
+def test_gspmd_takes_operands_that_have_no_sharding_yet(options):
+    def cast(x):
+        return quantize(x, **{k: jnp.asarray(v) if hasattr(v, "shape") else v for k, v in options.items()})
+
+    x, shardy = normal((8, 8, 128)), jax.config.jax_use_shardy_partitioner
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        q, _ = run(cast, mesh_of("auto"), (x, ROWS))
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", shardy)
+    assert_same_bits(dequantize(quantize(x, **options)), dequantize(q))

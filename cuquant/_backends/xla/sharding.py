@@ -141,7 +141,9 @@ def _partitioned(work: _Work, run: Run) -> Function:
     """For the axes that XLA shards by itself."""
 
     def partition(mesh: Any, inputs: Any, _: Any) -> tuple[Any, ...]:
-        placed = [_named(a.sharding, a.ndim, mesh) for a in inputs]
+        # GSPMD asks before every input has a sharding.
+        whole = NamedSharding(mesh, PartitionSpec())
+        placed = [_named(a.sharding or whole, a.ndim, mesh) for a in inputs]
         mesh, cuts = placed[0].mesh, work.cuts(placed)
         shardings = work.shardings(cuts, mesh)
         return (
