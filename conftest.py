@@ -8,7 +8,7 @@ import pytest
 import cuquant
 
 # These have no examples, and import only where there is a GPU.
-collect_ignore = [f"cuquant/_backends/{name}.py" for name in ("cuda", "driver", "float8")]
+collect_ignore = [f"cuquant/_backends/{name}.py" for name in ("cuda", "driver", "float8", "graphs")]
 
 # Sharding is tested on simulated devices, and JAX must leave the GPU's memory to other processes too.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")

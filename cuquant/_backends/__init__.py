@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,17 @@ def cuda_backend(device: int) -> Backend:
     return _CUDA.setdefault(device, Cuda(device))  # threads that race here must get the same one
 
 
+@cache
+def _xla(version: str) -> Backend:
+    try:
+        from .xla import XLA
+    except (ImportError, AttributeError) as error:  # it uses private parts of JAX
+        raise ImportError(
+            f"cuquant does not work with JAX {version} ({error}): upgrade cuquant, or pip install 'jax==0.11.2'"
+        ) from error
+    return XLA
+
+
 def backend_of(array: Array, name: str) -> Backend:
     if isinstance(array, (np.ndarray, np.generic)):
         return HOST
@@ -38,9 +50,7 @@ def backend_of(array: Array, name: str) -> Backend:
         return _CUDA.get(device) or cuda_backend(device)
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(array, jax.Array):
-        from .xla import XLA
-
-        return XLA
+        return _xla(jax.__version__)
     kind = f"{type(array).__module__}.{type(array).__name__}"
     error = Foreign if hasattr(array, "__dlpack__") else TypeError
     raise error(f"{name} must be a NumPy, CuPy, JAX or DLPack array, got {kind}")

@@ -1,18 +1,21 @@
 """What every back end can do: describe its arrays, and put them through the reference."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from .._ops import Operation
-from .._spec import VECTOR_BYTES, Array, Arrays, OverlapCheck, Shape, Spec, Specs, check_outputs
+from .._spec import VECTOR_BYTES, Array, Arrays, DType, OverlapCheck, Shape, Spec, Specs, check_outputs
 
 NO_OUTS: Arrays = {}
 
 
 class Backend(ABC):
+    xp: Any = np  # the namespace of its arrays
+
     @abstractmethod
     def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]: ...
 
@@ -32,6 +35,18 @@ class Backend(ABC):
     @abstractmethod
     def from_numpy(self, array: np.ndarray[Any, Any], spec: Spec) -> Array:
         """An array of this back end with these values, laid out as `spec` says. It may be `array` itself."""
+
+    def relaid(self, array: Array, spec: Spec) -> Array:
+        """As `from_numpy`, of one of its own arrays."""
+        return self.from_numpy(array, spec)
+
+    def typed(self, array: Array, dtype: DType) -> Array:
+        """The same bits."""
+        return array.view(dtype)
+
+    def current(self) -> AbstractContextManager[Any]:
+        """Inside it, `xp` works on this back end's device."""
+        return nullcontext()
 
     def keep_for_graphs(self, *temporaries: object) -> None:  # noqa: B027
         """Keep memory that is about to be dropped, if a graph that uses it is being captured."""
@@ -65,7 +80,7 @@ class Addressable(Backend):
         check_overlap([self.address(array) for array in (*inputs.values(), *outs.values())])
         with np.errstate(all="ignore"):  # NaN and overflow have defined results
             values = operation.reference(np, {name: _native(self.to_numpy(a)) for name, a in inputs.items()})
-        if not outs:
+        if not (outs := outs or {name: inputs[name] for name in updated_by(inputs, results)}):
             return [
                 self.from_numpy(np.asarray(v), spec) for v, spec in zip(values, results.values(), strict=True)
             ]
@@ -79,7 +94,14 @@ def checked(operation: Operation, inputs: Specs, outs: Specs) -> tuple[Specs, Ov
     results = operation.results(inputs)
     if outs:
         check_outputs(outs, results)
+    elif outs := {name: inputs[name] for name in updated_by(inputs, results)}:
+        check_outputs(outs, results)
+        inputs = {name: spec for name, spec in inputs.items() if name not in outs}
     return results, OverlapCheck(inputs, outs, in_place=operation.transpose is not None)
+
+
+def updated_by(inputs: Mapping[str, Any], results: Specs) -> list[str]:
+    return [name for name in results if name in inputs]
 
 
 def _native(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

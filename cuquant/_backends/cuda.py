@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -12,16 +13,19 @@ import numpy as np
 from .._launch import Gpu, Kernel, Launch
 from .._launch.source import OPTIONS, source
 from .._ops import COPY, Operation
-from .._spec import Array, Arrays, Spec
-from . import driver, float8, nvrtc
+from .._spec import Array, Arrays, DType, Spec
+from . import driver, float8, graphs, nvrtc
 from .device import Device, Launcher, Memory
 from .probe import limits
 
 _current_device = cupy.cuda.runtime.getDevice
 _SPARE_BYTES = 4096
+_PER_THREAD = 2  # the handle of each thread's own default stream
 
 
 class Cuda(Device):
+    xp = cupy
+
     def __init__(self, device: int, gpu: Gpu | None = None) -> None:
         super().__init__(gpu or limits(device))
         self.device = device
@@ -29,7 +33,7 @@ class Cuda(Device):
         self._overlap = self.gpu.arch >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self._functions: dict[Kernel, Any] = {}
         self._compiling = threading.Lock()
-        self._captured: dict[int, object] = {}
+        self._tables = lru_cache(maxsize=4096)(lambda contents, *stream: _upload(contents))
         self._spare = threading.local()
 
     def __str__(self) -> str:
@@ -57,8 +61,8 @@ class Cuda(Device):
 
     def scratch(self, size: int, alone: bool) -> Memory:
         stream = cupy.cuda.get_current_stream(self.device)
-        if stream.ptr and stream.is_capturing():
-            self.keep_for_graphs(memory := cupy.cuda.alloc(size))
+        if graphs.is_capturing(stream):
+            graphs.keep(stream, memory := cupy.cuda.alloc(size))
         elif not alone or size > _SPARE_BYTES:
             memory = cupy.cuda.alloc(size)
         else:  # one thread's calls on one stream take turns, so they can share a little, and skip the pool
@@ -67,20 +71,28 @@ class Cuda(Device):
             memory = self._spare.memory
         return memory, memory.ptr
 
-    def upload(self, table: bytes) -> Memory:
-        with self._uploads:  # a stream of its own, so as not to wait for the caller's
-            array = cupy.asarray(np.frombuffer(table, np.uint8))
+    def table(self, contents: bytes) -> Callable[[], Memory]:
+        """Each stream has a copy. The pool gives freed memory to its own stream alone, after what is queued."""
+        with self._uploads:  # a capture cannot upload, so it gets one that is made now
+            for_graphs = _upload(contents)
         self._uploads.synchronize()
-        return array, array.data.ptr
+
+        def memory() -> Memory:
+            stream = cupy.cuda.get_current_stream(self.device)
+            if graphs.is_capturing(stream):
+                graphs.keep(stream, for_graphs)
+                return for_graphs
+            return self._tables(contents, stream.ptr, stream.ptr == _PER_THREAD and threading.get_ident())
+
+        return memory
 
     @cached_property
     def _uploads(self) -> Any:
         return cupy.cuda.Stream(non_blocking=True)
 
     def keep_for_graphs(self, *temporaries: object) -> None:
-        stream = cupy.cuda.get_current_stream(self.device)
-        if stream.ptr and stream.is_capturing():  # the null stream cannot capture, and asking is slow
-            self._captured |= {id(t): t for t in temporaries}  # every replay uses them, so the pool must not
+        if graphs.is_capturing(stream := cupy.cuda.get_current_stream(self.device)):
+            graphs.keep(stream, temporaries)
 
     def launchers(self, launches: Sequence[Launch]) -> list[Launcher]:
         with self._compiling:
@@ -100,15 +112,15 @@ class Cuda(Device):
         return function
 
     def compile(self, code: str, kernel: Kernel) -> Any:
-        target = f"sm_{kernel.target}"
-        options = OPTIONS if kernel.target.isdigit() else (*OPTIONS, f"-arch={target}")
-        try:
-            return cupy.RawModule(code=code, options=options).get_function(kernel.name).kernel
-        except (OSError, cupy.cuda.compiler.CompileException):
-            # The cache folder cannot be written, or an old NVRTC refuses an -arch beside CuPy's own.
-            module = cupy.cuda.Module()
-            module.load(nvrtc.compile_source(code, target)[0])
-            return module.get_function(kernel.name)
+        if known := nvrtc.known_target(kernel.target) == kernel.target:
+            options = OPTIONS if kernel.target.isdigit() else (*OPTIONS, f"-arch=sm_{kernel.target}")
+            # The cache folder may not be writable, and an old NVRTC refuses an -arch beside CuPy's own.
+            with suppress(OSError, cupy.cuda.compiler.CompileException):
+                return cupy.RawModule(code=code, options=options).get_function(kernel.name).kernel
+        arch = f"sm_{kernel.target}" if known else f"compute_{nvrtc.known_target(kernel.target)}"
+        module = cupy.cuda.Module()
+        module.load(nvrtc.compile_source(code, arch)[0])
+        return module.get_function(kernel.name)
 
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
         if not array.flags.c_contiguous:
@@ -130,3 +142,14 @@ class Cuda(Device):
     def assign(self, out: Array, values: np.ndarray[Any, Any]) -> None:
         with cupy.cuda.Device(self.device):
             self.run(COPY, {"x": float8.upload(values)}, {"out": out})
+
+    def typed(self, array: Array, dtype: DType) -> Array:
+        return float8.typed(array, dtype)
+
+    def current(self) -> AbstractContextManager[Any]:
+        return cupy.cuda.Device(self.device)  # type: ignore[no-any-return]
+
+
+def _upload(table: bytes) -> Memory:
+    array = cupy.asarray(np.frombuffer(table, np.uint8))
+    return array, array.data.ptr

@@ -2,14 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import call
 from typing import Any, NamedTuple, TypeAlias
 
 from .._launch import Gpu, Launch
 from .._ops import Operation, planned
 from .._spec import VECTOR_BYTES, Array, Arrays, OverlapCheck, Spec
-from .base import Addressable, checked
+from .base import Addressable, checked, updated_by
 
 Memory: TypeAlias = tuple[object, int]  # its owner, and its address
 Launcher: TypeAlias = Callable[[list[int]], None]  # takes the address of every slot
@@ -20,7 +20,8 @@ class _Program(NamedTuple):
 
     allocators: list[Callable[[], Array]]
     check_overlap: OverlapCheck
-    temporaries: list[int | Memory]  # sizes of scratch, and tables
+    updated: list[str]
+    temporaries: list[Callable[[], Memory]]
     launchers: list[Launcher]
 
 
@@ -38,8 +39,8 @@ class Device(Addressable):
         """Aligned memory for the launches that follow. If it is `alone`, the call asks for no other."""
 
     @abstractmethod
-    def upload(self, table: bytes) -> Memory:
-        """Constants, ready for any stream."""
+    def table(self, contents: bytes) -> Callable[[], Memory]:
+        """A function that gives these constants to the launches that follow. They outlive those launches."""
 
     @abstractmethod
     def launchers(self, launches: Sequence[Launch]) -> list[Launcher]:
@@ -50,20 +51,17 @@ class Device(Addressable):
         for name, array in ({**inputs, **outs} if outs else inputs).items():
             addresses.append(address := self.address(array))
             layouts.append((name, array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
-        allocators, check_overlap, temporaries, launchers = self._program(operation, len(inputs), *layouts)
-        if outs:
+        program = self._program(operation, len(inputs), *layouts)
+        allocators, check_overlap, updated, temporaries, launchers = program
+        if outs or updated:
             check_overlap(addresses)
-            results = [*outs.values()]
+            results = [*outs.values()] or [inputs[name] for name in updated]
         else:
             results = list(map(call, allocators))
             addresses += map(self.address, results)
         owners = []  # keep the scratch until every kernel is launched
         for temporary in temporaries:
-            if isinstance(temporary, int):
-                owner, address = self.scratch(temporary, len(temporaries) == 1) if temporary else (None, 0)
-            else:
-                owner, address = temporary
-                self.keep_for_graphs(owner)
+            owner, address = temporary()
             owners.append(owner)
             addresses.append(address)
         for launch in launchers:
@@ -83,7 +81,11 @@ class Device(Addressable):
             for run, launch in zip(self.launchers(plan.launches), plan.launches, strict=True)
             if launch.ctas
         ]
-        temporaries = [t if isinstance(t, int) else self.upload(t) for t in plan.temporaries]
-        return _Program(
-            [self.allocator(spec) for spec in results.values()], check_overlap, temporaries, launchers
-        )
+        temporaries = [self._temporary(each, len(plan.temporaries) == 1) for each in plan.temporaries]
+        allocators = [self.allocator(spec) for spec in results.values()]
+        return _Program(allocators, check_overlap, updated_by(inputs, results), temporaries, launchers)
+
+    def _temporary(self, temporary: int | bytes, alone: bool) -> Callable[[], Memory]:
+        if isinstance(temporary, bytes):
+            return self.table(temporary)
+        return partial(self.scratch, temporary, alone) if temporary else lambda: (None, 0)

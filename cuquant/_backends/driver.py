@@ -22,7 +22,13 @@ _CONFIG = "32sP16s"  # CUlaunchConfig: what comes before its stream, the stream,
 _MOST_PARAMETERS, _MOST_SCALAR_BYTES = 64, 4096
 _OVERLAP = ctypes.create_string_buffer(struct.pack("I4xi", _PROGRAMMATIC_STREAM_SERIALIZATION, 1), 72)
 
-_launch_kernel = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
+CUDA = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+_launch_kernel = CUDA.cuLaunchKernelEx
+
+
+def check(status: int) -> None:
+    if status:
+        raise cupy.cuda.driver.CUDADriverError(status)
 
 
 class _Frame(threading.local):
@@ -57,6 +63,6 @@ def launcher(function: int, launch: Launch, device: int, overlap: bool) -> Calla
             cupy.cuda.runtime.free(0)
             status = _launch_kernel(memory, handle, parameters, None)
         if status:
-            raise cupy.cuda.driver.CUDADriverError(status)
+            check(status)
 
     return run

@@ -38,7 +38,8 @@ class Host(Addressable):
         return result
 
     def assign(self, out: Array, values: np.ndarray[Any, Any]) -> None:
-        out[...] = values
+        if values is not out:
+            out[...] = values
 
 
 HOST = Host()

@@ -1,5 +1,6 @@
 """Compiles with the NVRTC that CuPy uses, and loads nothing. No GPU is needed."""
 
+import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,26 @@ def side_by_side(build: Callable[[_Job], _Result], jobs: Collection[_Job]) -> li
         return [build(job) for job in jobs]
     with ThreadPoolExecutor(len(jobs)) as pool:
         return list(pool.map(build, jobs))
+
+
+def known_target(target: str) -> str:
+    """`target` or, for a GPU that is newer than NVRTC, the nearest older one, whose PTX the driver takes."""
+    from cupy.cuda import nvrtc
+
+    arch = int(target.removesuffix("a"))
+    nearest = max(known for known in nvrtc.getSupportedArchs() if known <= arch)
+    return target if nearest == arch else str(nearest)
+
+
+def for_driver(ptx: str, driver: int) -> str:
+    """A driver refuses PTX of a later version than its own, though the kernels use nothing that it lacks."""
+    major, minor = divmod(driver // 10, 100)
+    newest = major - 4, minor - (major == 12 and minor > 5)  # CUDA 12.6 brought no new PTX
+    return re.sub(
+        r"(?m)^\.version (\d+)\.(\d+)",
+        lambda found: ".version {}.{}".format(*min(newest, (int(found[1]), int(found[2])))),
+        ptx,
+    )
 
 
 def compile_source(code: str, arch: str, options: Sequence[str] = ()) -> tuple[bytes, str]:

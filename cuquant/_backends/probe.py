@@ -50,9 +50,11 @@ def _why_unusable() -> str | None:
         return reason
 
     try:
-        cupy.cuda.nvrtc.getVersion()
+        major, _ = cupy.cuda.nvrtc.getVersion()
     except Exception:  # CuPy loads the library on first use, and each version fails in its own way
         return f"NVRTC, which compiles the kernels, was not found ({_INSTALL})"
+    if runtime.driverGetVersion() < 1000 * major:
+        return f"the NVIDIA driver is too old for NVRTC {major} (update it, or {_INSTALL})"
     return None
 
 
@@ -63,7 +65,9 @@ def limits(device: int) -> Gpu:
     arch, attributes = int(handle.compute_capability), handle.attributes
     if reason := _why_too_old(arch):
         raise RuntimeError(reason)
-    return Gpu(arch, attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"])
+    major, minor = cupy.cuda.nvrtc.getVersion()
+    cuda = min(cupy.cuda.runtime.driverGetVersion(), 1000 * major + 10 * minor)
+    return Gpu(arch, attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"], cuda)
 
 
 def _why_too_old(arch: int) -> str | None:

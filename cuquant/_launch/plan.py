@@ -14,6 +14,7 @@ class Gpu(NamedTuple):
     arch: int  # 90 for compute capability 9.0
     multiprocessors: int
     shared_bytes: int  # the most that a CTA may ask for
+    cuda: int = 13000  # the older of the driver's version and NVRTC's
 
 
 class Kernel(NamedTuple):

@@ -36,7 +36,7 @@ class Computation(Hashable, Protocol):
     """What it takes to run on one device."""
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
-        """Check the inputs and describe the outputs."""
+        """Check the inputs and describe the outputs. Those named as the last inputs update them in place."""
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
         """Compute the outputs with array code."""

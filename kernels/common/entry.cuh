@@ -24,7 +24,7 @@ DEVICE void bind(T*& member, void* buffer) {
 #define GLOBAL extern "C" __global__ void __launch_bounds__(Config::THREADS, Config::MIN_CTAS)
 
 // XLA passes nothing but buffers, so there the scalars are constant memory, which is filled in the PTX.
-#ifdef CONSTANT_SCALARS
+#ifdef UNDER_XLA
 #define ENTRY(name, count, ...)        \
   __constant__ Scalars<count> scalars; \
   GLOBAL name(__VA_ARGS__)

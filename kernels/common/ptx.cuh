@@ -153,7 +153,9 @@ DEVICE u32 max_u16x2(u32 a, u32 b) {
 DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#ifndef UNDER_XLA  // whose own kernels may load before their wait, through the read-only cache
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
 #endif
 }
 

@@ -19,6 +19,8 @@ _apply = jax.jit(primitive.apply, static_argnums=(0, 1, 2), inline=True)
 
 
 class Xla(Backend):
+    xp = jnp
+
     def __str__(self) -> str:
         return "JAX"
 
@@ -36,6 +38,9 @@ class Xla(Backend):
 
     def from_numpy(self, array: np.ndarray[Any, Any], spec: Spec) -> Array:
         return jnp.array(array)
+
+    def relaid(self, array: Array, spec: Spec) -> Array:
+        return array
 
     def counters(self, seed: Any, shape: Shape) -> Array:
         if isinstance(seed, int):

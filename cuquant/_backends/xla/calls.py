@@ -26,6 +26,7 @@ def run(computation: Computation, inputs: Arrays, orders: Orders) -> list[Array]
     """XLA cancels the transposes into these `orders` against the caller's."""
     results = computation.results({name: Spec.dense(a.shape, a.dtype) for name, a in inputs.items()})
     operands = {**inputs, **results}
+    slots = {name: slot for slot, name in enumerate(operands)}
     layouts = [orders.get(name) or tuple(range(len(a.shape))) for name, a in operands.items()]
     specs = {name: Spec.dense(a.shape, a.dtype, orders.get(name)) for name, a in operands.items()}
     plan = planned(computation, gpu(), specs)
@@ -48,7 +49,7 @@ def run(computation: Computation, inputs: Arrays, orders: Orders) -> list[Array]
         if launch.ctas:
             written = call(launch, [*map(buffer, launch.reads)], [types[slot] for slot in launch.writes])
             buffers.update(zip(launch.writes, written, strict=True))
-    return [buffer(slot).transpose(np.argsort(layouts[slot])) for slot in range(len(inputs), len(operands))]
+    return [buffer(slots[name]).transpose(np.argsort(layouts[slots[name]])) for name in results]
 
 
 @cache
@@ -98,5 +99,6 @@ def _with_scalars(text: str, scalars: bytes) -> str:
 
 @cache
 def ptx(kernel: Kernel) -> str:
-    output, _ = nvrtc.compile_source(source(kernel), f"compute_{kernel.target}", ["-DCONSTANT_SCALARS"])
-    return output.decode().rstrip("\0")
+    arch = f"compute_{nvrtc.known_target(kernel.target)}"
+    output, _ = nvrtc.compile_source(source(kernel), arch, ["-DUNDER_XLA"])
+    return nvrtc.for_driver(output.decode().rstrip("\0"), gpu().cuda)

@@ -41,7 +41,7 @@ class _Work:
     def __init__(self, operation: Operation, inputs: Specs) -> None:
         self.operation, self.inputs = operation, inputs
         self.partitioning: Partitioning = operation.partitioning(inputs)
-        self.operands = {**inputs, **operation.results(inputs)}
+        self.operands = [*inputs.items(), *operation.results(inputs).items()]
         # For each dimension: the first input that has it, the axis there, and its length.
         places = {
             dimension: (index, axis, spec.shape[axis])
@@ -67,7 +67,7 @@ class _Work:
 
     def shardings(self, cuts: Cuts, mesh: Any) -> list[NamedSharding]:
         """Of the inputs, and then of the results."""
-        axes = (self.partitioning.axes[name] for name in self.operands)
+        axes = (self.partitioning.axes[name] for name, _ in self.operands)
         return [
             NamedSharding(mesh, PartitionSpec(*(None if d is None else cuts[d] or None for d in a)))
             for a in axes
@@ -89,7 +89,7 @@ class _Work:
         ]
         mappings = []
         sizes: dict[str, Any] = {}
-        for index, (name, spec) in enumerate(self.operands.items()):
+        for index, (name, spec) in enumerate(self.operands):
             factors: list[Any] = []
             for axis, (size, d) in enumerate(zip(spec.shape, self.partitioning.axes[name], strict=True)):
                 shared, own = f"a{d}", f"b{index}_{axis}"

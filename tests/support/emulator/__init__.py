@@ -63,10 +63,10 @@ class Emulator(Device):
         return "the emulator"
 
     def run(self, operation, inputs, outs):
-        self.regions = [Region(a, READABLE) for a in inputs.values()] + [
-            Region(a, WRITABLE) for a in outs.values()
-        ]
-        self.names = [*inputs, *operation.results(self.specs(inputs))]
+        written = operation.results(self.specs(inputs))
+        self.regions = [Region(a, READABLE | WRITABLE * (name in written)) for name, a in inputs.items()]
+        self.regions += [Region(a, WRITABLE) for a in outs.values()]
+        self.names = [*{**inputs, **written}]
         results = super().run(operation, inputs, outs)
         for name, region in list(zip(self.names, self.regions, strict=False))[len(inputs) :]:
             unwritten = region.elements == WRITABLE
@@ -100,14 +100,16 @@ class Emulator(Device):
         memory = self.allocator(Spec.dense((size,), np.dtype(np.uint8)))()
         return memory, memory.ctypes.data
 
-    def upload(self, table):
+    def table(self, contents):
         memory = self.from_numpy(
-            np.frombuffer(table, np.uint8), Spec.dense((len(table),), np.dtype(np.uint8))
+            array := np.frombuffer(contents, np.uint8), Spec.dense(array.shape, array.dtype)
         )
-        return memory, memory.ctypes.data
 
-    def keep_for_graphs(self, *temporaries):
-        self.regions += [Region(table, READABLE) for table in temporaries if isinstance(table, Emulated)]
+        def readable():
+            self.regions.append(Region(memory, READABLE))
+            return memory, memory.ctypes.data
+
+        return readable
 
     def launchers(self, launches):
         return [self.launcher(launch) for launch in launches]
