@@ -3,6 +3,8 @@
 import sys as _sys
 
 from . import testing
+from ._api.caches import write_rows
+from ._api.joins import concatenate, stack
 from ._api.quantize import dequantize, fake_quantize, quantize
 from ._api.quantized import Quantized
 from ._api.rotate import hadamard_matrix, rotate
@@ -36,6 +38,7 @@ __all__ = [
     "align",
     "ceil_div",
     "ceil_to_ue8m0",
+    "concatenate",
     "dequantize",
     "fake_quantize",
     "hadamard_matrix",
@@ -53,8 +56,10 @@ __all__ = [
     "quantize",
     "rotate",
     "save",
+    "stack",
     "testing",
     "to_numpy",
+    "write_rows",
 ]
 
 # A pickle names a function by its module. These are the ones that pickles from version 0.1 name.

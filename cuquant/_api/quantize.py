@@ -113,6 +113,10 @@ def quantize(
         raise ValueError(
             f"out must have the layout {layout!r}, or layout= must name its own, got {out.layout!r}"
         )
+    elif out._shares_blocks or (out._shares_tensor_scale and not _is_own(tensor_scale, out)):
+        raise ValueError(
+            "out is a cut that shares scales with the rest of an array, which a write would spoil: use write_rows"
+        )
     else:
         outs = {"out.codes": out.codes, "out.scales": out.scales}
         if out.tensor_scale is not None:
@@ -170,9 +174,10 @@ def fake_quantize(
     tensor_scale: float | Array | None = None,
     stochastic_seed: int | Array | None = None,
 ) -> Array:
-    """Quantize and dequantize. Its derivative treats rounding and saturation as the identity.
+    """Quantize and dequantize. In JAX, its derivative treats rounding and saturation as the identity.
 
-    The arguments are those of `quantize` and `dequantize`.
+    `unrotate` is as in `dequantize`, and the other arguments as in `quantize`. It takes no layout, activation,
+    mask or `out`.
 
     Returns
     -------
@@ -197,6 +202,10 @@ def fake_quantize(
         return x if rotation is None or unrotate else rotate(x, rotation, axis=axis)
 
     return backend.straight_through(round_trip, slope, x, tensor_scale)
+
+
+def _is_own(scale: Any, q: Quantized) -> bool:
+    return scale is (q.scales if q.tensor_scale is None else q.tensor_scale)
 
 
 def _as_scalar(array: Array) -> Array:

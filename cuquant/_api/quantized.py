@@ -1,9 +1,12 @@
 """Codes and scales, with what it takes to read them."""
 
 import copy
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from math import prod
 from numbers import Integral
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,20 +16,27 @@ from .._backends.moves import moved, name_of
 from .._formats.dtypes import float_dtype
 from .._formats.layouts import LAYOUTS, checked_layout
 from .._formats.rotations import Rotation, resolved
-from .._formats.schemes import SCHEMES, Scheme, as_scheme, element_of, rule_of, values_shape
+from .._formats.schemes import SCHEMES, Scheme, as_scheme, element_of, rule_of
 from .._integers import ceil_div
 from .._ops import Dequantize
 from .._ops.cast.options import MASK, TENSOR_SCALE
 from .._spec import Array, Arrays, DType, Shape
-from . import pytree
+from . import cuts, pytree
 from .axes import checked_axis, inverse, to_last
+from .scales import by_rows, is_stacked, laid_out, per_matrix, restrided, shape_of
 
 ARRAYS = ("codes", "scales", "tensor_scale", "masked_m")
 _NAMES = {scheme: name for name, scheme in SCHEMES.items()}
 
 
+def _refuse(*arguments: Any, **options: Any) -> NoReturn:
+    raise TypeError("a Quantized holds codes, not numbers: call cuquant.dequantize on it first")
+
+
 class Quantized:
-    """A quantized array: what `quantize` returns, or codes and scales made elsewhere. It is a JAX pytree.
+    """A quantized array: what `quantize` returns, or codes and scales made elsewhere.
+
+    It can be sliced, gathered from and transposed wherever that needs no rounding, and is a JAX pytree.
 
     Parameters
     ----------
@@ -44,7 +54,8 @@ class Quantized:
     masked_m : array, optional
         How many rows of each expert count. It is kept, not copied.
     tensor_scale : array, optional
-        For NVFP4 and no other: one float32, which multiplies every scale.
+        For NVFP4 and no other: one float32, which multiplies every scale. In a stack of matrices this, or the
+        `scales` of a whole-array block, has the shape of the leading axes.
     rotation : Rotation, optional
         What the values were rotated by before they were quantized.
     width : int, optional
@@ -65,6 +76,10 @@ class Quantized:
     tensor_scale: Array | None = None
     rotation: Rotation | None = None
     _odd: bool = False
+    # Of a cut, with the rest of the array that it was cut from.
+    _shares_tensor_scale = _shares_blocks = False
+
+    __array_priority__ = 1000  # NumPy's and CuPy's operators leave it to ours
 
     @takes_dlpack
     def __init__(
@@ -105,8 +120,82 @@ class Quantized:
     @property
     def shape(self) -> Shape:
         """The shape of the original array."""
-        shape = values_shape(self.codes.shape, self.scheme, self._odd)
+        shape = shape_of(self)
         return tuple(shape[axis] for axis in inverse(to_last(self.axis, len(shape))))
+
+    @property
+    def ndim(self) -> int:
+        return int(self.codes.ndim)
+
+    @property
+    def size(self) -> int:
+        """How many values it has."""
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """What its arrays hold."""
+        return sum(a.size * a.dtype.itemsize for name in ARRAYS if (a := getattr(self, name)) is not None)
+
+    @property
+    def T(self) -> "Quantized":
+        """The transposed matrix. Nothing is copied."""
+        if self.ndim > 2:
+            raise ValueError(f"T is for matrices, got shape {self.shape}: mT transposes each of a stack")
+        return self.mT if self.ndim == 2 else self
+
+    @property
+    def mT(self) -> "Quantized":
+        """With the last two axes swapped. Nothing is copied if one of them is the quantized axis."""
+        with _backends.backend_of(self.codes, "codes").current():
+            return cuts.transposed(self)
+
+    @takes_dlpack
+    def __getitem__(self, index: Any) -> "Quantized":
+        with _backends.backend_of(self.codes, "codes").current():
+            return cuts.indexed(self, index)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Quantized"]:
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
+    __array__ = __float__ = __neg__ = __pos__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+
+    def with_layout(self, layout: str) -> "Quantized":
+        """The same values with their scales in another layout. The codes are shared, so write to one only.
+
+        Examples
+        --------
+        >>> cuquant.quantize(np.ones((4, 64), np.float32), "mxfp8").with_layout("swizzled").scales.shape
+        (512,)
+        """
+        result, wanted = copy.copy(self), checked_layout(layout, self.scheme)
+        if self.scheme.block is not None:
+            with _backends.backend_of(self.codes, "codes").current():
+                result.scales = laid_out(by_rows(self), wanted, shape_of(self), self.scheme)
+        result.layout = layout
+        return result
+
+    def __copy__(self) -> "Quantized":
+        result = Quantized.__new__(type(self))
+        vars(result).update(vars(self))
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_shares")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if LAYOUTS[self.layout].by_columns and hasattr(self.scales, "strides"):
+            with _backends.backend_of(self.scales, "scales").current():
+                self.scales = restrided(self.scales, self.layout, shape_of(self), self.scheme)
 
     def to(self, namespace: Any) -> "Quantized":
         """The same values in another library's arrays. Between CuPy and JAX they do not leave the GPU.
@@ -122,7 +211,7 @@ class Quantized:
         <class 'numpy.ndarray'>
         """
         result = copy.copy(self)
-        spec = LAYOUTS[self.layout].spec(values_shape(self.codes.shape, self.scheme, self._odd), self.scheme)
+        spec = LAYOUTS[self.layout].spec(shape_of(self), self.scheme)
         specs = {"scales": spec} if spec.shape == self.scales.shape else {}  # vmap may have added an axis
         to_jax = name_of(namespace) == "jax.numpy"
         for name in ARRAYS:
@@ -130,6 +219,8 @@ class Quantized:
                 if name == "masked_m" and to_jax and array.itemsize == 8:
                     array = array.clip(-1, 2**31 - 1)  # JAX may narrow it, and would wrap
                 setattr(result, name, moved(array, namespace, specs.get(name)))
+        if result.codes is not self.codes:
+            result._shares_tensor_scale = result._shares_blocks = False
         return result
 
     def __repr__(self) -> str:
@@ -168,11 +259,17 @@ def dequantizing(
     q: Quantized, dtype: DType, order: Shape | None = None, unrotate: bool = False
 ) -> tuple[Dequantize, Arrays]:
     """The operation that reads `q`, and its inputs."""
-    inputs, transform = {"codes": q.codes, "scales": q.scales}, None
+    inputs, scheme, transform, stacked = {"codes": q.codes, "scales": q.scales}, q.scheme, None, False
     if q.masked_m is not None:
         inputs[MASK.name] = q.masked_m
     if q.tensor_scale is not None:
-        inputs[TENSOR_SCALE.name] = q.tensor_scale
+        stacked = is_stacked(q.tensor_scale, q.codes)
+        inputs[TENSOR_SCALE.name] = per_matrix(q.tensor_scale, q.codes) if stacked else q.tensor_scale
+    elif scheme.block is None and is_stacked(q.scales, q.codes):
+        scheme, inputs["scales"] = (
+            replace(scheme, block=(None, None)),
+            per_matrix(q.scales, q.codes)[..., None, None],
+        )
     if unrotate and q.rotation is not None:
         transform = resolved(q.rotation, 0)[1]._replace(transposed=True)
-    return Dequantize(q.scheme, dtype, LAYOUTS[q.layout], order, transform, q._odd), inputs
+    return Dequantize(scheme, dtype, LAYOUTS[q.layout], order, transform, q._odd, stacked), inputs

@@ -131,6 +131,17 @@ def folded(
         copy(plan, source, target)
 
 
+def view_in_place(buffer: Buffer, name: str) -> View:
+    """Of a buffer that is too large to copy. Its last two axes stay apart."""
+    split = len(buffer.spec.shape) - 2
+    if not _splits_at(buffer.spec, split) or _is_misaligned(buffer.spec):
+        raise ValueError(
+            f"{name} must be aligned to its dtype, and evenly spaced along the axes between its first and its "
+            f"last two, got strides {buffer.spec.strides} in a slot"
+        )
+    return _view(buffer, split)
+
+
 def as_one_row(*views: View) -> list[View]:
     """Join the rows of views of one shape, if all are flat."""
     size = prod(views[0].shape)

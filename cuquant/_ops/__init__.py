@@ -6,6 +6,7 @@ A back end needs nothing else, so it runs a new operation with no change.
 from .base import Computation, Operation, Partitioning, planned
 from .cast.dequantize import Dequantize
 from .cast.quantize import Quantize
+from .cast.write_rows import WriteRows
 from .elementwise import CEIL_TO_POW2, COPY
 from .hadamard.transform import Hadamard
 
@@ -18,5 +19,6 @@ __all__ = [
     "Operation",
     "Partitioning",
     "Quantize",
+    "WriteRows",
     "planned",
 ]

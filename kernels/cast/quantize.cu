@@ -31,8 +31,8 @@ struct Quantize {
   static constexpr bool TWO_LEVELS = HAS_TWO_LEVELS<Rule>,
                         IN_TILE = TWO_LEVELS || SOURCE == ScaleSource::Tile;
   static constexpr bool COMPUTED = IN_TILE || SOURCE == ScaleSource::Maxima;
-  static constexpr int SCALE_RUN = Config::SCALE_RUN;  // how many scales a thread writes at once
-  static_assert(Blocks::ACROSS % SCALE_RUN == 0);
+  static constexpr int SCALE_RUN = Config::SCALE_RUN;  // how many scales a thread writes at once, if any
+  static_assert(Blocks::ACROSS % larger(SCALE_RUN, 1) == 0);
 
   Shape shape;
   Tile::Grid grid;
@@ -90,11 +90,13 @@ struct Quantize {
       scale(r, i) = found.value;
       inverse(r, i) = Input::GAIN == 1 ? found.inverse : multiply(found.inverse, Input::GAIN);
     });
-    Blocks::each([&](int r, int i) {
-      if (Block block(at, r, i); i % (SCALE_RUN * Blocks::SPAN) == 0 && block.is_mine(live)) {
-        scales.template store<SCALE_RUN>(block.index(), &scale(r, i));
-      }
-    });
+    if constexpr (SCALE_RUN > 0) {
+      Blocks::each([&](int r, int i) {
+        if (Block block(at, r, i); i % (SCALE_RUN * Blocks::SPAN) == 0 && block.is_mine(live)) {
+          scales.template store<SCALE_RUN>(block.index(), &scale(r, i));
+        }
+      });
+    }
 
     auto draws = noise.draw(shape, at);
     auto scaled = [&](float value, int r, int, int i) { return multiply(value, inverse(r, i)); };

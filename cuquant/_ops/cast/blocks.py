@@ -8,7 +8,7 @@ from ..._formats.layouts import ROW, Layout
 from ..._formats.matrices import Transform
 from ..._formats.schemes import Block, Scheme, element_of, scales_shape
 from ..._integers import align
-from ..._launch import Buffer, Part, reads, writes
+from ..._launch import Buffer, Part, reads, updates, writes
 from ..._launch.views import View
 from ..._spec import Shape, Specs
 from ..base import Axes
@@ -28,6 +28,9 @@ def config(block: Block) -> dict[str, Any]:
     """`Block`, in kernels/formats/layouts.cuh."""
     rows, cols = block or (None, None)
     return {"ROWS": rows or "WHOLE", "COLS": cols or "WHOLE", "ONE_SCALE": block is None}
+
+
+NO_SCALES = Part({"Block": config(None), "Element": "float32", "ADDRESSING": "Addressing::Strided"}, {})
 
 
 def foldable(scales: Buffer, layout: Layout) -> Buffer:
@@ -57,6 +60,10 @@ class Scales(NamedTuple):
         padded_rows = align(rows, self.layout.multiples[0]) if self.layout.is_tiled else rows + spare_rows
         arguments = {"data": writes(self.view.slot), "rows": rows, "cols": cols, "padded_rows": padded_rows}
         return self._part({"PADDED": self.layout is not ROW}, arguments)
+
+    def updater(self) -> Part:
+        """A writer that leaves the other scales, and the padding, as they are."""
+        return self._part({"PADDED": False}, {"data": updates(self.view.slot)})
 
     @property
     def _shape(self) -> Shape:

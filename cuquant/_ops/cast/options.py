@@ -44,7 +44,7 @@ class Mask(Option):
     def check(self, spec: Spec, shape: Shape, stacked: bool) -> None:
         if spec.dtype not in (np.int32, np.int64):
             raise TypeError(f"masked_m must be int32 or int64, got {spec.dtype}")
-        if len(shape) < 3 or shape[-2] >= 2**31:
+        if len(shape) < 2 + bool(spec.shape) or shape[-2] >= 2**31:
             raise ValueError(f"masked_m needs an array of (experts, capacity < 2^31, width), got {shape}")
         if spec.shape != shape[:-2]:
             raise ValueError(f"masked_m must have shape {shape[:-2]}, a count an expert, got {spec.shape}")

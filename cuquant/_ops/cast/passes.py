@@ -46,7 +46,7 @@ def whole_cast(plan: Plan, cast: "Quantize", operands: Buffers) -> None:
             plan, x, codes, MASK.part(given), block, cast.gate, None if empty else cast.transform
         )
 
-        source, arguments = _scale_source(plan, read, cast, operands)
+        source, arguments = scale_source(plan, read, cast, operands)
         arguments |= {
             "noise": _noise(plan, cast, operands, given.get(COUNTERS.name), codes),
             "floor": cast.floor,
@@ -63,7 +63,7 @@ def whole_cast(plan: Plan, cast: "Quantize", operands: Buffers) -> None:
         config = {
             "Rule": f"rules::{cast.scheme.scale}",
             "SOURCE": f"ScaleSource::{source}",
-            "SCALE_RUN": _scale_run(read.tiles.pack, block, codes, views["scales"], layout),
+            "SCALE_RUN": scale_run(read.tiles.pack, block, codes, views["scales"], layout),
         }
         read.launch(plan, "cast/quantize", config, arguments)
 
@@ -83,7 +83,7 @@ def first_pass(plan: Plan, cast: "Quantize", operands: Buffers) -> None:
             maxima.fold(plan, maxima.partial(plan, read, block), slot)
 
 
-def _scale_source(plan: Plan, read: Input, cast: "Quantize", operands: Buffers) -> tuple[str, dict[str, Any]]:
+def scale_source(plan: Plan, read: Input, cast: "Quantize", operands: Buffers) -> tuple[str, dict[str, Any]]:
     """The kernel's `ScaleSource`, and the arguments that go with it. This launches any first pass."""
     block, two_levels = blocks.block_of(operands["x"], cast.scheme), rule_of(cast.scheme).two_levels
     if TENSOR_SCALE.name in operands:
@@ -110,7 +110,7 @@ def _noise(
     return None if seed is None else SEED.part(plan, seed, codes)
 
 
-def _scale_run(pack: int, block: Block, codes: View, scales: View, layout: Layout) -> int:
+def scale_run(pack: int, block: Block, codes: View, scales: View, layout: Layout) -> int:
     """How many scales a thread writes at once. Tiled ones lie far apart, and each write costs a sector."""
     whole = layout.is_tiled and codes.divisibility % pack == 0 and scales.is_aligned(4)
     return pack // block[1] if whole and block and block[0] == 1 and block[1] in (pack // 2, pack // 4) else 1

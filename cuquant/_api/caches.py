@@ -1,0 +1,79 @@
+"""Writing into a quantized KV cache."""
+
+from .. import _backends
+from .._backends.base import Addressable
+from .._backends.dlpack import takes_dlpack
+from .._formats.layouts import LAYOUTS
+from .._formats.rotations import resolved
+from .._ops import Quantize, WriteRows
+from .._ops.cast.options import TENSOR_SCALE
+from .._ops.cast.write_rows import CODES, SCALES
+from .._spec import Array
+from . import scales
+from .axes import moved_last
+from .quantized import Quantized
+
+
+@takes_dlpack
+def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
+    """Quantize ``x[i]`` into slot ``rows[i]`` of a cache, in a time that does not depend on its size.
+
+    Parameters
+    ----------
+    cache : Quantized
+        Of shape ``(slots, ..., width)``, with no block that spans slots. Its scheme, rotation and layout are
+        used. Its tensor or whole-array scale never changes, so values beyond that saturate.
+    rows : array
+        int32 or int64, on the cache's device, and read when the kernel runs. A row that is negative or too
+        large is skipped. One that is given twice has unspecified contents.
+    x : array
+        Of shape ``(len(rows), ..., width)``.
+
+    Returns
+    -------
+    Quantized
+        `cache`, written in place. In JAX it is a new value, for which nothing is copied if the cache is
+        donated or carried by a loop.
+
+    Examples
+    --------
+    >>> cache = cuquant.quantize(np.zeros((3, 2), np.float32), "fp8_row")
+    >>> cuquant.dequantize(cuquant.write_rows(cache, np.array([2, -1]), np.ones((2, 2), np.float32)))
+    array([[0., 0.],
+           [0., 0.],
+           [1., 1.]], dtype=float32)
+    """
+    _check(cache)
+    _backends.backend_of(x, "x")
+    if x.ndim != cache.ndim or x.shape[1:] != cache.shape[1:]:
+        raise ValueError(f"x must have the cache's shape {cache.shape} but for its first axis, got {x.shape}")
+    x, order = moved_last(x, cache.axis, "x")
+    transform = resolved(cache.rotation, 0)[1] if cache.rotation else None
+    cast = Quantize(cache.scheme, LAYOUTS[cache.layout], transform=transform, order=order)
+
+    inputs = {"x": x, "rows": rows}
+    if name := scales.tensor_name(cache.scheme):
+        inputs[TENSOR_SCALE.name] = scale = getattr(cache, name)
+        if scales.is_stacked(scale, cache.codes):
+            inputs[TENSOR_SCALE.name] = scales.per_matrix(scale, cache.codes)
+            cast = cast._replace(stacked=True)
+    inputs |= {CODES: cache.codes} if name == "scales" else {CODES: cache.codes, SCALES: cache.scales}
+    codes, *more = _backends.run(WriteRows(cast), inputs)
+    if codes is cache.codes:
+        return cache
+    result = cache.__copy__()
+    result.codes, result.scales = codes, more[0] if more else cache.scales
+    return result
+
+
+def _check(cache: Quantized) -> None:
+    if not isinstance(cache, Quantized):
+        raise TypeError(f"cache must be a Quantized, got {type(cache).__name__}")
+    if cache.ndim < 2 or cache.axis % cache.ndim == 0:
+        raise ValueError(f"cache must have its slots before its quantized axis, got {cache}")
+    if cache.scheme.block and scales.sides_of(cache)[0] != 1:
+        raise ValueError(f"cache must have no block that spans slots, got {cache.scheme}")
+    if cache.masked_m is not None:
+        raise ValueError("cache must have no masked_m")
+    if cache._shares_blocks and isinstance(_backends.backend_of(cache.codes, "codes"), Addressable):
+        raise ValueError("cache is a cut that shares blocks with other values, which a write would spoil")

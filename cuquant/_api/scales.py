@@ -1,0 +1,74 @@
+"""A `Quantized`'s scales as plain arrays, which can be cut and joined, and back again."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .. import _backends
+from .._formats.dtypes import E8M0
+from .._formats.layouts import LAYOUTS, Layout
+from .._formats.schemes import Scheme, rule_of, scales_shape, values_shape
+from .._reference import layouts
+from .._spec import Array, Shape
+
+if TYPE_CHECKING:
+    from .quantized import Quantized
+
+
+def shape_of(q: "Quantized") -> Shape:
+    """Of its values, with the quantized axis last."""
+    return values_shape(q.codes.shape, q.scheme, q._odd)
+
+
+def sides_of(q: "Quantized") -> list[int | None]:
+    """A block's side along each axis of `shape_of`. A scale for the whole array counts as a matrix's."""
+    return [*[1] * q.codes.ndim, *(q.scheme.block or (None, None))][-q.codes.ndim :]
+
+
+def tensor_name(scheme: Scheme) -> str | None:
+    """The attribute with one scale for the whole array or, in a stack, for each matrix."""
+    return "scales" if scheme.block is None else "tensor_scale" if rule_of(scheme).two_levels else None
+
+
+def is_stacked(scale: Array, codes: Array) -> bool:
+    """Whether a tensor scale has leading axes of the codes."""
+    _backends.backend_of(scale, "tensor_scale, or a whole array's scales,")
+    return bool(scale.ndim and scale.shape == codes.shape[:-2][: scale.ndim])
+
+
+def per_matrix(scale: Array, codes: Array) -> Array:
+    """A view of a tensor scale, with all the leading axes."""
+    leading, own = codes.shape[:-2], scale.shape if is_stacked(scale, codes) else ()
+    if scale.shape == leading:
+        return scale
+    scale = scale.reshape(*own, *[1] * (len(leading) - len(own))) if leading else scale.reshape(())
+    return _backends.backend_of(codes, "codes").xp.broadcast_to(scale, leading)
+
+
+def bits(array: Array) -> Array:
+    """CuPy can neither join nor compare float8."""
+    return array.view(f"u{array.dtype.itemsize}")
+
+
+def by_rows(q: "Quantized") -> Array:
+    """Its blocks' scales, as the "row" layout has them but for their strides."""
+    backend, dtype = _backends.backend_of(q.codes, "codes"), rule_of(q.scheme).dtype
+    scales = layouts.by_rows(backend.xp, q.scales, q.layout, scales_shape(shape_of(q), q.scheme.block))
+    if scales.dtype == E8M0 != dtype:  # packed powers of two
+        exponents = bits(scales).astype(np.uint32)
+        scales = exponents << 23 | (exponents % 255 == 0).astype(np.uint32) << 22
+    return scales if scales is q.scales else backend.typed(scales, dtype)
+
+
+def laid_out(scales: Array, layout: Layout, shape: Shape, scheme: Scheme) -> Array:
+    """Undo `by_rows`, for values of this shape."""
+    backend = _backends.backend_of(scales, "scales")
+    return restrided(layouts.laid_out(backend.xp, scales, layout.name), layout.name, shape, scheme)
+
+
+def restrided(stored: Array, layout: str, shape: Shape, scheme: Scheme) -> Array:
+    """With the strides that `quantize` gives."""
+    backend, spec = _backends.backend_of(stored, "scales"), LAYOUTS[layout].spec(shape, scheme)
+    if stored.shape != spec.shape:  # vmap may have added an axis
+        return stored
+    return backend.relaid(backend.typed(stored, spec.dtype), spec)
