@@ -1,6 +1,5 @@
 """`save` and `load`: dictionaries of arrays in safetensors files."""
 
-import json
 import os
 import zlib
 from collections.abc import Mapping
@@ -13,11 +12,9 @@ from .._api.quantized import ARRAYS, Quantized
 from .._backends import to_numpy
 from .._backends.moves import moved, name_of
 from .._spec import Array
-from . import files, records
+from . import files, metadata, records
+from .metadata import KEY as KEY
 from .replace import replacing
-
-VERSION = 1
-KEY = "cuquant"  # in the file's metadata
 
 
 def save(path: str | os.PathLike[str], arrays: Mapping[str, Quantized | Array]) -> None:
@@ -58,10 +55,9 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Quantized | Array]) 
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"arrays[{name!r}] cannot be saved: {error}") from None
     sums = {key: zlib.crc32(data) for key, (_, data) in tensors.items()}
-    contents = {"version": VERSION, "quantized": quantized, "crc32": sums}
-    metadata = {KEY: json.dumps(contents, sort_keys=True, separators=(",", ":"))}
+    entries = {key: entry for key, (entry, _) in tensors.items()}
     with replacing(path) as stream:
-        writer = files.Writer(stream, {key: entry for key, (entry, _) in tensors.items()}, metadata)
+        writer = files.Writer(stream, entries, metadata.encoded(quantized, sums, entries))
         for key, (_, data) in tensors.items():
             writer.append(key, data)
 
@@ -83,7 +79,9 @@ def load(path: str | os.PathLike[str], namespace: Any = np) -> dict[str, Quantiz
     Raises
     ------
     ValueError
-        If the file is damaged, or has a newer version of the format.
+        If the file is damaged, is not safetensors, or has a newer version of the format.
+    OSError
+        If `path` is a folder, or the file cannot be opened.
 
     Examples
     --------
@@ -121,10 +119,8 @@ def _check_names(arrays: Mapping[str, Quantized | Array]) -> None:
 
 
 def _read(file: files.Opened, namespace: Any) -> dict[str, Quantized | Array]:
-    quantized, sums = _contents(file.metadata)
+    quantized, sums = metadata.decoded(file.metadata, file.tensors)
     unread, result = set(file.tensors), {}
-    if lost := sorted(sums.keys() - unread):
-        raise ValueError(f"is damaged: it lacks the tensor {lost[0]!r}")
 
     def take(key: str) -> Array:
         if key not in unread:
@@ -150,31 +146,6 @@ def _read(file: files.Opened, namespace: Any) -> dict[str, Quantized | Array]:
             raise ValueError(f"is damaged: {key!r} names both a tensor and a quantized array")
         result[key] = moved(take(key), namespace)
     return dict(sorted(result.items()))
-
-
-def _contents(metadata: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, int]]:
-    """The records and the checksums."""
-    if KEY not in metadata:
-        return {}, {}
-    try:
-        contents = json.loads(metadata[KEY])
-    except (ValueError, RecursionError):
-        contents = None
-    match contents:
-        case {"version": int(version)} if version > VERSION:
-            raise ValueError(
-                f"has format version {version}, and this cuquant reads up to {VERSION}: upgrade cuquant"
-            )
-        case {"version": 1, "quantized": dict(quantized), "crc32": dict(sums)} if all(
-            map(_lists_its_tensors, quantized.values())
-        ):
-            return quantized, sums
-    raise ValueError(f"is damaged: its {KEY!r} metadata is not that of any format version")
-
-
-def _lists_its_tensors(record: Any) -> bool:
-    parts = record.get("tensors") if isinstance(record, dict) else None
-    return isinstance(parts, list) and all(part in ARRAYS for part in parts)
 
 
 def _held_by(namespace: Any, array: Array, key: str) -> Array:

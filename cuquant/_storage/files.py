@@ -3,6 +3,7 @@
 The library only checks them: its NumPy reader cannot give float8, and its writer needs all in memory.
 """
 
+import errno
 import json
 import math
 import os
@@ -126,27 +127,55 @@ class Opened(NamedTuple):
 @contextmanager
 def reading(path: Path) -> Iterator[Opened]:
     """Checks the header and the length. The message of a ValueError is to follow the file's name."""
-    safetensors = library()
+    check_not_special(path)
     while True:
         with path.open("rb") as stream:
-            if stream.peek(15).startswith(b"version https:/"):
-                raise ValueError("is a Git LFS pointer; fetch the file with `git lfs pull`")
-            try:
-                names = safetensors.safe_open(path, "numpy", backend="pread").offset_keys()
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"is cut short or damaged, or is not a safetensors file ({error})") from None
+            names = _checked_names(path, stream.peek(1))
             # Otherwise a save came between the two openings, and another file was checked.
             if os.path.samestat(os.fstat(stream.fileno()), path.stat()):
                 header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
                 start = stream.tell()
-                tensors = {name: _stored(path, start, header[name]) for name in names}
+                tensors = {name: _stored(path, start, name, header[name]) for name in names}
                 yield Opened(stream, header.get(METADATA) or {}, tensors)
                 return
 
 
-def _stored(path: Path, start: int, entry: dict[str, Any]) -> Stored:
-    first, last = entry["data_offsets"]
-    return Stored(path, entry["dtype"], tuple(entry["shape"]), start + first, last - first)
+def check_not_special(path: Path) -> None:
+    """Before it is opened, since a pipe would wait for its other end."""
+    if path.is_dir():
+        raise OSError(errno.EISDIR, "Is a folder, not one safetensors file", str(path))
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+
+
+def _checked_names(path: Path, opening: bytes) -> list[str]:
+    safetensors = library()
+    try:
+        return list(safetensors.safe_open(path, "numpy", backend="pread").offset_keys())
+    except safetensors.SafetensorError as error:
+        usual = f"is cut short or damaged, or is not a safetensors file ({error})"
+        raise ValueError(_other_kind(path, opening) or usual) from None
+    except MemoryError:  # the library maps the whole file, even to read its header
+        problem = f"Its {path.stat().st_size:,} bytes do not fit in the address space; raise `ulimit -v`"
+        raise OSError(errno.ENOMEM, problem, str(path)) from None
+
+
+def _other_kind(path: Path, opening: bytes) -> str | None:
+    """The healthy files that are taken for a model's weights."""
+    if opening.startswith(b"version https:/"):
+        return "is a Git LFS pointer; fetch the file with `git lfs pull`"
+    if opening.lstrip().startswith(b"{") and b"\0" not in opening:  # a header's length has zeros
+        if b'"weight_map"' in opening or path.name.endswith(".index.json"):
+            return "is the index of a sharded model, and holds no tensors; give one of the shards it names"
+        return "is JSON, not a safetensors file"
+    return None
+
+
+def _stored(path: Path, start: int, name: str, entry: Any) -> Stored:
+    match entry:  # the library also passes a list of the three values, and a dtype in an object
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [first, last]}:
+            return Stored(path, dtype, tuple(shape), start + first, last - first)
+    raise ValueError(f"is damaged: the header's entry for {name!r} does not name a dtype, shape and offsets")
 
 
 def read_bytes(stream: BinaryIO, name: str, start: int, size: int) -> Array:

@@ -37,7 +37,8 @@ def taken_apart(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
 def put_together(record: Mapping[str, Any], parts: Mapping[str, Array]) -> Quantized:
     """On the host, with the strides that `quantize` gives."""
     q = _checked(record, parts)
-    q.scales = HOST.from_numpy(q.scales, LAYOUTS[q.layout].spec(_values_shape(q), q.scheme))
+    if q.scheme.block is not None:  # whole-array scales have no layout, and a stack has one for each entry
+        q.scales = HOST.from_numpy(q.scales, LAYOUTS[q.layout].spec(_values_shape(q), q.scheme))
     return q
 
 

@@ -1,6 +1,5 @@
 """A file that appears whole or not at all."""
 
-import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from .files import new_file, reading
+from .files import check_not_special, new_file, reading
 
 
 @contextmanager
@@ -16,10 +15,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A safetensors file to write, which then takes the place of `path` or disappears."""
     try:
         target = Path(os.path.realpath(path))
-        if target.is_dir():
-            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-        if target.exists() and not target.is_file():
-            raise OSError(errno.EINVAL, "Not a regular file")
+        check_not_special(target)
         draft = target.with_name(f".cuquant-{os.urandom(8).hex()}.tmp")
         try:
             with new_file(draft) as stream:

@@ -18,15 +18,17 @@ import pytest
 import safetensors
 import safetensors.numpy
 
-from cuquant import Quantized, Rotation, Scheme, dequantize, load, quantize, save, to_numpy
+from cuquant import Quantized, Rotation, Scheme, _cli, dequantize, load, quantize, save, to_numpy
 from cuquant._api.quantized import ARRAYS
 from cuquant._formats.schemes import SCHEMES
 from cuquant._storage.files import DTYPES
 from cuquant.testing import assert_close
 
 from ..support.checks import normal
+from ..support.properties import THOROUGH
 
-VERSION_1 = Path(__file__).with_name("stored") / "version-1.safetensors"
+STORED = Path(__file__).with_name("stored")
+VERSION_1 = STORED / "version-1.safetensors"
 POW2 = Scheme(block=(1, 16), scale="pow2")
 CASES = {name: {"scheme": name} for name in SCHEMES} | {
     "column": {"scheme": Scheme("e5m2", (1, 16)), "layout": "column"},
@@ -96,14 +98,18 @@ def check_round_trip(target, arrays, path):
     return loaded
 
 
+def write_header(path, header, data=b""):
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
 def rewrite(path, edit):
     """Let `edit` change cuquant's metadata."""
     raw = path.read_bytes()
     end = 8 + int.from_bytes(raw[:8], "little")
     header = json.loads(raw[8:end])
     edit(contents := json.loads(header["__metadata__"]["cuquant"]))
-    text = json.dumps(header | {"__metadata__": {"cuquant": json.dumps(contents)}}).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + raw[end:])
+    write_header(path, header | {"__metadata__": {"cuquant": json.dumps(contents)}}, raw[end:])
 
 
 def test_every_scheme_and_layout_comes_back(anywhere, everything, path):
@@ -186,13 +192,19 @@ def test_the_file_is_as_documented(path):
         "tensors": ["codes", "scales", "tensor_scale"],
     }
     sums = {key: zlib.crc32(data) for key, data in tensors.items()}
+    expected = {"version": 2, "quantized": {"w": record}, "crc32": sums}
+    described = {"w.codes": ["U8", [5, 12]], "w.scales": ["F8_E4M3", [5, 2]], "w.tensor_scale": ["F32", []]}
+    text = json.dumps([expected, described], sort_keys=True, separators=(",", ":"))
     contents = json.loads(safetensors.safe_open(path, "numpy").metadata()["cuquant"])
-    assert contents == {"version": 1, "quantized": {"w": record}, "crc32": sums}
+    assert contents == expected | {"header_crc32": zlib.crc32(text.encode())}
 
 
-def test_version_1_opens_for_ever():
-    """Never write these two files again. The second holds the values that the first stands for."""
-    loaded = load(VERSION_1)
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_version_opens_for_ever(version):
+    """Never write the stored files again. The .npz holds the values that each of them stands for."""
+    file = STORED / f"version-{version}.safetensors"
+    assert json.loads(safetensors.safe_open(file, "numpy").metadata()["cuquant"])["version"] == version
+    loaded = load(file)
     with np.load(VERSION_1.with_suffix(".npz")) as expected:
         assert list(loaded) == sorted(expected)
         for name, value in loaded.items():
@@ -215,6 +227,12 @@ def test_version_1_opens_for_ever():
         (lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), "do not match their checksum"),
         (lambda raw: raw.replace(b'"q.codes"', b'"q.nodes"'), "lacks the tensor 'q.codes'"),
         (lambda raw: raw.replace(b'"cuquant":"{', b'"cuquant":"['), "not that of any format version"),
+        (lambda raw: raw.replace(b'"cuquant"', b'"cuquanu"'), "under the key 'cuquanu'"),
+        (lambda raw: raw.replace(b'"F32"', b'"I32"'), "header does not match its checksum"),
+        (lambda raw: raw.replace(b'version\\":2', b'version\\":1'), "header does not match its checksum"),
+        (lambda raw: raw.replace(b"header_crc32", b"header_crc33"), "header does not match its checksum"),
+        (lambda raw: b'{"metadata": {}, "weight_map": {"w": "1.safetensors"}}', "index of a sharded model"),
+        (lambda raw: b'{"model_type": "llama"}', "is JSON, not a safetensors file"),
         (lambda raw: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
@@ -226,19 +244,76 @@ def test_damaged_files(path, damage, problem):
     assert str(caught.value).startswith(f"{path}: ")
 
 
+def test_a_changed_byte_of_the_header_is_an_error_or_changes_nothing(path):
+    q = quantize(normal((16, 16)), "nvfp4", axis=0, rotation=Rotation(16, seed=7))
+    save(path, arrays := {"q": q, "é": np.float32([[1, 2]]), "none": X[:0]})
+    raw = path.read_bytes()
+    with path.open("r+b", buffering=0) as file:
+        for at in range(8 + int.from_bytes(raw[:8], "little")):
+            flips = (raw[at] ^ 1 << bit for bit in range(8))
+            for byte in {*(range(256) if THOROUGH else flips), *b'0123456789 -.,"IU'} - {raw[at]}:
+                os.pwrite(file.fileno(), bytes([byte]), at)
+                try:
+                    loaded = load(path)
+                except ValueError:
+                    continue
+                assert_same(arrays, loaded)
+            os.pwrite(file.fileno(), raw[at : at + 1], at)
+    assert_same(arrays, load(path))
+
+
+def test_a_header_may_be_written_out_differently(path):
+    save(path, arrays := {"q": quantize(X, "int8"), "é": COUNTS})
+    metadata = safetensors.safe_open(path, "numpy").metadata() | {"format": "pt"}
+    metadata["cuquant"] = json.dumps(json.loads(metadata["cuquant"]), indent=1, ensure_ascii=False)
+    safetensors.numpy.save_file(safetensors.numpy.load(path.read_bytes()), path, metadata)
+    assert_same(arrays, load(path))
+
+
+@pytest.mark.parametrize(
+    "entry", [["F32", [2], [0, 8]], {"dtype": {"F32": None}, "shape": [2], "data_offsets": [0, 8]}]
+)
+def test_an_entry_in_a_form_that_only_the_library_takes(path, entry, capsys):
+    write_header(path, {"w": entry}, bytes(8))
+    with pytest.raises(ValueError, match="is damaged: the header's entry for 'w'") as caught:
+        load(path)
+    assert _cli.main(["report", str(path)]) == 1
+    assert capsys.readouterr().err == f"cuquant: {caught.value}\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files, and a limit that is enforced")
+def test_a_file_larger_than_the_address_space(path):
+    write_header(path, {"w": {"dtype": "F32", "shape": [2**16, 2**16], "data_offsets": [0, 2**34]}})
+    os.truncate(path, size := path.stat().st_size + 2**34)
+    path.with_name("config.json").write_text("{}")
+    code = f"""
+import cuquant, cuquant._cli, resource
+resource.setrlimit(resource.RLIMIT_AS, (2**34, 2**34))
+print(cuquant._cli.main(["report", {str(path)!r}]))
+print(cuquant._cli.main(["convert", {str(path.parent)!r}, {f"{path.parent}-out"!r}]))
+cuquant.load({str(path)!r})
+"""
+    child = subprocess.run([sys.executable, "-Bc", code], capture_output=True, text=True)
+    path.unlink()
+    problem = f"Its {size:,} bytes do not fit in the address space; raise `ulimit -v`"
+    lines = child.stderr.splitlines()
+    assert (child.stdout.split(), lines[:2]) == (["1", "1"], [f"cuquant: {path}: {problem}"] * 2)
+    assert lines[-1] == f"OSError: [Errno {errno.ENOMEM}] {problem}: {str(path)!r}"
+
+
 @pytest.mark.parametrize("field", ["scheme", "shape", "dtype", "axis", "layout", "rotation", "tensors"])
 @pytest.mark.parametrize("value", ["nonsense", 7, [3, 19, 67], {}])
 def test_damaged_records(path, field, value):
-    save(path, {"q": quantize(X)})
-    rewrite(path, lambda contents: contents["quantized"]["q"].update({field: value}))
+    path.write_bytes(VERSION_1.read_bytes())  # which has no checksum to catch them first
+    rewrite(path, lambda contents: contents["quantized"]["fp8"].update({field: value}))
     with pytest.raises(ValueError, match="is damaged"):
         load(path)
 
 
 def test_a_newer_version(path):
     save(path, {"q": quantize(X)})
-    rewrite(path, lambda contents: contents.update(version=2, quantized="in another form"))
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade cuquant"):
+    rewrite(path, lambda contents: contents.update(version=3, quantized="in another form"))
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade cuquant"):
         load(path)
 
 
@@ -263,6 +338,11 @@ def test_what_cannot_be_saved(path, arrays, error, problem):
 def test_bad_places(path):
     with pytest.raises(IsADirectoryError):
         save(path.parent, {})
+    with pytest.raises(IsADirectoryError, match="Is a folder, not one safetensors file"):
+        load(path.parent)
+    os.mkfifo(pipe := path.with_name("pipe"))
+    with pytest.raises(OSError, match=r"Not a regular file.*pipe"):
+        load(pipe)
     with pytest.raises(FileNotFoundError, match="safetensors/inside"):
         save(path / "inside", {})
     with pytest.raises(TypeError, match="namespace must be"):
