@@ -1,6 +1,7 @@
 """Checks, data and test decorators for anyone who tests a GPU kernel.
 
 `strategies`, `requires_gpu` and `requires_tma` load on first use, since they need Hypothesis or pytest.
+Import them by name: `import *` leaves them out.
 """
 
 from importlib import import_module

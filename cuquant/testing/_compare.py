@@ -56,7 +56,8 @@ def assert_close(
     ----------
     ref, tri : array
         The expected and the actual values, of one shape, on any device. If `tri` has one-byte elements,
-        `ref` is first cast to its dtype, saturating. If `ref` has that dtype already, they must be equal.
+        `ref` is first rounded to its dtype, with ties to even, and saturates. If `ref` has that dtype
+        already, they must be equal.
     maxtol, rmstol : float, optional
         The bounds on the largest error (2e-2) and on the RMS error (4e-3).
     description : str
@@ -173,8 +174,10 @@ def _widened(array: Array) -> Array:
 def _saturating_cast(array: Array, dtype: Any) -> Array:
     if dtype.kind == "b":
         return array.astype(dtype)
-    info: Callable[[Any], Any] = ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo
-    return np.clip(array.astype(np.float64), float(info(dtype).min), float(info(dtype).max)).astype(dtype)
+    values, is_integer = array.astype(np.float64), "int" in dtype.name
+    info: Callable[[Any], Any] = ml_dtypes.iinfo if is_integer else ml_dtypes.finfo
+    values = np.clip(values, float(info(dtype).min), float(info(dtype).max))
+    return (np.rint(values) if is_integer else values).astype(dtype)  # astype alone truncates to integers
 
 
 def _check_shapes(ref: Array, tri: Array, label: str) -> None:

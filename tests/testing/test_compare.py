@@ -63,6 +63,15 @@ def test_not_close(anywhere, ref, tri, message):
         assert_close(anywhere.put(ref), anywhere.put(tri), description="logits")
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.int4])
+def test_a_reference_is_rounded_to_one_byte_integers(dtype):
+    ref, rounded = np.float32([0.5, 0.6, 1.5, 2.5, 2.9, 6.4]), np.array([0, 1, 2, 2, 3, 6])
+    for sign in [1] if dtype is np.uint8 else [1, -1]:
+        assert_close(sign * ref, (sign * rounded).astype(dtype), maxtol=0, rmstol=0)
+        with pytest.raises(AssertionError, match="at 3 of 6 elements"):
+            assert_close(sign * ref, np.trunc(sign * ref).astype(dtype))
+
+
 def test_a_tolerance_of_zero_is_not_the_default():
     with pytest.raises(AssertionError, match=r"\(limit 0\).*over 0 at 1 of"):
         assert_close(ONES, with_value(1.0001), maxtol=0)

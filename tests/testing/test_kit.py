@@ -3,6 +3,7 @@
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -39,6 +40,15 @@ def device(request):
 
 def address(array):
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def test_import_star_gives_all_but_the_names_that_the_manual_excepts():
+    public = {name for name in vars(testing) if not name.startswith("_")} - {"TYPE_CHECKING", "import_module"}
+    lazy = {"strategies", "requires_gpu", "requires_tma"}
+    assert set(testing.__all__) == public - lazy
+    manual = (Path(__file__).parents[2] / "docs/testing.md").read_text("utf-8")
+    (paragraph,) = (text for text in manual.split("\n\n") if "import *" in text)
+    assert all(f"`{name}`" in paragraph and hasattr(testing, name) for name in lazy)
 
 
 def test_optional_packages_load_only_when_a_part_needs_them():
