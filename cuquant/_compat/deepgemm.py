@@ -1,6 +1,8 @@
 """DeepGEMM's casts, under its names and with its results."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
 from itertools import groupby
 from math import prod
 
@@ -8,20 +10,24 @@ from .. import _backends
 from .._api.axes import checked_axis, inverse
 from .._backends.dlpack import keeps_type, takes_dlpack
 from .._formats.dtypes import float_dtype
+from .._formats.layouts import LAYOUTS, ROW
 from .._formats.schemes import Block, Scheme
 from .._ops import CEIL_TO_POW2, COPY, Quantize
 from .._spec import Array, Shape
+from .groups import checked_group
 
 _FLOOR = 1e-4
-_CASTS: dict[tuple[Block, bool], Quantize] = {
-    (block, rule == "pow2"): Quantize(Scheme("e4m3", block, rule), floor=_FLOOR)
-    for block in [(1, 128), (128, 1), (128, 128), (1, None), (None, 1), (None, None), None]
-    for rule in ("float32", "pow2")
-}
+_PACKED_ROWS = replace(LAYOUTS["packed"], by_columns=False, multiples=(1, 4))  # DeepGEMM's are in C order
 
 
-def _cast(x: Array, block: Block, use_ue8m0: bool) -> tuple[Array, Array]:
-    codes, scales = _backends.run(_CASTS[block, bool(use_ue8m0)], {"x": x})
+@cache
+def _operation(block: Block, use_ue8m0: bool, packed: bool = False) -> Quantize:
+    scheme = Scheme("e4m3", block, "pow2" if use_ue8m0 else "float32")
+    return Quantize(scheme, _PACKED_ROWS if packed else ROW, floor=_FLOOR)
+
+
+def _cast(x: Array, block: Block, use_ue8m0: bool, packed: bool = False) -> tuple[Array, Array]:
+    codes, scales = _backends.run(_operation(block, bool(use_ue8m0), bool(packed)), {"x": x})
     return codes, scales
 
 
@@ -47,8 +53,10 @@ def ceil_to_ue8m0(x: Array) -> Array:
 
 
 @takes_dlpack
-def per_token_cast_to_fp8(x: Array, use_ue8m0: bool = False) -> tuple[Array, Array]:
-    """Cast to e4m3 in blocks of 1 x 128. A block's largest magnitude counts as at least 1e-4.
+def per_token_cast_to_fp8(
+    x: Array, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
+) -> tuple[Array, Array]:
+    """Cast to e4m3 in blocks of 1 x `gran_k`. A block's largest magnitude counts as at least 1e-4.
 
     Parameters
     ----------
@@ -56,44 +64,54 @@ def per_token_cast_to_fp8(x: Array, use_ue8m0: bool = False) -> tuple[Array, Arr
         Of shape ``(..., M, N)``.
     use_ue8m0 : bool
         Round the scales up to powers of two.
+    gran_k : {16, 32, 64, 128, 256}
+    use_packed_ue8m0 : bool
+        With `use_ue8m0`, give only the scales' exponent bytes, four to an int32 with the first lowest.
 
     Returns
     -------
     codes : array
     scales : array
-        float32, of shape ``(..., M, ceil(N / 128))``.
+        float32, of shape ``(..., M, ceil(N / gran_k))``, in C order. Packed, they are int32 and a quarter as
+        wide, and zeros fill each row's last word.
 
     Examples
     --------
     >>> codes, scales = cuquant.per_token_cast_to_fp8(np.ones((200, 300), np.float32))
     >>> codes.dtype, scales.shape
     (dtype(float8_e4m3fn), (200, 3))
+    >>> scales = cuquant.per_token_cast_to_fp8(np.ones((200, 256), np.float32), True, 32, True)[1]
+    >>> scales.shape, hex(scales[0, 0])
+    ((200, 2), '0x77777777')
     """
-    return _cast(x, (1, 128), use_ue8m0)
+    if use_packed_ue8m0 and not use_ue8m0:
+        raise ValueError("use_packed_ue8m0 keeps only the scales' exponents, so it needs use_ue8m0=True")
+    return _cast(x, (1, checked_group(gran_k, "gran_k")), use_ue8m0, use_packed_ue8m0)
 
 
 @takes_dlpack
-def per_channel_cast_to_fp8(x: Array, use_ue8m0: bool = False) -> tuple[Array, Array]:
-    """Cast to e4m3 in blocks of 128 x 1, otherwise as `per_token_cast_to_fp8`.
+def per_channel_cast_to_fp8(x: Array, use_ue8m0: bool = False, gran_k: int = 128) -> tuple[Array, Array]:
+    """Cast to e4m3 in blocks of `gran_k` x 1, otherwise as `per_token_cast_to_fp8`.
 
     Examples
     --------
     >>> cuquant.per_channel_cast_to_fp8(np.ones((200, 300), np.float32))[1].shape
     (2, 300)
     """
-    return _cast(x, (128, 1), use_ue8m0)
+    return _cast(x, (checked_group(gran_k, "gran_k"), 1), use_ue8m0)
 
 
 @takes_dlpack
-def per_block_cast_to_fp8(x: Array, use_ue8m0: bool = False) -> tuple[Array, Array]:
-    """Cast to e4m3 in blocks of 128 x 128, otherwise as `per_token_cast_to_fp8`.
+def per_block_cast_to_fp8(x: Array, use_ue8m0: bool = False, gran_k: int = 128) -> tuple[Array, Array]:
+    """Cast to e4m3 in blocks of `gran_k` x `gran_k`, otherwise as `per_token_cast_to_fp8`.
 
     Examples
     --------
     >>> cuquant.per_block_cast_to_fp8(np.ones((200, 300), np.float32))[1].shape
     (2, 3)
     """
-    return _cast(x, (128, 128), use_ue8m0)
+    side = checked_group(gran_k, "gran_k")
+    return _cast(x, (side, side), use_ue8m0)
 
 
 @takes_dlpack
@@ -135,7 +153,7 @@ def per_custom_dims_cast_to_fp8(
     kinds, order = tuple(keep for keep, _ in runs), tuple(axis for _, axes in runs for axis in axes)
     merged = _reshaped(x.transpose(order), tuple(prod(x.shape[axis] for axis in axes) for _, axes in runs))
     if kinds == (False, True, False):
-        operation = _CASTS[(None, None), bool(use_ue8m0)]._replace(order=(1, 0, 2))
+        operation = _operation((None, None), bool(use_ue8m0))._replace(order=(1, 0, 2))
         codes, scales = _backends.run(operation, {"x": merged.transpose(1, 0, 2)})
         codes = codes.transpose(1, 0, 2)
     else:

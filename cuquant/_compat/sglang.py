@@ -1,4 +1,4 @@
-"""SGLang's grouped quantization, under its name and with its arguments."""
+"""SGLang's grouped quantization, under its names and with its arguments."""
 
 from numbers import Integral, Real
 from typing import Any
@@ -11,17 +11,17 @@ from .._backends.dlpack import takes_dlpack
 from .._formats.elements import ELEMENTS
 from .._formats.gates import ACTIVATIONS
 from .._formats.layouts import LAYOUTS, ROW, TIGHT_COLUMN
-from .._formats.schemes import BLOCK_SIDES, Scheme
+from .._formats.schemes import Scheme
 from .._ops import Quantize
 from .._ops.cast.options import MASK
 from .._spec import Array
+from .groups import GROUP_SIZES, checked_group
 
-_GROUP_SIZES = BLOCK_SIDES[1:]
 _ELEMENT_OF = {ELEMENTS[name].dtype: name for name in ("e4m3", "e5m2", "int8")}
 _SCHEMES = {
     (element, size, rule == "pow2"): Scheme(element, (1, size), rule)
     for element in _ELEMENT_OF.values()
-    for size in _GROUP_SIZES
+    for size in (*GROUP_SIZES, None)
     for rule in ("float32", "pow2")
 }
 _LARGEST_EPS = float(np.finfo(np.float32).max)
@@ -45,7 +45,8 @@ def per_token_group_quant_8bit(
     ----------
     x : array
         Of shape ``(..., M, N)``.
-    group_size : {16, 32, 64, 128, 256}
+    group_size : int
+        16, 32, 64, 128 or 256, or the whole width of the codes.
     dst_dtype : dtype or str
         float8_e4m3fn, float8_e5m2 or int8.
     eps : float
@@ -75,9 +76,7 @@ def per_token_group_quant_8bit(
     >>> scales.shape, scales.strides
     ((5, 8), (4, 20))
     """
-    if not isinstance(group_size, int | Integral) or group_size not in _GROUP_SIZES:
-        error = ValueError if isinstance(group_size, Integral) else TypeError
-        raise error(f"group_size must be one of {_GROUP_SIZES}, got {group_size!r}")
+    side = _side(x, group_size, fuse_silu_and_mul)
     if not isinstance(eps, float | Real):
         raise TypeError(f"eps must be a real number, got {eps!r}")
     if not 0 <= float(eps) <= _LARGEST_EPS:
@@ -87,12 +86,47 @@ def per_token_group_quant_8bit(
         layout = (
             LAYOUTS["packed"] if scale_ue8m0 else LAYOUTS["column"] if scale_tma_aligned else TIGHT_COLUMN
         )
-    scheme = _SCHEMES[_element(dst_dtype), group_size, bool(scale_ue8m0)]
+    scheme = _SCHEMES[_element(dst_dtype), side, bool(scale_ue8m0)]
     operation = Quantize(
         scheme, layout, ACTIVATIONS["silu_and_mul"] if fuse_silu_and_mul else None, abs(float(eps))
     )
     codes, scales = _backends.run(operation, {"x": x} if masked_m is None else {"x": x, MASK.name: masked_m})
     return codes, scales
+
+
+def sglang_per_token_group_quant_fp8(
+    x: Array,
+    group_size: int,
+    eps: float = 1e-10,
+    column_major_scales: bool = False,
+    scale_tma_aligned: bool = False,
+    scale_ue8m0: bool = False,
+    fuse_silu_and_mul: bool = False,
+    masked_m: Array | None = None,
+    enable_v2: bool | None = None,
+) -> tuple[Array, Array]:
+    """Quantize each row to e4m3 in groups, as `per_token_group_quant_8bit` does with the same arguments.
+
+    `enable_v2` chooses among the kernels of some versions of SGLang, and changes nothing here.
+
+    Examples
+    --------
+    >>> x = np.ones((5, 1024), np.float32)
+    >>> codes, scales = cuquant.sglang_per_token_group_quant_fp8(x, 128, 1e-10, True, True)
+    >>> codes.dtype, scales.shape, scales.strides
+    (dtype(float8_e4m3fn), (5, 8), (4, 32))
+    """
+    options = column_major_scales, scale_tma_aligned, scale_ue8m0, fuse_silu_and_mul, masked_m
+    return per_token_group_quant_8bit(x, group_size, "e4m3", eps, *options)
+
+
+def _side(x: Array, group_size: int, gated: bool) -> int | None:
+    """Of a scheme's block. None is the whole row, which can have any width."""
+    if isinstance(group_size, int | Integral) and group_size not in GROUP_SIZES:
+        _backends.backend_of(x, "x")
+        if x.ndim and x.shape[-1] == int(group_size) * (2 if gated else 1) > 0:
+            return None
+    return checked_group(group_size, "group_size", " or the width of a row")
 
 
 def _element(dtype: Any) -> str:

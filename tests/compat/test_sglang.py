@@ -5,12 +5,21 @@ import pickle
 import random
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from cuquant import Quantized, Scheme, dequantize, per_token_group_quant_8bit, quantize, to_numpy
+from cuquant import (
+    Quantized,
+    Scheme,
+    dequantize,
+    per_token_group_quant_8bit,
+    quantize,
+    sglang_per_token_group_quant_fp8,
+    to_numpy,
+)
 from cuquant.testing import (
     assert_all_close_or_tiny_diff,
     assert_close,
@@ -177,6 +186,47 @@ def test_sglangs_options(anywhere):
         codes, scales = per_token_group_quant_8bit(x, 64, name, eps=57344)
         assert codes.dtype == ml_dtypes.float8_e5m2
         assert_equal(np.full((5, 16), np.float32(57344) * np.float32(1 / 57344)), scales)
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout", "strides"),
+    [
+        ((False, False, False), "row", (160, 32, 4)),
+        ((False, False, True), "row", (160, 32, 4)),
+        ((True, False, False), "row", (160, 4, 20)),
+        ((True, True, False), "column", (256, 4, 32)),
+        ((True, True, True), "packed", (64, 4, 32)),
+    ],
+)
+def test_the_fp8_function_takes_its_arguments_in_sglangs_order(anywhere, flags, layout, strides):
+    x = normal((2, 5, 1024))
+    codes, scales = sglang_per_token_group_quant_fp8(anywhere.put(x), 128, 1e-10, *flags)
+    ref = quantize(x, Scheme(scale="pow2" if flags[2] else "float32"), layout=layout)
+    assert scales.strides == strides
+    assert_same_bits(ref.codes, codes)
+    assert_same_bits(ref.scales, scales)
+
+
+def test_the_fp8_function_with_every_argument_in_jax(in_jax):
+    def cast(x, counts):
+        return sglang_per_token_group_quant_fp8(x, 32, 448, True, True, True, True, counts, True)
+
+    x, counts = with_exact_gate(normal((2, 5, 128)), "whole"), np.int32([2, 5])
+    codes, scales = jax.jit(cast)(in_jax.put(x), in_jax.put(counts))
+    live, ref = live_rows(counts, 5), quantize(x, "fp8_tensor", tensor_scale=1.0, **GATED)
+    assert_same_bits(ref.codes[live], to_numpy(codes)[live])
+    assert_same_bits(np.full((7, 1), 0x7F7F7F7F, np.int32), to_numpy(scales)[live])  # eps makes them 2^0
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_group_may_be_a_whole_row(anywhere, gated):
+    x = with_exact_gate(normal((5, 600)), "whole") if gated else normal((5, 600))
+    codes, scales = sglang_per_token_group_quant_fp8(anywhere.put(x), 600, fuse_silu_and_mul=gated)
+    ref = quantize(x, "fp8_row", **(GATED if gated else {}))
+    assert_same_bits(ref.codes, codes)
+    assert_same_bits(ref.scales, scales)
+    with pytest.raises(ValueError, match="or the width of a row, got 300"):
+        sglang_per_token_group_quant_fp8(anywhere.put(x), 300, fuse_silu_and_mul=gated)
 
 
 def check_rows(x, rows, *arguments, **options):
