@@ -23,7 +23,7 @@ from ._compat.hadamard import (
     hadamard_transform_28n,
     hadamard_transform_40n,
 )
-from ._compat.sglang import per_token_group_quant_8bit
+from ._compat.sglang import per_token_group_quant_8bit, sglang_per_token_group_quant_fp8
 from ._formats.rotations import Rotation
 from ._formats.schemes import Scheme
 from ._integers import align, ceil_div
@@ -57,6 +57,7 @@ __all__ = [
     "rotate",
     "save",
     "stack",
+    "sglang_per_token_group_quant_fp8",
     "testing",
     "to_numpy",
     "write_rows",
