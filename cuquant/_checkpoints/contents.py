@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -11,6 +11,10 @@ from .errors import ModelError
 
 WEIGHTS, INDEX = ".safetensors", ".safetensors.index.json"
 PICKLES = (".bin", ".ckpt", ".pickle", ".pkl", ".pt", ".pth")
+_OTHER_WEIGHTS = (
+    *(".ggml", ".gguf", ".h5", ".keras", ".mlmodel", ".msgpack", ".nemo", ".npy", ".npz"),
+    *(".onnx", ".onnx.data", ".onnx_data", ".ot", ".pb", ".pdparams", ".tflite"),
+)
 NO_PICKLES = "cuquant never unpickles, since that can run code; convert to safetensors"
 CONFIG = "config.json"
 
@@ -20,6 +24,8 @@ _COMPANION = re.compile(
     r"|(tokenizer|(?i:licen[cs]e|notice))[^/]*"
     r"|(additional_chat_templates|\d+_\w+)/[^/]+\.(jinja|json|safetensors)"
 )
+# The same weights again, under Mistral's names or in another precision.
+_SECOND_COPY = re.compile(r"consolidated|model\.(bf|fp)\d+\b")
 
 
 def files_within(folder: Path) -> list[str]:
@@ -30,6 +36,16 @@ def files_within(folder: Path) -> list[str]:
 def is_companion(name: str) -> bool:
     """Whether a copy of the model needs this file beside its weights."""
     return bool(_COMPANION.fullmatch(name)) and not name.startswith(".") and ".index." not in name
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith((WEIGHTS, *PICKLES, *_OTHER_WEIGHTS))
+
+
+def side_files(files: Collection[str], own: Collection[str]) -> list[str]:
+    """Files beside a model's own that may hold more of it, such as the layers that predict further tokens."""
+    top = (name for name in files if "/" not in name and not name.startswith(".") and name.endswith(WEIGHTS))
+    return sorted(name for name in top if not (name in own or is_companion(name) or _SECOND_COPY.match(name)))
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -54,13 +70,15 @@ def read_config(model: str, file: Path) -> dict[str, Any]:
     return config
 
 
-def choose_files(model: str, files: Collection[str]) -> list[str]:
+def choose_files(model: str, files: Collection[str], fetch: Callable[[str], Path]) -> list[str]:
     """One index, or the weight files themselves, out of the paths within a model."""
     top = sorted(name for name in files if "/" not in name and not name.startswith("."))
     # The usual names come first, because some models keep a second copy of their weights beside them.
-    for usual in (f"model{WEIGHTS}", f"model{INDEX}"):
-        if usual in top:
-            return [usual]
+    lone, index = f"model{WEIGHTS}", f"model{INDEX}"
+    if index in top and (lone not in top or lone in _shards(fetch(index))):
+        return [index]
+    if lone in top:
+        return [lone]
     if indexes := [name for name in top if name.endswith(INDEX)]:
         if len(indexes) > 1:
             raise ModelError(f"{model}: has several indexes ({', '.join(indexes)}); give the path of one")
@@ -89,6 +107,18 @@ def read_index(index: Path) -> dict[str, str]:
         if not shard.endswith(WEIGHTS):
             raise ModelError(f"{index}: names {shard}, which is not a {WEIGHTS} file")
     return shard_of
+
+
+def _shards(index: Path) -> set[str]:
+    return {PureWindowsPath(shard).as_posix() for shard in read_index(index).values()}
+
+
+def check_whole(model: str, file: Path) -> None:
+    """One shard of several would pass for a whole model."""
+    check_numbered_shards(model, [file.name])
+    for index in sorted(file.parent.glob(f"[!.]*{INDEX}")):
+        if {file.name} < _shards(index):
+            raise ModelError(f"{model}: is only one of the shards that {index.name} names; give the index")
 
 
 def check_numbered_shards(model: str, weights: list[str]) -> None:

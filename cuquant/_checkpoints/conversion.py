@@ -24,6 +24,7 @@ class Conversion(NamedTuple):
     config: dict[str, Any]  # the new one
     left: dict[str, str]  # the reason, by tensor
     shards: dict[Path, list[str]]  # the tensors in each file of the source
+    side_files: list[Path]  # those among them that lay beside the model's own
     copied: list[str]
     not_copied: list[str]
 
@@ -56,22 +57,25 @@ class Conversion(NamedTuple):
 
     def new_index(self) -> dict[str, Any]:
         old = contents.read_json(self.model.index).get("metadata") if self.model.index else None
-        shard_of = {
-            name: self.shard_name(file) for file, names in self.shards.items() for name in self.entries(names)
-        }
-        metadata = {**(old if isinstance(old, dict) else {}), "total_size": self.size}
+        # Servers load what an index names, or else every file. They must load the same files as before.
+        files = [file for file in self.shards if not (self.model.index and file in self.side_files)]
+        entries = {self.shard_name(file): self.entries(self.shards[file]) for file in files}
+        shard_of = {name: shard for shard, held in entries.items() for name in held}
+        size = sum(entry.size for held in entries.values() for entry in held.values())
+        metadata = {**(old if isinstance(old, dict) else {}), "total_size": size}
         return {"metadata": metadata, "weight_map": dict(sorted(shard_of.items()))}
 
 
 def prepare(source: str, format: BlockFP8, skip: Sequence[str], warn: Callable[[str], object]) -> Conversion:
-    path = locate(source, warn, with_companions=True)
+    path, remote_files = locate(source, warn, with_companions=True)
     if not path.is_dir() and not path.name.endswith((WEIGHTS, INDEX)):
         raise ModelError(f"{source}: is not a model folder, a {WEIGHTS} file or an index")
     if not path.is_dir():
-        contents.check_numbered_shards(source, [path.name])  # one of several would pass for a whole model
+        contents.check_whole(source, path)
     folder = path if path.is_dir() else path.parent
     model = Model(path)
     config = contents.read_config(source, folder / CONFIG)
+    side_files = _adopt_side_files(model, folder) if path.is_dir() else []
     shards: dict[Path, list[str]] = {}
     for name, stored in model.tensors.items():
         if stored.dtype.startswith(("F8_", "F6_", "F4")) or name.endswith(_QUANTIZED):
@@ -85,9 +89,22 @@ def prepare(source: str, format: BlockFP8, skip: Sequence[str], warn: Callable[[
     config.pop("transformers_weights", None)  # it names a file, and the new ones have the usual names
     config["quantization_config"] = format.quantization_config(modules)
 
-    rewritten = {folder / CONFIG, model.index, *model.files}
-    others = [name for name in contents.files_within(folder) if folder / name not in rewritten]
-    others = [name for name in others if not name.startswith(".") and not (folder / name).is_dir()]
+    others = _other_files(model, folder, remote_files)
     copied = [name for name in others if contents.is_companion(name)]
     not_copied = sorted({*others} - {*copied})
-    return Conversion(source, folder, model, format, config, left, shards, copied, not_copied)
+    return Conversion(source, folder, model, format, config, left, shards, side_files, copied, not_copied)
+
+
+def _adopt_side_files(model: Model, folder: Path) -> list[Path]:
+    own = [file.relative_to(folder).as_posix() for file in model.files]
+    names = contents.side_files(contents.files_within(folder), own)
+    return [folder / name for name in names if model.adopt(folder / name)]
+
+
+def _other_files(model: Model, folder: Path, remote_files: Sequence[str]) -> list[str]:
+    """All that is not written anew, with the weights that lie deep down or were never downloaded."""
+    deep = (file.relative_to(folder).as_posix() for file in folder.rglob("*"))
+    names = {*contents.files_within(folder), *filter(contents.is_weights, (*deep, *remote_files))}
+    rewritten = {folder / CONFIG, model.index, *model.files}
+    visible = (name for name in sorted(names) if not name.startswith("."))
+    return [name for name in visible if folder / name not in rewritten and not (folder / name).is_dir()]

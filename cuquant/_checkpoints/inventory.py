@@ -16,7 +16,7 @@ from .model import Model
 
 
 def open_dataset(name: str, warn: Callable[[str], object]) -> Dataset:
-    path = locate(name, warn)
+    path = locate(name, warn).path
     if path.is_dir() or path.name.endswith((WEIGHTS, INDEX)):
         model = Model(path)
         others = sorted(set(path.glob(f"*{WEIGHTS}")) - set(model.files))

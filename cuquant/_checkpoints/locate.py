@@ -1,22 +1,29 @@
 """Turns a name into a local path, downloading a model if need be."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .contents import CONFIG, INDEX, PICKLES, WEIGHTS, choose_files, is_companion, read_config, read_index
+from . import contents
+from .contents import CONFIG, INDEX, PICKLES, WEIGHTS
 from .errors import ModelError, import_extra
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (WEIGHTS, *PICKLES, ".npy", ".npz", ".json", ".gguf", ".onnx")
 
 
-def locate(name: str, warn: Callable[[str], object], with_companions: bool = False) -> Path:
+class Located(NamedTuple):
+    path: Path
+    remote_files: Sequence[str] = ()  # all of a repository's, downloaded or not
+
+
+def locate(name: str, warn: Callable[[str], object], with_companions: bool = False) -> Located:
     """The file or folder of that name if there is one, else the Hugging Face model's folder in the cache."""
     path = Path(name)
     if name and path.exists():
-        return path
+        return Located(path)
     missing = f"{name or repr(name)}: no such file or folder"
     if not _HUB_NAME.fullmatch(name) or name.endswith(_FILE_ENDINGS):
         raise ModelError(missing)
@@ -32,24 +39,27 @@ def locate(name: str, warn: Callable[[str], object], with_companions: bool = Fal
         if (cached := _cached(hub, name)) is None:
             raise ModelError(f"{missing}, and {_hub_problem(error)}") from None
         warn(f"{name}: using the cached copy, as {_hub_problem(error)}")
-        return cached
+        return Located(cached)
 
-    chosen = choose_files(name, files)
+    fetch = cache(partial(_download, hub, name))
+    chosen = contents.choose_files(name, files, fetch)
     if with_companions:
         if CONFIG not in files:
             raise ModelError(f"{name}: has no {CONFIG}")
-        read_config(name, _download(hub, name, CONFIG))  # refuses a quantized model before its weights come
-        for file in files:
-            if is_companion(file) and file != CONFIG:
-                _download(hub, name, file)
-    paths = [_download(hub, name, file) for file in chosen]
+        contents.read_config(name, fetch(CONFIG))  # refuses a quantized model before its weights come
+        for file in filter(contents.is_companion, files):
+            fetch(file)
+    paths = [fetch(file) for file in chosen]
     if paths[0].name.endswith(INDEX):
-        shards = sorted(set(read_index(paths[0]).values()))
+        shards = sorted(set(contents.read_index(paths[0]).values()))
         if absent := [shard for shard in shards if shard not in files]:
             raise ModelError(f"{name}: {absent[0]} is missing, though {paths[0].name} names it")
         for shard in shards:
-            _download(hub, name, shard)
-    return paths[0].parent
+            fetch(shard)
+    if with_companions:
+        for file in contents.side_files(files, chosen):
+            fetch(file)
+    return Located(paths[0].parent, files)
 
 
 def _download(hub: Any, name: str, file: str) -> Path:

@@ -19,12 +19,25 @@ class Model:
         self.index: Path | None = None
         files = [path]
         if path.is_dir():
-            files = [path / name for name in choose_files(str(path), files_within(path))]
+            files = [path / name for name in choose_files(str(path), files_within(path), path.joinpath)]
         for file in files:
             if file.name.endswith(INDEX):
                 self._add_shards(file)
             else:
                 self._add(file)
+
+    def adopt(self, file: Path) -> bool:
+        """Add a file that lies beside the model's own, unless it only repeats their tensors."""
+        names = Model(file).tensors.keys()
+        if names <= self.tensors.keys():
+            return False
+        if shared := names & self.tensors.keys():
+            raise ModelError(
+                f"{file}: has new tensors, but also the model's {min(shared)}; "
+                "to leave it behind, give the path of the model's own file or index"
+            )
+        self._add(file)
+        return True
 
     def read(self, name: str) -> Array:
         stored = self.tensors[name]

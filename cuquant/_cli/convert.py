@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._checkpoints.block_fp8 import BlockFP8
+from .._checkpoints.contents import is_weights
 from .._checkpoints.conversion import Conversion, prepare
 from .._checkpoints.destination import check_destination, creating, size_text
 from .._checkpoints.write import write_model
 from .._measure.hardware import Device, choose_device
 from .signals import signals_raising
 from .stderr import progress, warn
-from .text import by_reason, computed_by, count, paragraphs, some, table
+from .text import by_reason, computed_by, count, paragraphs, table
 
 _FILES_NAMED = 12
 
@@ -56,7 +57,9 @@ def _converted(plan: Conversion) -> str:
 
 
 def _files(verb: str, names: list[str]) -> list[str]:
-    return [f"{verb} {some(names, _FILES_NAMED)}"] if names else []
+    """The first few, and every file of weights."""
+    named = [name for number, name in enumerate(names) if number < _FILES_NAMED or is_weights(name)]
+    return [f"{verb} {', '.join(named)}{', ...' if named != names else ''}"] if names else []
 
 
 def _sizes(plan: Conversion) -> str:
