@@ -9,7 +9,7 @@ from . import contents
 from .block_fp8 import BlockFP8
 from .contents import CONFIG, INDEX, WEIGHTS
 from .errors import ModelError
-from .layers import choose
+from .layers import choose, matching
 from .locate import locate
 from .model import Model
 
@@ -31,6 +31,10 @@ class Conversion(NamedTuple):
     @property
     def is_sharded(self) -> bool:
         return self.model.index is not None or len(self.shards) > 1
+
+    def require_work(self) -> None:
+        if len(self.left) == len(self.model.tensors):
+            raise ModelError(f"{self.source}: nothing to convert ({_reasons(self.left, list(self.left))})")
 
     def shard_name(self, file: Path) -> str:
         return file.relative_to(self.folder).as_posix() if self.is_sharded else f"model{WEIGHTS}"
@@ -66,7 +70,13 @@ class Conversion(NamedTuple):
         return {"metadata": metadata, "weight_map": dict(sorted(shard_of.items()))}
 
 
-def prepare(source: str, format: BlockFP8, skip: Sequence[str], warn: Callable[[str], object]) -> Conversion:
+def prepare(
+    source: str,
+    format: BlockFP8,
+    skip: Sequence[str],
+    warn: Callable[[str], object],
+    include: Sequence[str] = (),
+) -> Conversion:
     path, remote_files = locate(source, warn, with_companions=True)
     if not path.is_dir() and not path.name.endswith((WEIGHTS, INDEX)):
         raise ModelError(f"{source}: is not a model folder, a {WEIGHTS} file or an index")
@@ -81,11 +91,14 @@ def prepare(source: str, format: BlockFP8, skip: Sequence[str], warn: Callable[[
         if stored.dtype.startswith(("F8_", "F6_", "F4")) or name.endswith(_QUANTIZED):
             raise ModelError(f"{source}: is already quantized (it holds {name}, as {stored.dtype})")
         shards.setdefault(stored.file, []).append(name)
+    if not shards:
+        raise ModelError(f"{source}: nothing to convert (it has no tensors)")
 
-    left, modules = choose(model.tensors, config, skip, format.block)
-    if len(left) == len(model.tensors):
-        reasons = "; ".join(dict.fromkeys(left.values())) or "it has no tensors"
-        raise ModelError(f"{source}: nothing to convert ({reasons})")
+    aside = {name for file in side_files for name in shards[file]}
+    left, modules = choose(model.tensors, config, skip, format.block, include, aside)
+    for pattern in include:
+        if left.keys() >= set(names := matching(pattern, model.tensors)):
+            warn(f"--include {pattern}: converts nothing ({_reasons(left, names)})")
     config.pop("transformers_weights", None)  # it names a file, and the new ones have the usual names
     config["quantization_config"] = format.quantization_config(modules)
 
@@ -93,6 +106,10 @@ def prepare(source: str, format: BlockFP8, skip: Sequence[str], warn: Callable[[
     copied = [name for name in others if contents.is_companion(name)]
     not_copied = sorted({*others} - {*copied})
     return Conversion(source, folder, model, format, config, left, shards, side_files, copied, not_copied)
+
+
+def _reasons(left: dict[str, str], names: Sequence[str]) -> str:
+    return "; ".join(dict.fromkeys(left[name] for name in names))
 
 
 def _adopt_side_files(model: Model, folder: Path) -> list[Path]:

@@ -1,77 +1,72 @@
-"""Which tensors convert. A checkpoint does not say what kind of layer a tensor is in, so names must tell."""
+"""Which tensors convert, and how loaders are told of the rest."""
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 from .._storage.files import Stored
+from . import kinds
 from .errors import ModelError
-
-# Each is searched for in a module's name.
-_KINDS = {
-    "output head": r"(^|\.)(\w*lm_heads?|head|classifier|score|embed_out|proj_out|cls|predictions)(\.|$)",
-    "embedding": r"emb[^.]*(\.\d+)?$|(^|\.)(wte|wpe|shared|relative_attention_bias|bias_values)$",
-    "norm": r"norm[^.]*$",
-    "router": r"(^|\.)(gate|\w*router|shared_expert_gate)(\.|$)",
-    # On a GPU these stay plain linear layers, which would take the codes without their scales.
-    "transformers keeps it in float32": r"DenseReluDense\.wo$|attn\.(indexer\.)?compressor\.|\bqformer\.",
-}
-_CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder"}
-_CONV1D = r"(^|\.)(c_attn|q_attn|c_fc|c_proj)$"
-# Siblings that servers join into one matrix.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("q", "k", "v"),
-    ("wq", "wk", "wv"),
-    ("query", "key", "value"),
-    ("q_lin", "k_lin", "v_lin"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("wi_0", "wi_1"),
-)
-# A head that is tied to the embedding is in no file, and loaders must still be told to leave it.
-_TIED_HEADS = {
-    "biogpt": "output_projection",
-    "distilbert": "vocab_projector",
-    "flaubert": "pred_layer.proj",
-    "gpt_neox": "embed_out",
-    "gpt_neox_japanese": "embed_out",
-    "modernbert": "decoder",
-    "modernbert-decoder": "decoder",
-    "neomme": "unembedding_projection",
-    "trocr": "output_projection",
-    "whisper": "proj_out",
-    "xlm": "pred_layer.proj",
-    "xlnet": "lm_loss",
-}
+from .fused import experts_of, fused_sets, stacked_experts
+from .structure import block_and_towers, outside_main_blocks, stack_of
 
 
 def choose(
-    tensors: Mapping[str, Stored], config: dict[str, Any], skip: Sequence[str], block: int
+    tensors: Mapping[str, Stored],
+    config: dict[str, Any],
+    skip: Sequence[str],
+    block: int,
+    include: Sequence[str] = (),
+    aside: Collection[str] = (),
 ) -> tuple[dict[str, str], list[str]]:
-    """The reason for each tensor that is left, and the `modules_to_not_convert` that says so to loaders."""
+    """The reason for each tensor that is left, and the `modules_to_not_convert` that says so to loaders.
+
+    `aside` holds the tensors of files that lay beside the model's own.
+    """
     types, vocabularies = set(_settings(config, "model_type")), set(_settings(config, "vocab_size"))
-    heads = {"lm_head", *(_TIED_HEADS[kind] for kind in types if kind in _TIED_HEADS)}
-    heads |= {name.removesuffix("bias") + "decoder" for name in tensors if name.endswith("predictions.bias")}
-    skipped = _skipped([*tensors, *heads], skip)
+    heads = kinds.tied_heads(tensors, types)
+    skipped = _matches("--skip", skip, [*tensors, *heads])
+    included = _matches("--include", include, tensors)
+    # A pattern for a whole tower must not take its routers along: those have to be asked for by name.
+    named = {name for pattern in include for name in matching(pattern, tensors) if _ends_alike(pattern, name)}
+
+    own = {name: stored.shape for name, stored in tensors.items() if name not in aside}
+    weights = {name: shape for name, shape in own.items() if len(shape) == 2 or stacked_experts(name, shape)}
+    outside = outside_main_blocks(weights, vocabularies)
+    outside |= dict.fromkeys(aside, "in a file beside the model's own")
     left = {}
     for name, stored in tensors.items():
-        if reason := _why_left(name, stored, types, vocabularies, block) or skipped.get(name):
+        reason = _not_linear(name, stored, types)
+        if name not in named:
+            reason = reason or _kept_plain(name, tensors, vocabularies)
+        reason = reason or _unfit(stored, block) or skipped.get(name)
+        if name not in included:
+            reason = reason or outside.get(name)
+        if reason:
             left[name] = reason
-        elif name.removesuffix("out_proj.weight") + "in_proj_weight" in tensors:
-            left[name] = "PyTorch's MultiheadAttention reads it without its scales"
 
-    while True:  # leaving one layer can force another
-        listed = heads | {module for name in left for module in _modules(name, tensors[name])}
-        forced = _named_alike(tensors, listed) | _fused_with(tensors, left)
-        if forced.keys() <= left.keys():
-            return {name: left[name] for name in tensors if name in left}, sorted(listed)
-        left = forced | left
+    left, listed = _spread(tensors, left, heads - {_module(name) for name in named})
+    towers = [name for name in outside if stack_of(name) and name not in aside]
+    return left, sorted(listed | _left_whole(towers, tensors.keys() - left))
+
+
+def matching(pattern: str, names: Collection[str]) -> list[str]:
+    return [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
+
+
+def _matches(flag: str, patterns: Sequence[str], names: Collection[str]) -> dict[str, str]:
+    """The argument that matches each name."""
+    arguments: dict[str, str] = {}
+    for pattern in patterns:
+        if not (found := matching(pattern, names)):
+            raise ModelError(f"{flag} {pattern}: matches no tensor; --dry-run without it lists their names")
+        arguments |= dict.fromkeys(found, f"{flag} {pattern}")
+    return arguments
+
+
+def _ends_alike(pattern: str, name: str) -> bool:
+    return _module(pattern.strip(".")).split(".")[-1] == _module(name).split(".")[-1]
 
 
 def _settings(config: dict[str, Any], key: str) -> Iterator[Any]:
@@ -83,30 +78,22 @@ def _settings(config: dict[str, Any], key: str) -> Iterator[Any]:
             yield value
 
 
-def _skipped(names: Collection[str], patterns: Sequence[str]) -> dict[str, str]:
-    reasons: dict[str, str] = {}
-    for pattern in patterns:
-        found = [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
-        if not found:
-            raise ModelError(f"--skip {pattern}: matches no tensor; --dry-run without it lists their names")
-        reasons |= dict.fromkeys(found, f"--skip {pattern}")
-    return reasons
-
-
-def _why_left(name: str, stored: Stored, types: set[str], vocabularies: set[int], block: int) -> str | None:
-    module = name.removesuffix(".weight")
+def _not_linear(name: str, stored: Stored, types: set[str]) -> str | None:
     if len(stored.shape) < 2:
         return "vector or scalar"
-    if len(stored.shape) == 3 and _experts(name):
+    if stacked_experts(name, stored.shape):
         return "experts stacked in one tensor"
     if not _is_matrix(name, stored):
         return "not a linear layer's weight"
-    if kind := next((kind for kind, pattern in _KINDS.items() if re.search(pattern, module)), None):
-        return kind
-    if stored.shape[0] in vocabularies and not re.search(r"\.\d+\.", name):
-        return "sized as the vocabulary"
-    if types & _CONV1D_MODELS and re.search(_CONV1D, module):
-        return "transposed Conv1D"
+    return kinds.not_linear(_module(name), types)
+
+
+def _kept_plain(name: str, tensors: Mapping[str, Stored], vocabularies: set[int]) -> str | None:
+    is_table = tensors[name].shape[0] in vocabularies and stack_of(name) is None
+    return kinds.kept_plain(_module(name), tensors) or ("sized as the vocabulary" if is_table else None)
+
+
+def _unfit(stored: Stored, block: int) -> str | None:
     if stored.dtype not in ("F16", "BF16", "F32"):
         return f"dtype {stored.dtype}"
     if any(side % block or not side for side in stored.shape):
@@ -118,36 +105,52 @@ def _is_matrix(name: str, stored: Stored) -> bool:
     return len(stored.shape) == 2 and name.endswith(".weight")
 
 
-def _experts(name: str) -> str | None:
-    """The module that holds all of a layer's experts, which loaders run as one."""
-    before, found, _ = name.partition(".experts.")
-    return f"{before}.experts" if found else None
+def _module(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+def _spread(
+    tensors: Mapping[str, Stored], left: dict[str, str], heads: set[str]
+) -> tuple[dict[str, str], set[str]]:
+    """Leaving one layer can force another."""
+    matrices = [_module(name) for name, stored in tensors.items() if _is_matrix(name, stored)]
+    sets = [{f"{module}.weight" for module in modules} for modules in fused_sets(matrices)]
+    while True:
+        listed = heads | {module for name in left for module in _modules(name, tensors[name])}
+        broken = (name for names in sets if not names.isdisjoint(left) for name in names)
+        forced = _named_alike(tensors.keys() - left, listed) | dict.fromkeys(
+            broken, "fused with a layer that is left"
+        )
+        if forced.keys() <= left.keys():
+            return {name: left[name] for name in tensors if name in left}, listed
+        left = forced | left
+
+
+def _left_whole(names: Collection[str], converted: Collection[str]) -> set[str]:
+    """The blocks and towers around these tensors in which nothing converts.
+
+    transformers splits or renames some layers as it loads them, and then knows them only by what they lie in.
+    """
+    # SGLang finds a listed name anywhere within a layer's, and transformers at its very end.
+    taken = "".join(f".{_module(name)}.\n" for name in converted)
+    around = {module for name in names for module in block_and_towers(name)}
+    return {module for module in around if f".{module}." not in taken and f"{module}.\n" not in taken}
 
 
 def _modules(name: str, stored: Stored) -> Iterator[str]:
     """What a loader might convert, unless it is told that this tensor is left."""
+    yield from stacked_experts(name, stored.shape)
     if _is_matrix(name, stored):
-        yield name.removesuffix(".weight")
-    if (experts := _experts(name)) and (_is_matrix(name, stored) or len(stored.shape) == 3):
-        yield experts
-
-
-def _fused_with(tensors: Mapping[str, Stored], left: Collection[str]) -> dict[str, str]:
-    groups = defaultdict(list)
-    for name, stored in tensors.items():
-        if _is_matrix(name, stored):
-            parent, _, leaf = name.removesuffix(".weight").rpartition(".")
-            siblings = next((leaves for leaves in _FUSED if leaf in leaves), leaf)
-            groups[_experts(name) or (parent, siblings)].append(name)
-    broken = (group for group in groups.values() if any(name in left for name in group))
-    return {name: "fused with a layer that is left" for group in broken for name in group}
+        yield from kinds.aliases(_module(name))
+        if experts := experts_of(name):
+            yield experts
 
 
 def _named_alike(names: Collection[str], listed: set[str]) -> dict[str, str]:
     """transformers also leaves a module whose name starts or ends with a listed one."""
     alike = {}
     for name in names:
-        module = name.removesuffix(".weight")
+        module = _module(name)
         starts = (module[: dot.start()] for dot in re.finditer(r"\.", module))
         ends = (module[start:] for start in range(len(module)))
         if not listed.isdisjoint((*starts, *ends)):

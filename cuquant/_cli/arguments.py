@@ -50,7 +50,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="leave these layers too, as in down_proj, layers.0 or 'vision*'; may be repeated",
+        help="leave these layers too, as in down_proj, layers.0 or '*_attn'; may be repeated",
+    )
+    convert.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="convert these layers too, as in pooler or 'vision*'; may be repeated, and yields to --skip",
     )
     convert.add_argument("--dry-run", action="store_true", help="list what would happen, and write nothing")
 

@@ -16,11 +16,12 @@ from .text import by_reason, computed_by, count, paragraphs, table
 _FILES_NAMED = 12
 
 
-def run(source: str, destination: str, skip: Sequence[str], dry_run: bool) -> str:
+def run(source: str, destination: str, skip: Sequence[str], include: Sequence[str], dry_run: bool) -> str:
     path = check_destination(destination)  # before any download
-    plan = prepare(source, BlockFP8(), skip, warn)
+    plan = prepare(source, BlockFP8(), skip, warn, include)
     if dry_run:
         return _listing(plan, path)
+    plan.require_work()
     device = choose_device()
     with signals_raising(), creating(path, plan.size) as draft, progress(plan.source_size, "B") as advance:
         errors = write_model(plan, device, draft, advance)
@@ -64,4 +65,5 @@ def _files(verb: str, names: list[str]) -> list[str]:
 
 def _sizes(plan: Conversion) -> str:
     before, after = plan.source_size, plan.size
-    return f"Size of the tensors: {size_text(before)} -> {size_text(after)} ({after / before:.0%})"
+    share = f" ({after / before:.0%})" if before else ""
+    return f"Size of the tensors: {size_text(before)} -> {size_text(after)}{share}"

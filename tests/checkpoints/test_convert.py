@@ -187,11 +187,37 @@ def test_a_dry_run_lists_every_tensor_and_writes_nothing(convert):
     assert lines[-2] in convert("m", "out")
 
 
+def test_a_dry_run_lists_the_tensors_when_none_converts(convert):
+    tensors = make_model()
+    lines = convert("m", "out", "--dry-run", "--skip", "layers")
+    assert [line.split()[:2] for line in lines[: len(tensors)]] == [["leave", n] for n in sorted(tensors)]
+    assert "Would convert 0 tensors of m to FP8 in 128 x 128 blocks." in lines
+
+
+def test_include(convert):
+    extra = {
+        f"{module}.weight": np.ones((128, 128), np.float32) for module in ("pooler.dense", "mlp1.1", "fc")
+    }
+    make_model(changes=extra)
+    assert "outside the repeated blocks 1 fc.weight" in convert(
+        "m", "out", "--include", "pooler", "--include", "mlp1"
+    )
+    assert [stored("out")[name]["dtype"] for name in extra] == ["F8_E4M3", "F8_E4M3", "F32"]
+    settings = json.loads(Path("out/config.json").read_text())["quantization_config"]
+    assert settings["modules_to_not_convert"] == ["fc", "lm_head", "model.embed_tokens"]
+
+
+def test_an_include_that_converts_nothing_says_why(convert, capsys):
+    make_model()
+    assert _cli.main(["convert", "m", "out", "--include", "embed_tokens"]) == 0
+    assert "--include embed_tokens: converts nothing (embedding)" in capsys.readouterr().err
+
+
 def test_memory_does_not_grow_with_the_tensors(convert, monkeypatch):
     monkeypatch.setenv("CUQUANT_INTERPRET", "1")
     monkeypatch.setattr(write, "_SLAB", 1 << 14)
     big = np.ones((8192, 128), np.float32)
-    make_model(changes={"fc.weight": big, "lm_head.weight": big})
+    make_model(changes={"model.layers.0.fc.weight": big, "lm_head.weight": big})
     convert("m", "warm")  # which imports
     tracemalloc.start()
     try:
@@ -222,7 +248,8 @@ def test_a_gpu_that_differs_from_the_reference_writes_nothing(convert, monkeypat
 def test_the_gpu_writes_the_same_files_as_the_reference(cupy, convert, dtype, monkeypatch):
     large = np.random.default_rng(1).standard_normal((4224, 1024), np.float32)  # two slabs
     tiny = large[:128] * 2.0**-130
-    make_model(dtype=dtype, changes={"large.weight": large.astype(dtype), "tiny.weight": tiny.astype(dtype)})
+    changes = {"model.layers.0.large.weight": large, "model.layers.0.tiny.weight": tiny}
+    make_model(dtype=dtype, changes={name: x.astype(dtype) for name, x in changes.items()})
     assert convert("m", "gpu")[1].endswith("samples match the reference.")
     monkeypatch.setenv("CUQUANT_INTERPRET", "1")
     assert "the NumPy reference" in convert("m", "reference")[1]

@@ -138,6 +138,7 @@ def test_nothing_to_convert_or_to_skip(refusal):
     make_model()
     assert refusal("m", "out", "--skip", "layers").startswith("m: nothing to convert (")
     assert refusal("m", "out", "--skip", "layer").startswith("--skip layer: matches no tensor")
+    assert refusal("m", "out", "--include", "layer").startswith("--include layer: matches no tensor")
 
 
 def test_a_disk_that_is_too_small(refusal, monkeypatch):

@@ -49,6 +49,15 @@ def test_a_second_file_is_written(convert, source, indexed):
     assert index["metadata"]["total_size"] == sum(len(written[name]["data"]) for name in index["weight_map"])
 
 
+@pytest.mark.parametrize(("options", "dtype"), [([], "F32"), (["--include", "layers.1"], "F8_E4M3")])
+def test_a_file_that_no_index_names_converts_only_on_request(convert, options, dtype):
+    make_model()
+    convert("remote", "out", *options)
+    assert stored("out")[MTP]["dtype"] == dtype
+    listed = json.loads(Path("out/config.json").read_text())["quantization_config"]["modules_to_not_convert"]
+    assert ("model.layers.1.fc" in listed) == (dtype == "F32")
+
+
 def test_a_folder_is_read_by_the_index_that_names_its_usual_file():
     make_model([MAIN, MTP])
     assert set(Model(Path("remote")).tensors) == {MAIN, MTP}

@@ -11,9 +11,9 @@ SQUARE, RAGGED = (128, 128), (192, 128)
 FUSED = "fused with a layer that is left"
 
 
-def chosen(shapes, skip=(), dtype="BF16", **config):
+def chosen(shapes, skip=(), dtype="BF16", include=(), **config):
     tensors = {name: Stored(Path(), dtype, shape, 0, 0) for name, shape in shapes.items()}
-    return choose(tensors, config, skip, block=128)
+    return choose(tensors, config, skip, block=128, include=include)
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,13 @@ def chosen(shapes, skip=(), dtype="BF16", **config):
         ("model.layers.0.mlp.gate_proj", None),
         ("model.layers.0.mlp.shared_experts.up_proj", None),
         ("model.layers.0.mlp.c_fc", None),  # a true linear layer, outside GPT-2
-        ("pooler.dense", None),
+        ("model.layers.0.mixer.in_proj", None),
+        ("model.layers.0.linear_attn.out_proj", None),
+        ("backbone.layers.0.mixer.out_proj", "Mamba reads it without its scales"),
+        ("model.layers.0.mamba.dt_proj", "Mamba reads it without its scales"),
+        ("model.layers.61.eh_proj", "servers keep it plain"),
+        ("model.layers.0.self_attn.indexer.weights_proj", "transformers keeps it in float32"),
+        ("embed_out", "output head"),
         ("model.embed_tokens", "embedding"),
         ("embeddings.position_embeddings", "embedding"),
         ("transformer.wpe", "embedding"),
@@ -62,7 +68,20 @@ def test_shapes_and_settings(name, shape, options, reason):
 
 
 @pytest.mark.parametrize(
-    "leaves", ["q_proj k_proj v_proj", "q k v", "gate_proj up_proj", "w1 w3", "q_a_proj kv_a_proj_with_mqa"]
+    "leaves",
+    [
+        "q_proj k_proj v_proj",
+        "q k v",
+        "gate_proj up_proj",
+        "w1 w3",
+        "q_a_proj kv_a_proj_with_mqa",
+        "wk weights_proj",
+        "wq_a wkv",
+        "fc1 fc3",
+        "q_proj k_proj v_proj f_a_proj b_proj",
+        "q_proj k_proj v_proj b_proj f_a_proj",
+        "q_proj k_proj v_proj b_proj f_a_proj g_proj",
+    ],
 )
 def test_a_fused_set_converts_whole_or_not_at_all(leaves):
     *others, last = (f"layers.0.{leaf}.weight" for leaf in leaves.split())
@@ -71,6 +90,41 @@ def test_a_fused_set_converts_whole_or_not_at_all(leaves):
         assert {f"{module}.weight" for module in listed} == {*others, last, "lm_head.weight"}
         del left[last]
         assert left == dict.fromkeys(others, FUSED)
+
+
+@pytest.mark.parametrize("leaves", ["q_proj k_proj v_proj g_proj", "w1 w3 w2", "fc1 fc2"])
+def test_a_name_that_is_fused_only_in_other_models(leaves):
+    *others, last = (f"layers.0.{leaf}.weight" for leaf in leaves.split())
+    assert list(chosen(dict.fromkeys(others, SQUARE) | {last: RAGGED})[0]) == [last]
+
+
+@pytest.mark.parametrize(("parameter", "reader"), [("D", "Mamba"), ("gru_rel_pos_const", "WavLM")])
+def test_a_parameter_shows_that_a_module_reads_its_weights(parameter, reader):
+    left, _ = chosen({f"h.0.a.{parameter}": (8,), "h.0.a.out_proj.weight": SQUARE})
+    assert left["h.0.a.out_proj.weight"] == f"{reader} reads it without its scales"
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "modules"),
+    [
+        (
+            "block_sparse_moe.input_linear.weight",
+            (4, 256, 128),
+            "block_sparse_moe.experts block_sparse_moe.input_linear",
+        ),
+        ("moe.up_proj.weight", (4, 256, 128), "mlp.experts moe.experts moe.up_proj"),
+        ("feed_forward.up_proj", (4, 256, 128), "feed_forward.experts feed_forward.up_proj mlp.experts"),
+        ("ffn.experts.mlp.w1", (1024, 128), "ffn.experts"),
+        ("mixer.conv1d.weight", (256, 1, 4), ""),
+    ],
+    ids=["Granite", "Step", "bare parameter", "DBRX", "convolution"],
+)
+def test_stacked_experts_are_listed_as_loaders_name_them(name, shape, modules):
+    left, listed = chosen({f"h.0.{name}": shape, "h.0.mlp.shared.up_proj.weight": SQUARE})
+    assert left == {
+        f"h.0.{name}": "experts stacked in one tensor" if modules else "not a linear layer's weight"
+    }
+    assert listed == [*(f"h.0.{module}" for module in modules.split()), "lm_head"]
 
 
 def test_pytorchs_attention_is_left_whole():
@@ -110,4 +164,5 @@ def test_a_tied_head_may_be_skipped():
 
 def test_tied_heads_are_listed_though_no_file_holds_them():
     assert chosen({}, model_type="whisper")[1] == ["lm_head", "proj_out"]
+    assert chosen({}, model_type="moonshine")[1] == ["lm_head", "proj_out"]
     assert chosen({"cls.predictions.bias": (9,)})[1] == ["cls.predictions.decoder", "lm_head"]
