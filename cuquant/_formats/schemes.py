@@ -1,7 +1,9 @@
 """Quantization schemes, and the shapes that they give."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from .._checks import check_choice
@@ -77,17 +79,20 @@ def rule_of(scheme: Scheme) -> ScaleRule:
     return SCALE_RULES[scheme.scale]
 
 
-SCHEMES = {
-    "fp8": Scheme(),
-    "int8": Scheme("int8"),
-    "fp8_block": Scheme(block=(128, 128)),
-    "fp8_row": Scheme(block=(1, None)),
-    "fp8_tensor": Scheme(block=None),
-    "mxfp8": Scheme("e4m3", (1, 32), "mx"),
-    "mxfp8_up": Scheme("e4m3", (1, 32), "mx_up"),
-    "mxfp4": Scheme("e2m1", (1, 32), "mx"),
-    "nvfp4": Scheme("e2m1", (1, 16), "nvfp4"),
-}
+SCHEMES: Mapping[str, Scheme] = MappingProxyType(
+    {
+        "fp8": Scheme(),
+        "int8": Scheme("int8"),
+        "fp8_block": Scheme(block=(128, 128)),
+        "fp8_row": Scheme(block=(1, None)),
+        "int8_row": Scheme("int8", (1, None)),
+        "fp8_tensor": Scheme(block=None),
+        "mxfp8": Scheme("e4m3", (1, 32), "mx"),
+        "mxfp8_up": Scheme("e4m3", (1, 32), "mx_up"),
+        "mxfp4": Scheme("e2m1", (1, 32), "mx"),
+        "nvfp4": Scheme("e2m1", (1, 16), "nvfp4"),
+    }
+)
 
 
 def as_scheme(scheme: str | Scheme) -> Scheme:
