@@ -10,6 +10,7 @@ from .._measure.cost import Cost
 from .._measure.dataset import built_in_dataset
 from .._measure.hardware import choose_device
 from .._measure.survey import Report, Trial, survey
+from .._measure.text import HEADINGS, figures
 from .stderr import progress, warn
 from .text import by_reason, computed_by, count, paragraphs, table
 
@@ -31,8 +32,8 @@ def _json(report: Report) -> str:
     rows = [
         {
             **trial._asdict(),
-            **_figures(Cost.total(costs.values())),
-            "tensors": [{"name": name, **_figures(cost)} for name, cost in _worst_first(costs)],
+            **_fields(Cost.total(costs.values())),
+            "tensors": [{"name": name, **_fields(cost)} for name, cost in _worst_first(costs)],
         }
         for trial, costs in report.costs.items()
     ]
@@ -47,9 +48,10 @@ def _json(report: Report) -> str:
     return json.dumps(document, indent=2, allow_nan=False)
 
 
-def _figures(cost: Cost) -> dict[str, Any]:
+def _fields(cost: Cost) -> dict[str, Any]:
     names = "values", "bits_per_value", "relative_error", "snr_db", "gigabytes_per_second"
-    return {name: getattr(cost, name) for name in names}
+    fields = {name: getattr(cost, name) for name in names}
+    return fields if cost.noise else fields | {"snr_db": None}  # JSON has no infinity
 
 
 def _worst_first(costs: dict[str, Cost]) -> list[tuple[str, Cost]]:
@@ -66,18 +68,18 @@ def _heading(report: Report) -> list[str]:
 
 
 def _summary(report: Report) -> list[str]:
-    rows = [("scheme", "bits/value", "rel. error", "SNR", "GB/s")]
+    rows = [("scheme", *HEADINGS, "GB/s")]
     for trial, costs in report.costs.items():
         total = Cost.total(costs.values())
         speed = total.gigabytes_per_second
         throughput = f"{speed:.0f}" if speed >= 100 else f"{speed:.2f}"
-        rows.append((_label(trial), f"{total.bits_per_value:.3f}", *_error(total), throughput))
+        rows.append((_label(trial), *_cells(total), throughput))
     return table(rows, "<>>>>")
 
 
 def _worst(report: Report) -> list[str]:
     rows = [
-        ("" if rank else _label(trial), *_error(cost), name)
+        ("" if rank else _label(trial), *_cells(cost)[1:], name)
         for trial, costs in report.costs.items()
         if len(costs) > 1
         # Where the list would be all of them, only the first is news.
@@ -90,5 +92,5 @@ def _label(trial: Trial) -> str:
     return f"{trial.scheme} after Hadamard" if trial.hadamard else trial.scheme
 
 
-def _error(cost: Cost) -> tuple[str, str]:
-    return f"{cost.relative_error:.2%}", "exact" if cost.snr_db is None else f"{cost.snr_db:.1f} dB"
+def _cells(cost: Cost) -> tuple[str, str, str]:
+    return figures(cost.bits_per_value, cost.relative_error, cost.snr_db)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from .._measure.hardware import Device
+from .._measure.text import columns
 
 
 def paragraphs(*sections: Sequence[str]) -> str:
@@ -33,6 +34,4 @@ def some(names: Sequence[str], most: int) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    formats = [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
-    return ["  " + "  ".join(map(format, row, formats)).rstrip() for row in rows]
+    return [f"  {line}" for line in columns(rows, alignments)]

@@ -2,8 +2,11 @@
 
 import numpy as np
 
-from .. import Quantized, align, ceil_div, dequantize, quantize, to_numpy
+from .._api.quantize import dequantize, quantize
+from .._api.quantized import Quantized
+from .._backends import to_numpy
 from .._formats.schemes import BLOCK_SIDES
+from .._integers import align, ceil_div
 from .._spec import Array, Shape
 from . import MeasureError
 from .hardware import Device

@@ -5,18 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from .. import Rotation
-from .._formats.rotations import widest_block
-from .._spec import Array
 from . import MeasureError
-from .cost import Cost, measure, sum_of_squares
+from .cost import Cost, measure
 from .dataset import Dataset, Tensor
 from .hardware import Device
-
-_SEED = 0
-_SAFE_SIGNAL = 2.0**230  # a sum of squares under which no rotation's sums overflow
+from .subject import Subject, Unfit, narrowed, usual_rotation
 
 
 class Trial(NamedTuple):
@@ -31,10 +24,6 @@ class Report(NamedTuple):
     passed_over: dict[str, str]  # the reason, by tensor
 
 
-class _Unfit(Exception):
-    """Why a tensor's values cannot be measured."""
-
-
 def survey(
     dataset: Dataset, schemes: Sequence[str], device: Device, advance: Callable[[int], object]
 ) -> Report:
@@ -44,7 +33,7 @@ def survey(
     for tensor in (tensor for tensor in dataset.tensors if not tensor.unfit):
         try:
             _add(report, tensor)
-        except _Unfit as reason:
+        except Unfit as reason:
             passed_over[tensor.name] = str(reason)
         except MemoryError:  # CuPy's OutOfMemoryError is one
             raise MeasureError(f"{dataset.name}: out of memory on {tensor.name}, {tensor.shape}") from None
@@ -60,21 +49,7 @@ def survey(
 def _add(report: Report, tensor: Tensor) -> None:
     """A function of its own, so that one tensor's arrays are freed before the next is read."""
     device = report.device
-    x = device.xp.asarray(_narrowed(tensor.read()))
-    if not math.isfinite(signal := sum_of_squares(x)):
-        raise _Unfit("NaN or infinity")
-    rotation = Rotation(widest_block(x.shape[-1]) if signal < _SAFE_SIGNAL else 1, _SEED)
+    x, signal = Subject.of(device.xp.asarray(narrowed(tensor.read())))  # narrowed first, to upload half
+    rotation = usual_rotation(x.shape[-1], signal)
     for (scheme, rotated), costs in report.costs.items():
         costs[tensor.name] = measure(device, tensor.name, x, scheme, rotation if rotated else None, signal)
-
-
-def _narrowed(x: Array) -> Array:
-    """float64 as the float32 that `quantize` takes it for."""
-    if x.dtype != np.float64:
-        return x
-    with np.errstate(all="ignore"):
-        narrow = x.astype(np.float32)
-    overflowed = np.isinf(narrow).any() and np.isfinite(x).all()
-    if overflowed or (x.any() and not narrow.any()):
-        raise _Unfit("outside float32's range")
-    return narrow

@@ -16,7 +16,7 @@ import cuquant
 from cuquant import _cli
 from cuquant._backends.probe import why_no_gpu
 from cuquant._formats.schemes import SCHEMES
-from cuquant._measure import cost
+from cuquant._measure import cost, sums
 from cuquant._measure.hardware import Device
 
 STAND_IN = Device(np, "a stand-in GPU")  # takes the GPU's path, with NumPy's arrays
@@ -71,7 +71,7 @@ def test_figures_worked_by_hand(report, saved):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 def test_every_scheme_by_default(report, saved, dtype, monkeypatch):
-    monkeypatch.setattr(cost, "_SLAB", 50_000)  # several slabs, the last one short
+    monkeypatch.setattr(sums, "_SLAB", 50_000)  # several slabs, the last one short
     x = normal(256, 512).astype(dtype)
     results = {result["scheme"]: result for result in report(saved(w=x))["results"]}
     assert list(results) == list(SCHEMES)
@@ -115,7 +115,6 @@ def test_extreme_values(report, saved):
     tensors = {"huge": x * 2.0**125, "tiny": x * 2.0**-100, "subnormal": x * 2.0**-140, "zero": x * 0}
     for result in report(saved(plain=x, **tensors))["results"]:
         errors = {tensor["name"]: tensor["relative_error"] for tensor in result["tensors"]}
-        # On a GPU, the tiny tensor's float64 sum is taken on the host, in another order.
         assert errors["huge"] == pytest.approx(errors["tiny"], rel=1e-14)
         assert errors["huge"] == pytest.approx(errors["plain"])
         assert 0.99 < errors["subnormal"] <= 1  # far below the smallest scale
@@ -181,7 +180,7 @@ def test_a_mismatch_ends_the_report(saved, capsys, monkeypatch):
 
 def test_memory_is_a_small_multiple_of_one_tensor(report, saved, monkeypatch):
     monkeypatch.setenv("CUQUANT_INTERPRET", "1")
-    monkeypatch.setattr(cost, "_SLAB", 1 << 18)
+    monkeypatch.setattr(sums, "_SLAB", 1 << 18)
     x = normal(512, 512)
     path = saved(**{f"w{i}": x for i in range(16)})
     tracemalloc.start()
@@ -202,7 +201,7 @@ def test_progress_goes_to_a_terminal_on_stderr(report, saved, monkeypatch):
 def test_importing_the_library_leaves_out_the_command_and_cupy():
     modules = python("-c", "import sys, cuquant; print(*sys.modules)").stdout.split()
     assert "cuquant" in modules
-    assert not {"cupy", "cuquant._checkpoints", "cuquant._cli", "cuquant._measure", "torch"} & set(modules)
+    assert not {"cupy", "jax", "matplotlib", "torch", "cuquant._checkpoints", "cuquant._cli"} & set(modules)
 
 
 def test_without_the_extras(tmp_path, saved, monkeypatch, capsys):
