@@ -4,6 +4,7 @@ import sys as _sys
 
 from . import testing
 from ._api.caches import write_rows
+from ._api.compare import compare
 from ._api.joins import concatenate, stack
 from ._api.quantize import dequantize, fake_quantize, quantize
 from ._api.quantized import Quantized
@@ -25,19 +26,21 @@ from ._compat.hadamard import (
 )
 from ._compat.sglang import per_token_group_quant_8bit, sglang_per_token_group_quant_fp8
 from ._formats.rotations import Rotation
-from ._formats.schemes import Scheme
+from ._formats.schemes import SCHEMES, Scheme
 from ._integers import align, ceil_div
 from ._storage import load, save
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "SCHEMES",
     "Quantized",
     "Rotation",
     "Scheme",
     "align",
     "ceil_div",
     "ceil_to_ue8m0",
+    "compare",
     "concatenate",
     "dequantize",
     "fake_quantize",
@@ -56,8 +59,8 @@ __all__ = [
     "quantize",
     "rotate",
     "save",
-    "stack",
     "sglang_per_token_group_quant_fp8",
+    "stack",
     "testing",
     "to_numpy",
     "write_rows",

@@ -45,7 +45,8 @@ def quantize(
     x : array
         float16, bfloat16 or float32. float64 is treated as float32.
     scheme : str or Scheme
-        "fp8", "int8", "fp8_block", "fp8_row", "fp8_tensor", "mxfp8", "mxfp8_up", "mxfp4" or "nvfp4".
+        A name in `SCHEMES`: "fp8", "int8", "fp8_block", "fp8_row", "int8_row", "fp8_tensor", "mxfp8",
+        "mxfp8_up", "mxfp4" or "nvfp4".
     axis : int
         The axis that blocks run along. The result is that of ``moveaxis(x, axis, -1)``.
     rotation : Rotation, optional

@@ -33,7 +33,8 @@ def anchors(page):
 
 
 def test_the_reference_has_every_public_name():
-    assert {name.partition(".")[0] for name in CALLS} == set(cuquant.__all__) - {"testing"}
+    assert {name.partition(".")[0] for name in CALLS} == set(cuquant.__all__) - {"SCHEMES", "testing"}
+    assert "| `SCHEMES` |" in (ROOT / "docs/api.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("name", CALLS)

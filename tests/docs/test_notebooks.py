@@ -18,6 +18,8 @@ NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 # Each is evaluated after the notebook's last cell.
 CLAIMS = {
     "tour": [
+        "table[1].scheme == 'int8' and table[1].relative_error < 0.3 * table[0].relative_error",
+        "spread[1].relative_error < spread[2].relative_error < spread[0].relative_error",
         "curves['fp8'][13] < 1.1 * curves['fp8'][0]",
         "curves['int8'][0] < 0.3 * curves['fp8'][0] and curves['int8'][4] > curves['fp8'][4]",
         "min(curves['nvfp4'][6], curves['mxfp4'][6]) > 0.95",
@@ -25,6 +27,7 @@ CLAIMS = {
     ],
     "why_rotate": [
         "change < 1e-5",
+        "errors['mxfp4'][-1] < errors['mxfp4'][0] and errors['nvfp4'][1] > errors['nvfp4'][0]",
         "(ratios[:, :3] < 1).all() and ratios[:, 0].min() < 0.1",
         "(ratios[:, 3] > 1).all()",
         "ratios[:, 4].min() < 0.8 and ratios[:, 4].max() > 1",
