@@ -51,6 +51,13 @@ def anywhere(request):
         yield target
 
 
+@pytest.fixture(params=["numpy", "gpu", "jax", "jaxgpu"])
+def library(request):
+    """Each array library, for what is done with its own functions."""
+    with targets.get(request.param).active() as target:
+        yield target
+
+
 @pytest.fixture(params=targets.JAX)
 def in_jax(request):
     with targets.get(request.param).active() as target:

@@ -53,7 +53,7 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
 
     inputs = {"x": x, "rows": rows}
     if name := scales.tensor_name(cache.scheme):
-        inputs[TENSOR_SCALE.name] = scale = getattr(cache, name)
+        inputs[TENSOR_SCALE.name] = scale = scales.as_float32(getattr(cache, name))
         if scales.is_stacked(scale, cache.codes):
             inputs[TENSOR_SCALE.name] = scales.per_matrix(scale, cache.codes)
             cast = cast._replace(stacked=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import _backends
+from .._backends.host import HOST
 from .._formats.layouts import LAYOUTS
 from .._formats.schemes import element_of, scales_shape
 from .._integers import align, ceil_div
@@ -37,9 +38,8 @@ class _Index(NamedTuple):
                 array = array[*[_ALL] * axis, item, ...]
         if self.in_front:
             start, rank = next((self.place(a), i.ndim) for a, i in enumerate(self.items) if _is_gather(i))
-            array = array.transpose(
-                *range(start, start + rank), *range(start), *range(start + rank, array.ndim)
-            )
+            gathered = range(start, start + rank)
+            array = array.transpose(*gathered, *(axis for axis in range(array.ndim) if axis not in gathered))
         return array
 
     def place(self, axis: int) -> int:
@@ -64,6 +64,10 @@ class _Index(NamedTuple):
                 items[axis] = slice(item.start // side, ceil_div(item.stop, side))
         return _Index(items, self.in_front and any(map(_is_gather, items)))
 
+    @property
+    def in_matrices(self) -> "_Index":
+        return self.in_blocks([*[1] * (len(self.items) - 2), None, None])
+
 
 def indexed(q: "Quantized", key: Any) -> "Quantized":
     in_order = _parsed(q, key)
@@ -84,11 +88,10 @@ def indexed(q: "Quantized", key: Any) -> "Quantized":
         ends = [(i, side, n) for i, side, n in zip(index.items, sides, shape, strict=True) if side != 1]
         result._shares_blocks |= any(not _ends_block(*end) for end in ends) or result._odd > (cols == _ALL)
 
-    matrices = index.in_blocks([*[1] * q.ndim, None, None][-q.ndim :])
     if q.masked_m is not None:
-        result.masked_m = matrices.of(q.masked_m[..., None, None])[..., 0, 0]
+        result.masked_m = index.in_matrices.of(q.masked_m[..., None, None])[..., 0, 0]
     if name := scales.tensor_name(q.scheme):
-        _cut_tensor_scale(q, result, name, index, matrices)
+        _cut_tensor_scale(q, result, name, index)
     return result
 
 
@@ -101,10 +104,8 @@ def _cut_scales(q: "Quantized", result: "Quantized", index: _Index) -> None:
         is_copy = any(map(_is_gather, rest))
         result.scales = scales.restrided(stored, q.layout, shape, result.scheme) if is_copy else stored
     elif layout.is_tiled and cols == _ALL and _is_aligned(rows, layout.multiples[0], height):
-        pitch = align(width, word)
-        tiles = (
-            rows if rows == _ALL else slice(rows.start * pitch, align(rows.stop, layout.multiples[0]) * pitch)
-        )
+        pitch, tall = align(width, word), layout.multiples[0]
+        tiles = rows if rows == _ALL else slice(rows.start * pitch, align(rows.stop, tall) * pitch)
         result.scales = index._replace(items=[*rest[:-1], tiles]).of(q.scales)
     else:
         result.scales = scales.laid_out(index.of(scales.by_rows(q)), layout, shape, result.scheme)
@@ -112,15 +113,13 @@ def _cut_scales(q: "Quantized", result: "Quantized", index: _Index) -> None:
             result.codes = result.codes.copy()
 
 
-def _cut_tensor_scale(
-    q: "Quantized", result: "Quantized", name: str, index: _Index, matrices: _Index
-) -> None:
+def _cut_tensor_scale(q: "Quantized", result: "Quantized", name: str, index: _Index) -> None:
     scale, is_cut = getattr(q, name), [not _is_all(item) for item in index.items]
     if not scales.is_stacked(scale, q.codes):
         result._shares_tensor_scale |= any(is_cut)
         return
     result._shares_tensor_scale |= any(is_cut[scale.ndim :])
-    scale = matrices.of(scales.per_matrix(scale, q.codes)[..., None, None])
+    scale = index.in_matrices.of(scales.per_matrix(scale, q.codes)[..., None, None])
     if index.keeps_rows or result.ndim == 1:
         setattr(result, name, scale[..., 0, 0] if result.ndim > 1 else scale[0, ...])
     elif q.scheme.block is None:
@@ -160,7 +159,7 @@ def _item(q: "Quantized", item: Any) -> Any:
         return int(item)
     if hasattr(item, "dtype"):
         where, backend = _backends.backend_of(item, "index"), _backends.backend_of(q.codes, "codes")
-        if where not in (backend, _backends.HOST):
+        if where not in (backend, HOST):
             raise ValueError(f"index must be where the codes are, in {backend}, got an array in {where}")
         if item.dtype.kind in "iu":
             return item
@@ -173,9 +172,7 @@ def _check(q: "Quantized", item: Any, axis: int, name: str) -> None:
         return
     side, is_run = scales.sides_of(q)[axis] or 1, isinstance(item, slice) and item.step is None
     if q.masked_m is not None and axis >= -2:
-        raise ValueError(
-            f"a masked array can be cut along its experts only, not {name}: counts are of whole rows"
-        )
+        raise ValueError(f"a masked array can be cut along its experts only, which {name} is not")
     if not is_run and (axis == -1 or side > 1):
         why = "is the quantized one" if axis == -1 else f"has blocks of {side}"
         raise ValueError(f"{name} {why}, so it takes only slices of step 1: dequantize first")

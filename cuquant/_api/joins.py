@@ -128,9 +128,8 @@ def _joined(backend: Backend, parts: Sequence[Quantized], axis: int) -> Quantize
         apart = axis < -2 and any(scale is not each[0] for scale in each)
         if stacked := apart or any(map(scales.is_stacked, each, codes)):
             each = [*map(scales.per_matrix, each, codes)]
-        setattr(
-            result, name, join(each, axis + 2) if stacked and axis < -2 else _shared(backend, each, "tensor")
-        )
+        scale = join(each, axis + 2) if stacked and axis < -2 else _shared(backend, each, "tensor")
+        setattr(result, name, scale)
     result.codes = join([part.codes for part in parts], axis)
     result._odd = any(part._odd for part in parts)
     if first.scheme.block:
@@ -159,11 +158,7 @@ def _shared(backend: Backend, each: Sequence[Array], kind: str) -> Array:
         try:
             equal = other is each[0] or bool((scales.bits(other) == scales.bits(each[0])).all())
         except TypeError:  # JAX cannot tell, for values that it traces
-            raise ValueError(
-                f"the parts would share a {kind} scale, which cannot be compared under jit"
-            ) from None
+            raise ValueError(f"the parts would share a {kind} scale, which jit cannot compare") from None
         if not equal:
-            raise ValueError(
-                f"the parts would share a {kind} scale, and theirs differ: stack them, or quantize anew"
-            )
+            raise ValueError(f"the parts would share a {kind} scale, and theirs differ: quantize them anew")
     return each[0].copy() if isinstance(backend, Addressable) else each[0]

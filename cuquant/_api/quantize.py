@@ -115,9 +115,7 @@ def quantize(
             f"out must have the layout {layout!r}, or layout= must name its own, got {out.layout!r}"
         )
     elif out._shares_blocks or (out._shares_tensor_scale and not _is_own(tensor_scale, out)):
-        raise ValueError(
-            "out is a cut that shares scales with the rest of an array, which a write would spoil: use write_rows"
-        )
+        raise ValueError("out is a cut whose scales other values share: write to the array with write_rows")
     else:
         outs = {"out.codes": out.codes, "out.scales": out.scales}
         if out.tensor_scale is not None:
@@ -177,8 +175,8 @@ def fake_quantize(
 ) -> Array:
     """Quantize and dequantize. In JAX, its derivative treats rounding and saturation as the identity.
 
-    `unrotate` is as in `dequantize`, and the other arguments as in `quantize`. It takes no layout, activation,
-    mask or `out`.
+    `unrotate` is as in `dequantize`, and the other arguments as in `quantize`. It has no `layout`,
+    `activation`, `masked_m` or `out`.
 
     Returns
     -------

@@ -266,10 +266,8 @@ def dequantizing(
         stacked = is_stacked(q.tensor_scale, q.codes)
         inputs[TENSOR_SCALE.name] = per_matrix(q.tensor_scale, q.codes) if stacked else q.tensor_scale
     elif scheme.block is None and is_stacked(q.scales, q.codes):
-        scheme, inputs["scales"] = (
-            replace(scheme, block=(None, None)),
-            per_matrix(q.scales, q.codes)[..., None, None],
-        )
+        scheme = replace(scheme, block=(None, None))
+        inputs["scales"] = per_matrix(q.scales, q.codes)[..., None, None]
     if unrotate and q.rotation is not None:
         transform = resolved(q.rotation, 0)[1]._replace(transposed=True)
     return Dequantize(scheme, dtype, LAYOUTS[q.layout], order, transform, q._odd, stacked), inputs

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .. import _backends
-from .._formats.dtypes import E8M0
+from .._formats.dtypes import E8M0, FLOAT32
 from .._formats.layouts import LAYOUTS, Layout
 from .._formats.schemes import Scheme, rule_of, scales_shape, values_shape
 from .._reference import layouts
@@ -50,14 +50,20 @@ def bits(array: Array) -> Array:
     return array.view(f"u{array.dtype.itemsize}")
 
 
+def as_float32(scales: Array) -> Array:
+    if scales.dtype != E8M0:
+        return scales
+    exponents = bits(scales).astype(np.uint32)[..., None]
+    return (exponents << 23 | (exponents % 255 == 0).astype(np.uint32) << 22).view(np.float32)[..., 0]
+
+
 def by_rows(q: "Quantized") -> Array:
     """Its blocks' scales, as the "row" layout has them but for their strides."""
     backend, dtype = _backends.backend_of(q.codes, "codes"), rule_of(q.scheme).dtype
     scales = layouts.by_rows(backend.xp, q.scales, q.layout, scales_shape(shape_of(q), q.scheme.block))
-    if scales.dtype == E8M0 != dtype:  # packed powers of two
-        exponents = bits(scales).astype(np.uint32)
-        scales = exponents << 23 | (exponents % 255 == 0).astype(np.uint32) << 22
-    return scales if scales is q.scales else backend.typed(scales, dtype)
+    if scales is q.scales:
+        return scales
+    return as_float32(scales) if dtype == FLOAT32 else backend.typed(scales, dtype)
 
 
 def laid_out(scales: Array, layout: Layout, shape: Shape, scheme: Scheme) -> Array:

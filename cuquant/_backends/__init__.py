@@ -36,7 +36,7 @@ def _xla(version: str) -> Backend:
         from .xla import XLA
     except (ImportError, AttributeError) as error:  # it uses private parts of JAX
         raise ImportError(
-            f"cuquant does not work with JAX {version} ({error}): upgrade cuquant, or pip install 'jax==0.11.2'"
+            f"cuquant does not work with JAX {version} ({error}): upgrade cuquant, or install jax==0.11.2"
         ) from error
     return XLA
 

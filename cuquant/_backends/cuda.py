@@ -72,7 +72,7 @@ class Cuda(Device):
         return memory, memory.ptr
 
     def table(self, contents: bytes) -> Callable[[], Memory]:
-        """Each stream has a copy. The pool gives freed memory to its own stream alone, after what is queued."""
+        """Each stream has a copy, which the pool reuses only on that stream, behind what is queued."""
         with self._uploads:  # a capture cannot upload, so it gets one that is made now
             for_graphs = _upload(contents)
         self._uploads.synchronize()

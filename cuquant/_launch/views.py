@@ -136,8 +136,8 @@ def view_in_place(buffer: Buffer, name: str) -> View:
     split = len(buffer.spec.shape) - 2
     if not _splits_at(buffer.spec, split) or _is_misaligned(buffer.spec):
         raise ValueError(
-            f"{name} must be aligned to its dtype, and evenly spaced along the axes between its first and its "
-            f"last two, got strides {buffer.spec.strides} in a slot"
+            f"{name} must be aligned to its dtype, and evenly spaced along the axes between its first and "
+            f"its last two, got strides {buffer.spec.strides} in a slot"
         )
     return _view(buffer, split)
 

@@ -38,19 +38,3 @@ def by_rows(xp: Any, stored: Array, layout: str, shape: Shape) -> Array:
             tiles.reshape(*batch, 128 * down, 4 * across)[..., :rows, :cols].reshape(shape).view(stored.dtype)
         )
     return stored
-
-
-def put_rows(xp: Any, array: Array, rows: Array, live: Array, values: Array) -> Array:
-    """`array[rows] = values` where `live`. NumPy writes in place, so that the time is that of the rows."""
-    if xp is np:
-        array[rows[live]] = values[live]
-        return array
-    rows = xp.where(live.reshape(-1, *[1] * (rows.ndim - 1)), rows, len(array))
-    return array.at[rows].set(values, mode="drop")
-
-
-def put_swizzled_rows(xp: Any, stored: Array, rows: Array, live: Array, scales: Array) -> Array:
-    """The same, into one matrix of swizzled scales."""
-    cols, across = xp.arange(scales.shape[1]), ceil_div(scales.shape[1], 4)
-    starts = rows // 128 * across * 512 + rows % 32 * 16 + rows // 32 % 4 * 4
-    return put_rows(xp, stored, starts[:, None] + (cols // 4 * 512 + cols % 4)[None], live, scales)

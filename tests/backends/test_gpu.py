@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,6 +17,7 @@ from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import assert_close, assert_equal
 
 from ..support.checks import BF16, TRANSFORMS, assert_same_bits, assert_same_quantized, normal
+from ..support.targets import GpuTarget
 
 
 def chain(x):
@@ -67,6 +69,67 @@ def test_a_graph_keeps_its_temporaries(cupy, call):
         bystanders = [cupy.zeros(1, np.float32) for _ in range(64)]
         graph.launch()
         assert_equal(0, cupy.concatenate(bystanders))
+
+
+_WAIT = r"""extern "C" __global__ void wait(volatile int* go) {
+  for (long long start = clock64(); !*go && clock64() - start < 60000000000;) {}
+}"""
+
+
+def test_a_queued_launch_keeps_its_constants(cupy):
+    x = cupy.asarray(normal((4, 1024)))
+    want = to_numpy(cuquant.rotate(x, cuquant.Rotation(seed=1)))
+    blocked, other = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    memory = cupy.cuda.alloc_pinned_memory(4)
+    (go := np.frombuffer(memory, np.int32, 1))[0] = 0
+    with blocked:
+        cupy.RawKernel(_WAIT, "wait")((1,), (1,), (np.uint64(memory.ptr),))
+        y = cuquant.rotate(x, cuquant.Rotation(seed=1))
+    with other:
+        used = []
+        for seed in range(2, 8500):
+            cuquant.rotate(x, cuquant.Rotation(seed=seed))
+            used.append(cupy.get_default_memory_pool().used_bytes())
+    assert not blocked.done
+    go[0] = 1
+    blocked.synchronize()
+    assert_same_bits(want, y)
+    assert used[-1] <= used[4300]
+
+
+def test_a_graph_keeps_its_constants_and_scratch_only_while_it_lives(cupy):
+    from cuquant._backends import graphs
+
+    x, rotation = cupy.asarray(normal((64, 1024))), cuquant.Rotation(seed=1)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        want = to_numpy(cuquant.fake_quantize(x, "nvfp4", rotation=rotation))
+        stream.begin_capture()
+        y = cuquant.fake_quantize(x, "nvfp4", rotation=rotation)
+        graph = stream.end_capture()
+        backend = cuquant._backends.cuda_backend(0)
+        backend._program.cache_clear()
+        backend._tables.cache_clear()
+        graphs.release()
+        bystanders = [cupy.full(size, 7, np.uint8) for size in (128, 4096, 2**15) * 16]
+        graph.launch()
+        assert_same_bits(want, y)
+        assert_equal(7, cupy.concatenate(bystanders))
+        kept = len(graphs._kept)
+        del graph
+        for _ in range(100):  # the driver lets go on a thread of its own
+            time.sleep(0.01)
+            graphs.release()
+            if len(graphs._kept) < kept:
+                break
+        assert len(graphs._kept) < kept
+
+
+def test_a_gpu_that_is_newer_than_nvrtc(cupy):
+    from cuquant._backends.cuda import Cuda
+
+    gpu, x = cuquant._backends.cuda_backend(0).gpu, normal((4, 256))
+    with GpuTarget(Cuda(0, gpu._replace(arch=gpu.arch + 4)), cupy.ndarray).active() as target:
+        assert_same_quantized(quantize(x), quantize(target.put(x)))
 
 
 def test_a_graph_follows_a_changed_mask(cupy):

@@ -229,6 +229,61 @@ def test_a_new_shape_does_not_run_nvrtc_again(for_gpu):
         assert "xla.gpu.ptx" in for_gpu(quantize, jnp.ones((700, 512), BF16))
 
 
+def test_no_kernel_lets_the_next_start_early(for_gpu):
+    text = for_gpu(quantize, jnp.ones((3, 512), BF16))
+    assert "griddepcontrol.wait" in text
+    assert "launch_dependents" not in text
+
+
+@pytest.mark.parametrize(
+    ("driver", "version"),
+    [(12010, "8.1"), (12050, "8.5"), (12060, "8.5"), (12080, "8.7"), (13000, "9.0"), (14000, "9.2")],
+)
+def test_the_ptx_is_no_newer_than_the_driver(driver, version):
+    assert nvrtc.for_driver("//\n.version 9.2\n.target", driver) == f"//\n.version {version}\n.target"
+
+
+def test_a_gpu_that_nvrtc_does_not_know_gets_older_ptx(for_gpu):
+    with mock.patch.object(calls, "gpu", return_value=targets.HOPPER._replace(arch=94)):
+        assert ".target sm_90" in for_gpu(quantize, jnp.ones((5, 512), BF16))
+
+
+def test_export_needs_the_safety_check_disabled(for_gpu):
+    x = jnp.ones((3, 512), BF16)
+    with pytest.raises(ValueError, match=r"xla\.gpu\.ptx"):
+        jax.export.export(jax.jit(fake_quantize), platforms=["cuda"])(x)
+    checks = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.ptx")]
+    exported = jax.export.export(jax.jit(fake_quantize), platforms=["cuda"], disabled_checks=checks)(x)
+    assert "xla.gpu.ptx" in exported.mlir_module()
+
+
+def test_the_persistent_cache_hits_in_a_new_process(tmp_path):
+    code = f"""import jax, cuquant, numpy
+jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+x = numpy.ones((8, 128), "f4")
+jax.jit(cuquant.quantize)(jax.device_put(x, jax.devices("cpu")[0]))
+jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "a"), jax.P("a"))
+jax.jit(cuquant.quantize)(jax.device_put(x, rows))"""
+    entries = []
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", code], check=True)
+        entries.append(sorted(tmp_path.glob("jit_quantize*-cache")))
+    assert len(entries[0]) == 2
+    assert entries[0] == entries[1]
+
+
+def test_a_jax_whose_private_modules_have_moved_is_named():
+    code = """import jax, cuquant
+del jax._src.dispatch.prim_requires_devices_during_lowering
+x = jax.device_put(jax._src.core.np.ones(4, "f4"))
+try: cuquant.quantize(x)
+except ImportError as error: print(error)"""
+    message = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert f"does not work with JAX {jax.__version__}" in message
+
+
 def test_a_gpu_without_cupy_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(calls, "gpu", calls.gpu.__wrapped__)

@@ -18,7 +18,7 @@ from cuquant._formats.matrices import ORDERS, Transform, order_of
 from cuquant._formats.schemes import SCHEMES
 from cuquant._launch import Gpu
 from cuquant._launch.source import KERNELS, source
-from cuquant._ops import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Quantize, planned
+from cuquant._ops import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Quantize, WriteRows, planned
 from cuquant._spec import Spec
 
 from ..support import targets
@@ -70,6 +70,9 @@ def covering_launches(gpu):
     yield from launches(gpu, down_columns(32), dense((64, 64), BF16, order=(1, 0)))
     yield from launches(gpu, CEIL_TO_POW2, dense((4, 64), FLOAT32))
     yield from launches(gpu, COPY, dense((4, 64), BF16))
+    cast, x = Quantize(SCHEMES["fp8"]), dense((4, 8, 128), BF16)
+    cache = {name.replace("out", "cache"): spec for name, spec in cast.results({"x": x}).items()}
+    yield from launches(gpu, WriteRows(cast), x, rows=dense((4,), np.dtype(np.int32)), **cache)
     for order, width, dtype in [(1, 137, FLOAT16), (12, 48, FLOAT32), (40, 1280, BF16), (1, 65536, BF16)]:
         yield from launches(gpu, Hadamard(Transform(order, 0), 1.0), dense((4, width), dtype))
 

@@ -17,6 +17,7 @@ from ..support.checks import (
     normal,
 )
 from ..support.targets import get
+from .test_write_rows import check as check_write
 
 
 def casts():
@@ -39,6 +40,10 @@ def run_every_family():
         there = {k: to_device(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
         y = dequantize(quantize(to_device(x), scheme, **there))
         assert_same_bits(dequantize(quantize(x, scheme, **options)), y)
+    for shape, scheme, layout in ((8, 128), "fp8", "row"), ((100,), "nvfp4", "swizzled"):
+        check_write(
+            get("gpu"), normal((9, *shape)), np.array([8, 9, -1]), normal((3, *shape)), scheme, layout=layout
+        )
     x = normal((3, 100))
     assert_same_bits(cuquant.ceil_to_ue8m0(x), cuquant.ceil_to_ue8m0(to_device(x)))
     for order in TRANSFORMS:

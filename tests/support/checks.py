@@ -27,6 +27,10 @@ def bits(array):
     return np.where(np.isnan(array.astype(np.float32)), -1, array.view(f"u{array.itemsize}").astype(np.int64))
 
 
+def values(q):
+    return to_numpy(cuquant.dequantize(q, unrotate=False))
+
+
 def assert_same_bits(ref, got):
     ref, got = to_numpy(ref), to_numpy(got)
     assert (got.dtype, got.shape) == (ref.dtype, ref.shape)
@@ -97,13 +101,13 @@ def check_fused(target, x, scheme, rotation, **options):
     ref = cuquant.quantize(x, scheme, rotation=rotation, **options)
     got = cuquant.quantize(target.put(x), scheme, rotation=rotation, **there)
     assert (got.rotation, got.shape, got.scales.shape) == (ref.rotation, ref.shape, ref.scales.shape)
-    want, values = (to_numpy(cuquant.dequantize(q, np.float32, unrotate=False)) for q in (ref, got))
-    differences, peak = abs(want - values), abs(want).max(initial=0)
+    want, found = (to_numpy(cuquant.dequantize(q, np.float32, unrotate=False)) for q in (ref, got))
+    differences, peak = abs(want - found), abs(want).max(initial=0)
     assert (differences > 1e-5 * peak).sum() <= 2 + 0.005 * want.size
     step = {"int8": 1 / 60, "e4m3": 1 / 8, "e5m2": 1 / 4, "e2m1": 1 / 2}[ref.scheme.element]
     assert differences.max(initial=0) <= step * peak
 
-    moved = np.moveaxis(values, ref.axis, -1)
+    moved = np.moveaxis(found, ref.axis, -1)
     exact = np.moveaxis(exact_rotation(moved, ref.rotation, inverse=True), -1, ref.axis)
     assert_one_rounding(exact, cuquant.dequantize(got), x.dtype)
 

@@ -1,11 +1,13 @@
 """Hypothesis strategies for cuquant's schemes, and the kit's with the odd addresses that cuquant allows."""
 
+from contextlib import suppress
 from functools import partial
 
 from hypothesis import strategies as st
 
 from cuquant import Scheme
 from cuquant._formats.elements import ELEMENTS
+from cuquant._formats.layouts import LAYOUTS
 from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import strategies as kit
 from cuquant.testing.strategies import FINITE, FLOATS, VIEWS, awkward_values, laid_out, shapes
@@ -23,6 +25,16 @@ schemes = (
     | st.builds(Scheme, st.just("e2m1"), st.sampled_from([(1, 16), (16, 1), (16, 16)]), st.just("nvfp4"))
     | st.sampled_from(list(SCHEMES.values()))
 )
+
+
+def layouts_of(scheme):
+    found = []
+    for name, layout in LAYOUTS.items():
+        with suppress(ValueError):
+            layout.check(scheme)
+            found.append(name)
+    return found
+
 
 dtypes = kit.dtypes()
 views = kit.views(odd_bytes=True)

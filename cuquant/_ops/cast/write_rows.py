@@ -9,7 +9,7 @@ from ..._formats.layouts import ROW
 from ..._formats.schemes import element_of
 from ..._launch import Buffer, Part, Plan, fast_divmod, updates
 from ..._launch.views import View, folded, per_batch, view_in_place
-from ..._reference import layouts
+from ..._reference import slots
 from ..._spec import VECTOR_BYTES, Array, Arrays, Spec, Specs
 from ..base import Buffers, Orders, Partitioning
 from . import blocks, inputs, passes
@@ -50,10 +50,10 @@ class WriteRows(NamedTuple):
             given[TENSOR_SCALE.name] = tensor[rows] if self.cast.stacked else tensor
         shares_tiles = self.cast.layout.is_tiled and x.ndim == 2
         new, scales, *_ = (self.cast._replace(layout=ROW) if shares_tiles else self.cast).reference(xp, given)
-        codes = layouts.put_rows(xp, codes, rows, live, new)
+        codes = slots.put(xp, codes, rows, live, new)
         if SCALES not in inputs:
             return (codes,)
-        put = layouts.put_swizzled_rows if shares_tiles else layouts.put_rows
+        put = slots.put_swizzled if shares_tiles else slots.put
         return codes, put(xp, inputs[SCALES], rows, live, scales)
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
@@ -74,6 +74,7 @@ class WriteRows(NamedTuple):
             read = inputs.Input.plain(read.x, read.tiles._replace(thread_rows=1))
 
         strides = {"codes": codes_stride}
+        arguments: dict[str, Any]
         if cast.stacked:
             given, strides["given_scales"] = _one_slot(per_batch(operands[TENSOR_SCALE.name]), SCALES)
             source, arguments = "Buffer", {"given_scales": given.per_batch}
@@ -136,9 +137,8 @@ def _as_batches(buffer: Buffer) -> Buffer:
     shape, strides, *_ = spec = buffer.spec
     if len(shape) > 2:
         return buffer
-    return buffer._replace(
-        spec=spec._replace(shape=(shape[0], 1, shape[1]), strides=(strides[0], 0, strides[1]))
-    )
+    spec = spec._replace(shape=(shape[0], 1, shape[1]), strides=(strides[0], 0, strides[1]))
+    return buffer._replace(spec=spec)
 
 
 def _one_slot(buffer: Buffer, name: str) -> tuple[View, int]:

@@ -101,9 +101,8 @@ class Emulator(Device):
         return memory, memory.ctypes.data
 
     def table(self, contents):
-        memory = self.from_numpy(
-            array := np.frombuffer(contents, np.uint8), Spec.dense(array.shape, array.dtype)
-        )
+        array = np.frombuffer(contents, np.uint8)
+        memory = self.from_numpy(array, Spec.dense(array.shape, array.dtype))
 
         def readable():
             self.regions.append(Region(memory, READABLE))
