@@ -12,7 +12,7 @@ from pathlib import Path
 
 import cupy
 
-from . import cases, consumers, experts, jax_calls, overhead, peers, results, timing
+from . import caches, cases, consumers, experts, jax_calls, overhead, peers, results, timing
 from .cases import BF16, DTYPES, arrays_of
 
 GROUPS = {
@@ -24,7 +24,7 @@ GROUPS = {
     "microscaling": cases.microscaling,
     "awkward": cases.awkward,
 }
-OTHERS = ["experts", "consumers", "jax", "host"]
+OTHERS = ["experts", "caches", "consumers", "jax", "host"]
 BY_ROWS = ["casts", "serving", "transforms", "fused"]
 ROW_COUNTS = [1, 16, 1024, 16384]
 
@@ -143,6 +143,8 @@ def main():
     table("Microseconds for M rows", (times(case, bool(rivals)) for case in keyed), whole)
     if "experts" in wanted:
         table("Masked experts", experts.rows(copy, bool(rivals)))
+    if "caches" in wanted:
+        table("Writing into a KV cache", caches.rows(copy))
     if "consumers" in wanted and "torch.compile" in rivals:
         table("cuBLASLt's product against that of the dequantized operands", consumers.scaled_mm())
     if "jax" in wanted and "jax.jit" in peers.installed():
