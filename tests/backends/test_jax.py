@@ -304,3 +304,20 @@ def test_the_interpreter_traces_the_reference(for_gpu, monkeypatch):
     monkeypatch.setenv("CUQUANT_INTERPRET", "1")
     assert "xla.gpu.ptx" not in for_gpu(lambda x: quantize(x), jnp.ones(64))
     assert_same_quantized(quantize(np.ones(64, BF16)), quantize(jnp.ones(64, BF16)))
+
+
+@pytest.mark.parametrize("axis", [-1, 0])
+@pytest.mark.parametrize(
+    ("scheme", "layout"),
+    [("nvfp4", "row"), ("nvfp4", "swizzled"), ("mxfp8", "packed"), (Scheme(block=(1, 16)), "column")],
+    ids=str,
+)
+def test_constants_that_xla_folds_give_the_same(scheme, layout, axis):
+    def work(x, rows):
+        qs = [quantize(a, scheme, axis=axis, layout=layout) for a in (x, abs(x).T[..., None].max(-1).T)]
+        if axis:
+            qs.append(cuquant.write_rows(quantize(0 * x + 9, scheme, layout=layout), rows, x[:2]))
+        return qs, [*map(dequantize, qs)]
+
+    arrays = normal((32, 64), np.float32), np.int32([5, 1])
+    assert_same_trees(work(*arrays), jax.jit(partial(work, *map(jnp.asarray, arrays)))())

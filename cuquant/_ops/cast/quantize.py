@@ -58,7 +58,8 @@ class Quantize(NamedTuple):
 
     def values(self, xp: Any, inputs: Arrays) -> Array:
         """What is quantized."""
-        x = inputs["x"].astype(np.float32) if inputs["x"].dtype == np.float64 else inputs["x"]
+        x = floats.as_is(xp, inputs["x"])  # on a CPU, XLA misreads the bits of a constant that it transposed
+        x = x.astype(np.float32) if x.dtype == np.float64 else x
         if MASK.name in inputs:
             x = casts.masked(xp, x, inputs[MASK.name])
         if self.gate:
