@@ -16,7 +16,7 @@ from .quantized import Quantized
 
 @takes_dlpack
 def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
-    """Quantize ``x[i]`` into slot ``rows[i]`` of a cache, in a time that does not depend on its size.
+    """Quantize ``x[i]`` into slot ``rows[i]`` of a cache, without touching the other slots.
 
     Parameters
     ----------

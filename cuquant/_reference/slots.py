@@ -1,4 +1,4 @@
-"""Writes into some slots of an array, in a time that does not depend on how many it has."""
+"""Writes into some slots of an array, without touching the others."""
 
 import sys
 from typing import Any
@@ -11,32 +11,33 @@ from .._spec import Array
 
 def put(xp: Any, array: Array, rows: Array, live: Array, values: Array) -> Array:
     """`array[rows] = values`, where `live`. NumPy writes in place."""
-    return _put(xp, array, {0: rows}, live, values)
+    if xp is np:
+        array[rows[live]] = values[live]
+        return array
+    if array.dtype.itemsize > 1 or array.dtype.kind in "iu":
+        return array.at[xp.where(live, rows, len(array))].set(values, mode="drop")
+    return _put_float8(xp, array, [rows], live, values[:, None])
 
 
 def put_swizzled(xp: Any, stored: Array, rows: Array, live: Array, scales: Array) -> Array:
-    """The same, into the rows of one matrix of swizzled scales."""
+    """The same, into the rows of one matrix of swizzled scales. Each has a word in a run of tiles."""
     across = ceil_div(scales.shape[1], 4)
     padded = xp.pad(scales.view(np.uint8), [(0, 0), (0, -scales.shape[1] % 4)]).view(scales.dtype)
-    index = {0: rows // 128, 2: rows % 32, 3: rows // 32 % 4}
-    tiles = _put(xp, stored.reshape(-1, across, 32, 4, 4), index, live, padded.reshape(-1, across, 4))
-    return stored if xp is np else tiles.reshape(-1)
+    words, tiles = padded.reshape(-1, across, 1, 4), stored.reshape(-1, 128, 4)
+    first, place = rows // 128 * across, rows % 32 * 4 + rows // 32 % 4
+    if xp is not np:
+        return _put_float8(xp, tiles, [first, place], live, words).reshape(-1)
+    tiles[first[live, None] + np.arange(across), place[live, None]] = words[live, :, 0]
+    return stored
 
 
-def _put(xp: Any, array: Array, index: dict[int, Array], live: Array, values: Array) -> Array:
-    axes = range(array.ndim)
-    if xp is np:
-        array[tuple(index[axis][live] if axis in index else slice(None) for axis in axes)] = values[live]
-        return array
-    if array.dtype.itemsize > 1:
-        return array.at[xp.where(live, index[0], len(array))].set(values, mode="drop")
-
-    # On a CPU, XLA converts a whole array of float8 to scatter into it. This form it leaves in place.
-    lax, order = sys.modules["jax"].lax, xp.argsort(~live)
-    values = xp.expand_dims(values.view(np.uint8), [1 + axis for axis in index])
+def _put_float8(xp: Any, array: Array, starts: list[Array], live: Array, windows: Array) -> Array:
+    """On a CPU, XLA converts a whole array of float8 to scatter into it. This form it leaves in place."""
+    lax, order, windows = sys.modules["jax"].lax, xp.argsort(~live), windows.view(np.uint8)
+    starts = [*starts, *[xp.zeros_like(starts[0])] * (array.ndim - len(starts))]
 
     def put_one(turn: Array, array: Array) -> Array:
-        starts = [index[axis][order[turn]] if axis in index else index[0].dtype.type(0) for axis in axes]
-        return lax.dynamic_update_slice(array.view(np.uint8), values[order[turn]], starts).view(array.dtype)
+        corner = [start[order[turn]] for start in starts]
+        return lax.dynamic_update_slice(array.view(np.uint8), windows[order[turn]], corner).view(array.dtype)
 
     return lax.fori_loop(0, live.sum(), put_one, array)

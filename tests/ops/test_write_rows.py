@@ -147,7 +147,9 @@ def test_numpy_touches_only_the_rows(layout):
 
 
 @pytest.mark.parametrize("place", ["jax", "jaxgpu"])
-@pytest.mark.parametrize(("scheme", "layout"), [("fp8", "row"), ("fp8_tensor", "row"), ("nvfp4", "swizzled")])
+@pytest.mark.parametrize(
+    ("scheme", "layout"), [("fp8", "row"), ("int8", "row"), ("fp8_tensor", "row"), ("nvfp4", "swizzled")]
+)
 def test_jax_copies_no_cache_that_is_donated_or_carried(place, scheme, layout):
     put = targets.get(place).put
     cache = quantize(put(np.zeros((2**15, 128), np.float32)), scheme, layout=layout, **given_scale(scheme))
@@ -163,6 +165,13 @@ def test_jax_copies_no_cache_that_is_donated_or_carried(place, scheme, layout):
         cache = compiled(cache, *arguments)
         assert cache.codes.unsafe_buffer_pointer() == address
     assert np.flatnonzero(values(cache).any(1)).tolist() == [1, 4]
+
+
+@pytest.mark.parametrize("scheme", ["int8", Scheme("e2m1", (1, 32))], ids=str)
+def test_jax_scatters_integer_codes_on_a_cpu(scheme):
+    put = targets.get("jax").put
+    arguments = quantize(put(normal((8, 128))), scheme), put(np.int32([1, 4])), put(normal((2, 128)))
+    assert "while" not in jax.jit(write_rows).lower(*arguments).as_text()  # whose turns slow with the cache
 
 
 def test_jax_maps_it_and_keeps_heads_on_their_devices():
