@@ -86,7 +86,8 @@ def indexed(q: "Quantized", key: Any) -> "Quantized":
             result.scheme = replace(q.scheme, block=(1, block[1]))
         _cut_scales(q, result, index.in_blocks(sides))
         ends = [(i, side, n) for i, side, n in zip(index.items, sides, shape, strict=True) if side != 1]
-        result._shares_blocks |= any(not _ends_block(*end) for end in ends) or result._odd > (cols == _ALL)
+        result._shares_blocks |= any(not _ends_block(*end) for end in ends)
+    result._shares_blocks |= not _ends_block(cols, per_byte, shape[-1])
 
     if q.masked_m is not None:
         result.masked_m = index.in_matrices.of(q.masked_m[..., None, None])[..., 0, 0]

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cuquant
-from cuquant import Quantized, Rotation, Scheme, concatenate, dequantize, quantize, stack
+from cuquant import Quantized, Rotation, Scheme, concatenate, dequantize, quantize, stack, write_rows
 from cuquant._formats.layouts import LAYOUTS
 
 from ..support import targets
@@ -193,6 +193,19 @@ def test_writing_to_a_cut_never_spoils_the_rest(scheme, index):
         with pytest.raises(ValueError, match="write_rows"):
             quantize(100 * normal(cut.shape, np.float32), scheme, out=cut)
     quantize(normal(cut.shape, seed=1), scheme, out=copy.deepcopy(cut))
+    assert_same_bits(before, values(q))
+
+
+@pytest.mark.parametrize("block", [None, (1, 1)], ids=str)
+def test_writing_to_a_cut_never_spoils_the_rest_of_a_byte(block):
+    x, scheme = normal((4, 7), np.float32), Scheme("e2m1", block)
+    q = quantize(x, scheme)
+    before, options = values(q), {} if block else {"tensor_scale": q.scales}
+    with pytest.raises(ValueError, match="share"):
+        quantize(x[:, :5], scheme, out=q[:, :5], **options)
+    with pytest.raises(ValueError, match="share"):
+        write_rows(q[:, :5], np.arange(4), x[:, :5])
+    write_rows(q[:, 2:], np.arange(4), x[:, 2:])  # the rest of this byte is padding
     assert_same_bits(before, values(q))
 
 
