@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import _backends
+from .._backends.base import Addressable
 from .._backends.host import HOST
 from .._formats.layouts import LAYOUTS
 from .._formats.schemes import element_of, scales_shape
@@ -59,7 +60,7 @@ class _Index(NamedTuple):
                 items[axis] = _ALL
             elif side is None:
                 shape = (*item.shape[:-1], 1) if self.keeps_rows else np.shape(item)
-                items[axis] = np.zeros(shape, int) if shape else 0
+                items[axis] = np.zeros(shape, int) if _is_array(item) else 0
             elif side != 1 and item != _ALL:
                 items[axis] = slice(item.start // side, ceil_div(item.stop, side))
         return _Index(items, self.in_front and any(map(_is_gather, items)))
@@ -81,10 +82,12 @@ def indexed(q: "Quantized", key: Any) -> "Quantized":
     result._odd = q._odd if cols == _ALL else bool(cols.stop % per_byte)
     later = [item for item in in_order.items[order[-1] + 1 :] if not (index.in_front and _is_gather(item))]
     result.axis = -1 - _Index(later, False).place(len(later))
+    is_copy = any(map(_is_array, index.items))
     if (block := q.scheme.block) is not None:
         if not index.keeps_rows and result.ndim > 1:  # each row had a block's scales, and keeps them
             result.scheme = replace(q.scheme, block=(1, block[1]))
-        _cut_scales(q, result, index.in_blocks(sides))
+        if not _cut_scales(q, result, index.in_blocks(sides)) and not is_copy:
+            result.codes, is_copy = result.codes.copy(), True  # a write to the codes alone would spoil `q`
         ends = [(i, side, n) for i, side, n in zip(index.items, sides, shape, strict=True) if side != 1]
         result._shares_blocks |= any(not _ends_block(*end) for end in ends)
     result._shares_blocks |= not _ends_block(cols, per_byte, shape[-1])
@@ -93,16 +96,28 @@ def indexed(q: "Quantized", key: Any) -> "Quantized":
         result.masked_m = index.in_matrices.of(q.masked_m[..., None, None])[..., 0, 0]
     if name := scales.tensor_name(q.scheme):
         _cut_tensor_scale(q, result, name, index)
-    return result
+    return _detached(result) if is_copy else result
 
 
-def _cut_scales(q: "Quantized", result: "Quantized", index: _Index) -> None:
+def _detached(q: "Quantized") -> "Quantized":
+    """Finish a copy, whose codes and blocks' scales are its own already."""
+    q._shares_blocks = q._shares_tensor_scale = False
+    # JAX never writes in place, and joins under jit know a common scale by its identity.
+    if (name := scales.tensor_name(q.scheme)) and isinstance(
+        _backends.backend_of(q.codes, "codes"), Addressable
+    ):
+        setattr(q, name, getattr(q, name).copy())
+    return q
+
+
+def _cut_scales(q: "Quantized", result: "Quantized", index: _Index) -> bool:
+    """Returns whether they could be cut as they lie."""
     layout, shape, (*rest, cols) = LAYOUTS[q.layout], scales.shape_of(result), index.items
     *_, height, width = 1, *scales_shape(scales.shape_of(q), q.scheme.block)
     rows, word = rest[-1] if rest else _ALL, layout.multiples[1]
     if not layout.is_tiled and _is_aligned(cols, word, width):
         stored = index.in_blocks([*[1] * len(rest), word]).of(q.scales)
-        is_copy = any(map(_is_gather, rest))
+        is_copy = any(map(_is_array, rest))
         result.scales = scales.restrided(stored, q.layout, shape, result.scheme) if is_copy else stored
     elif layout.is_tiled and cols == _ALL and _is_aligned(rows, layout.multiples[0], height):
         pitch, tall = align(width, word), layout.multiples[0]
@@ -110,8 +125,8 @@ def _cut_scales(q: "Quantized", result: "Quantized", index: _Index) -> None:
         result.scales = index._replace(items=[*rest[:-1], tiles]).of(q.scales)
     else:
         result.scales = scales.laid_out(index.of(scales.by_rows(q)), layout, shape, result.scheme)
-        if not any(map(_is_gather, rest)):  # writing to a view of the codes alone would spoil `q`
-            result.codes = result.codes.copy()
+        return False
+    return True
 
 
 def _cut_tensor_scale(q: "Quantized", result: "Quantized", name: str, index: _Index) -> None:
@@ -192,6 +207,11 @@ def _is_all(item: Any) -> bool:
     return isinstance(item, slice) and item == _ALL
 
 
+def _is_array(item: Any) -> bool:
+    """Indexing by one copies, even if it has no axes."""
+    return hasattr(item, "dtype")
+
+
 def _is_gather(item: Any) -> bool:
     return bool(getattr(item, "ndim", 0))
 
@@ -228,4 +248,4 @@ def transposed(q: "Quantized") -> "Quantized":
         result.scales = q.scales.swapaxes(-2, -3)
     if name and getattr(q, name).size == 1:
         setattr(result, name, getattr(q, name).reshape(()))
-    return result
+    return _detached(result) if LAYOUTS[q.layout].is_tiled else result

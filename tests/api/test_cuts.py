@@ -209,6 +209,32 @@ def test_writing_to_a_cut_never_spoils_the_rest_of_a_byte(block):
     assert_same_bits(before, values(q))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "options", "cut"),
+    [
+        *[
+            (scheme, {}, operator.itemgetter(index))
+            for scheme in ("nvfp4", "fp8_tensor", Scheme(block=(None, 1)))
+            for index in ([1, 2], np.s_[:, [0, 1], :32], np.s_[1, np.array(2)])
+        ],
+        ("nvfp4", {"layout": "swizzled"}, operator.itemgetter(np.s_[:, 1:3])),
+        ("nvfp4", {"layout": "swizzled"}, operator.itemgetter(np.s_[..., :21])),
+        ("nvfp4", {"layout": "swizzled", "axis": 0}, operator.attrgetter("mT")),
+        ("mxfp4", {"layout": "packed"}, operator.itemgetter(np.s_[..., :21])),
+    ],
+)
+@pytest.mark.parametrize("place", ["numpy", "gpu"])
+def test_a_cut_that_copies_shares_nothing(place, scheme, options, cut):
+    put = targets.get(place).put
+    q = quantize(put(normal((3, 4, 64), np.float32)), scheme, **options)
+    part = cut(q)
+    for written, other, size in (q, part, 100), (part, q, 0.01):
+        before, x = values(other), put(size * normal(written.shape, np.float32, seed=1))
+        quantize(x, scheme, out=written, **options)
+        assert_same_bits(values(quantize(x, scheme, **options)), values(written))
+        assert_same_bits(before, values(other))
+
+
 def test_a_cut_with_scales_of_its_own_can_be_written():
     x = normal((2, 4, 64), np.float32)
     for q, index, options in [
@@ -245,6 +271,7 @@ def test_indices_may_be_traced(in_jax):
     assert_same_bits(jnp.asarray(values(q))[ids], values(rows))
     assert_same_bits(values(q)[8], values(row))
     assert_same_bits(np.roll(values(q), -4, 0), values(joined))
+    assert jax.jit(lambda q, ids: concatenate([q[ids[0]], q[ids[1]]]))(q, ids).shape == (4, 64)
     with pytest.raises(ValueError, match="jit cannot compare"):
         jax.jit(lambda *parts: concatenate(parts))(q, q)
 
