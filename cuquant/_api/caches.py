@@ -76,4 +76,7 @@ def _check(cache: Quantized) -> None:
     if cache.masked_m is not None:
         raise ValueError("cache must have no masked_m")
     if cache._shares_blocks and isinstance(_backends.backend_of(cache.codes, "codes"), Addressable):
-        raise ValueError("cache is a cut that shares blocks with other values, which a write would spoil")
+        raise ValueError(
+            "cache shares blocks with the array that it was cut or laid out from, which a write would spoil: "
+            "write to that array, or to a copy.deepcopy of this one"
+        )

@@ -115,7 +115,10 @@ def quantize(
             f"out must have the layout {layout!r}, or layout= must name its own, got {out.layout!r}"
         )
     elif out._shares_blocks or (out._shares_tensor_scale and not _is_own(tensor_scale, out)):
-        raise ValueError("out is a cut whose scales other values share: write to the array with write_rows")
+        raise ValueError(
+            "out shares scales or codes with the array that it was cut or laid out from, which a write would "
+            "spoil: write to that array with write_rows, or to a copy.deepcopy of this one"
+        )
     else:
         outs = {"out.codes": out.codes, "out.scales": out.scales}
         if out.tensor_scale is not None:

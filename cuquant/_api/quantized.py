@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .. import _backends
+from .._backends.base import Addressable
 from .._backends.dlpack import takes_dlpack
 from .._backends.moves import moved, name_of
 from .._formats.dtypes import float_dtype
@@ -76,7 +77,7 @@ class Quantized:
     tensor_scale: Array | None = None
     rotation: Rotation | None = None
     _odd: bool = False
-    # Of a cut, with the rest of the array that it was cut from.
+    # Of a cut or a new layout, with the array that it came from.
     _shares_tensor_scale = _shares_blocks = False
 
     __array_priority__ = 1000  # NumPy's and CuPy's operators leave it to ours
@@ -169,7 +170,9 @@ class Quantized:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
 
     def with_layout(self, layout: str) -> "Quantized":
-        """The same values with their scales in another layout. The codes are shared, so write to one only.
+        """The same values with their scales in another layout. The codes are shared.
+
+        Unless the scales are shared too, the result cannot be written, and a write to this array spoils it.
 
         Examples
         --------
@@ -178,8 +181,10 @@ class Quantized:
         """
         result, wanted = copy.copy(self), checked_layout(layout, self.scheme)
         if self.scheme.block is not None:
-            with _backends.backend_of(self.codes, "codes").current():
+            with (backend := _backends.backend_of(self.codes, "codes")).current():
                 result.scales = laid_out(by_rows(self), wanted, shape_of(self), self.scheme)
+            if isinstance(backend, Addressable):
+                result._shares_blocks |= backend.address(result.scales) != backend.address(self.scales)
         result.layout = layout
         return result
 

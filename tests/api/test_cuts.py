@@ -235,6 +235,22 @@ def test_a_cut_that_copies_shares_nothing(place, scheme, options, cut):
         assert_same_bits(before, values(other))
 
 
+@pytest.mark.parametrize("layout", ["column", "packed", "swizzled"])
+def test_a_new_layout_never_spoils_the_old(library, layout):
+    x, rows = library.put(normal((4, 64), np.float32)), library.put(np.int32([3, 2, 1, 0]))
+    q = quantize(x, "mxfp8")
+    before, other = values(q), q.with_layout(layout)
+    if "jax" not in library.name:
+        for cache in other, other[:], other.with_layout("row"):
+            with pytest.raises(ValueError, match="deepcopy"):
+                write_rows(cache, rows, x)
+            with pytest.raises(ValueError, match="deepcopy"):
+                quantize(x, "mxfp8", layout=cache.layout, out=cache)
+        other = copy.deepcopy(other)
+    assert_same_bits(before[::-1], values(write_rows(other, rows, x)))
+    assert_same_bits(before, values(q))
+
+
 def test_a_cut_with_scales_of_its_own_can_be_written():
     x = normal((2, 4, 64), np.float32)
     for q, index, options in [
