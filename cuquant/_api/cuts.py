@@ -141,8 +141,11 @@ def _cut_tensor_scale(q: "Quantized", result: "Quantized", name: str, index: _In
     elif q.scheme.block is None:
         result.scheme, result.scales = replace(q.scheme, block=(1, None)), scale.copy()
         result._shares_blocks = True
+    elif scale.size:
+        scales.check_equal(scale[..., :1, :], scale, "rows of different matrices would share a tensor scale")
+        result.tensor_scale = scale[..., 0, 0]
     else:
-        raise ValueError("rows of different matrices of this stack would have to share one tensor scale")
+        result.tensor_scale = _backends.backend_of(scale, "tensor_scale").xp.ones((), np.float32)
 
 
 def _parsed(q: "Quantized", key: Any) -> _Index:

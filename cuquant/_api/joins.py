@@ -155,10 +155,5 @@ def _counts(xp: Any, q: Quantized) -> Array:
 def _shared(backend: Backend, each: Sequence[Array], kind: str) -> Array:
     """The scales that all the parts have."""
     for other in each[1:]:
-        try:
-            equal = other is each[0] or bool((scales.bits(other) == scales.bits(each[0])).all())
-        except TypeError:  # JAX cannot tell, for values that it traces
-            raise ValueError(f"the parts would share a {kind} scale, which jit cannot compare") from None
-        if not equal:
-            raise ValueError(f"the parts would share a {kind} scale, and theirs differ: quantize them anew")
+        scales.check_equal(each[0], other, f"the parts would share a {kind} scale")
     return each[0].copy() if isinstance(backend, Addressable) else each[0]

@@ -50,6 +50,16 @@ def bits(array: Array) -> Array:
     return array.view(f"u{array.dtype.itemsize}")
 
 
+def check_equal(first: Array, other: Array, why: str) -> None:
+    """It waits for a GPU."""
+    try:
+        equal = other is first or bool((bits(other) == bits(first)).all())
+    except TypeError:  # JAX cannot tell, for values that it traces
+        raise ValueError(f"{why}, which jit cannot compare") from None
+    if not equal:
+        raise ValueError(f"{why}, and theirs differ: quantize them anew")
+
+
 def as_float32(scales: Array) -> Array:
     if scales.dtype != E8M0:
         return scales

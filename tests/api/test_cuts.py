@@ -275,6 +275,21 @@ def test_a_stack_from_vmap_or_the_constructor_is_like_any_other(in_jax, scheme, 
     assert_same_bits(want, jax.vmap(dequantize)(mapped))
 
 
+def test_rows_of_matrices_with_equal_tensor_scales_can_be_taken(library):
+    x = library.put(normal((2, 4, 32)))
+    a, b, c = (quantize(x * size, "nvfp4", tensor_scale=t) for size, t in [(1, 0.01), (2, 0.01), (1, 0.02)])
+    joined = concatenate([a, b])
+    for q, index in [
+        (joined, np.s_[:, 0]),
+        (joined, np.s_[[3, 0], 1]),
+        (joined, np.s_[:0, 0]),
+        (stack([a, c]), np.s_[:, :, 3]),
+    ]:
+        assert_same_bits(values(q)[index], values(q[index]))
+    with pytest.raises(ValueError, match="theirs differ"):
+        concatenate([a, c])[:, 0]
+
+
 def test_stored_stacks_open():
     stored = cuquant.load(Path(__file__).parents[1] / "storage/stored/version-2-stacks.safetensors")
     for scheme in "nvfp4", "fp8_tensor":
