@@ -69,6 +69,7 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
 def _check(cache: Quantized) -> None:
     if not isinstance(cache, Quantized):
         raise TypeError(f"cache must be a Quantized, got {type(cache).__name__}")
+    scales.check_shapes(cache)
     if cache.ndim < 2 or cache.axis % cache.ndim == 0:
         raise ValueError(f"cache must have its slots before its quantized axis, got {cache}")
     if cache.scheme.block and scales.sides_of(cache)[0] != 1:

@@ -71,6 +71,7 @@ class _Index(NamedTuple):
 
 
 def indexed(q: "Quantized", key: Any) -> "Quantized":
+    scales.check_shapes(q)
     in_order = _parsed(q, key)
     order, shape, sides = to_last(q.axis, q.ndim), scales.shape_of(q), scales.sides_of(q)
     index = in_order._replace(items=[in_order.items[axis] for axis in order])
@@ -231,6 +232,7 @@ def _ends_block(item: Any, side: int | None, size: int) -> bool:
 
 def transposed(q: "Quantized") -> "Quantized":
     """The last two axes of `q.shape`, swapped."""
+    scales.check_shapes(q)
     if q.ndim < 2:
         raise ValueError(f"mT needs two axes, got shape {q.shape}")
     result, axis, name = q.__copy__(), q.axis % q.ndim - q.ndim, scales.tensor_name(q.scheme)

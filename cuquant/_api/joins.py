@@ -80,6 +80,8 @@ def _checked(parts: Iterable[Quantized]) -> list[Quantized]:
         raise TypeError(f"parts must all be Quantized, got {strays[0]}")
     if not parts:
         raise ValueError("parts must not be empty")
+    for part in parts:
+        scales.check_shapes(part)
     for facts in zip(*(_facts(part).items() for part in parts), strict=True):
         if other := next((fact for fact in facts if fact != facts[0]), None):
             raise ValueError(f"parts must have one {other[0]}, got {facts[0][1]} and {other[1]}")

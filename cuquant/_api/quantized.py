@@ -24,7 +24,7 @@ from .._ops.cast.options import MASK, TENSOR_SCALE
 from .._spec import Array, Arrays, DType, Shape
 from . import cuts, pytree
 from .axes import checked_axis, inverse, to_last
-from .scales import by_rows, is_stacked, laid_out, per_matrix, restrided, shape_of
+from .scales import by_rows, check_shapes, is_stacked, laid_out, per_matrix, restrided, shape_of
 
 ARRAYS = ("codes", "scales", "tensor_scale", "masked_m")
 _NAMES = {scheme: name for name, scheme in SCHEMES.items()}
@@ -179,6 +179,7 @@ class Quantized:
         >>> cuquant.quantize(np.ones((4, 64), np.float32), "mxfp8").with_layout("swizzled").scales.shape
         (512,)
         """
+        check_shapes(self)
         result, wanted = copy.copy(self), checked_layout(layout, self.scheme)
         if self.scheme.block is not None:
             with (backend := _backends.backend_of(self.codes, "codes")).current():

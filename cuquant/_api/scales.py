@@ -36,6 +36,20 @@ def is_stacked(scale: Array, codes: Array) -> bool:
     return bool(scale.ndim and scale.shape == codes.shape[:-2][: scale.ndim])
 
 
+def check_shapes(q: "Quantized") -> None:
+    """vmap stacks the arrays of vectors, whose scales then need not be those of a matrix."""
+    fits = q.scales.shape == LAYOUTS[q.layout].spec(shape_of(q), q.scheme).shape
+    if q.scheme.block is None:
+        fits = fits or is_stacked(q.scales, q.codes)
+    elif q.tensor_scale is not None:
+        fits = fits and (q.tensor_scale.size == 1 or is_stacked(q.tensor_scale, q.codes))
+    if not fits:
+        raise ValueError(
+            f"the scales do not fit the codes in {q}. If vmap stacked it from vectors, use it under vmap or "
+            "scan, or take entry i with jax.tree.map(lambda a: a[i], q)"
+        )
+
+
 def per_matrix(scale: Array, codes: Array) -> Array:
     """A view of a tensor scale, with all the leading axes."""
     leading, own = codes.shape[:-2], scale.shape if is_stacked(scale, codes) else ()

@@ -290,6 +290,29 @@ def test_rows_of_matrices_with_equal_tensor_scales_can_be_taken(library):
         concatenate([a, c])[:, 0]
 
 
+@pytest.mark.parametrize(
+    ("scheme", "layout"),
+    [("fp8_block", "row"), ("mxfp8", "swizzled"), ("nvfp4", "row"), ("fp8_tensor", "row")],
+)
+def test_a_stack_of_vectors_that_is_no_matrix_is_refused(scheme, layout):
+    x = jnp.asarray(normal((3, 256), np.float32))
+    q = jax.vmap(lambda entry: quantize(entry, scheme, layout=layout))(x)
+    for call in [
+        lambda: q[1],
+        lambda: q[:, 128:],
+        lambda: q.T,
+        lambda: concatenate([q, q]),
+        lambda: stack([q, q]),
+        lambda: q.with_layout("row"),
+        lambda: write_rows(q, jnp.arange(3), x),
+    ]:
+        with pytest.raises(ValueError, match="under vmap"):
+            call()
+    want = jax.vmap(dequantize)(q)
+    assert_same_bits(want[1], values(jax.tree.map(lambda a: a[1], q)))
+    assert_same_bits(want[:, 128:], jax.vmap(lambda entry: dequantize(entry[128:]))(q))
+
+
 def test_stored_stacks_open():
     stored = cuquant.load(Path(__file__).parents[1] / "storage/stored/version-2-stacks.safetensors")
     for scheme in "nvfp4", "fp8_tensor":
