@@ -24,7 +24,7 @@ from .._ops.cast.options import MASK, TENSOR_SCALE
 from .._spec import Array, Arrays, DType, Shape
 from . import cuts, pytree
 from .axes import checked_axis, inverse, to_last
-from .scales import by_rows, check_shapes, is_stacked, laid_out, per_matrix, restrided, shape_of
+from .scales import by_rows, check_shapes, is_stacked, laid_out, per_matrix, shape_of
 
 ARRAYS = ("codes", "scales", "tensor_scale", "masked_m")
 _NAMES = {scheme: name for name, scheme in SCHEMES.items()}
@@ -199,9 +199,13 @@ class Quantized:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if LAYOUTS[self.layout].by_columns and hasattr(self.scales, "strides"):
-            with _backends.backend_of(self.scales, "scales").current():
-                self.scales = restrided(self.scales, self.layout, shape_of(self), self.scheme)
+        # JAX's tree functions put anything in the place of an array, and vmap may have added an axis.
+        layout = LAYOUTS[self.layout]
+        if layout.by_columns and hasattr(self.scales, "strides") and getattr(self.codes, "ndim", 0) > 0:
+            spec = layout.spec(shape_of(self), self.scheme)
+            if (self.scales.shape, self.scales.dtype) == (spec.shape, spec.dtype):
+                with (backend := _backends.backend_of(self.scales, "scales")).current():
+                    self.scales = backend.relaid(self.scales, spec)
 
     def to(self, namespace: Any) -> "Quantized":
         """The same values in another library's arrays. Between CuPy and JAX they do not leave the GPU.

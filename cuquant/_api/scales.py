@@ -99,6 +99,4 @@ def laid_out(scales: Array, layout: Layout, shape: Shape, scheme: Scheme) -> Arr
 def restrided(stored: Array, layout: str, shape: Shape, scheme: Scheme) -> Array:
     """With the strides that `quantize` gives."""
     backend, spec = _backends.backend_of(stored, "scales"), LAYOUTS[layout].spec(shape, scheme)
-    if stored.shape != spec.shape:  # vmap may have added an axis
-        return stored
     return backend.relaid(backend.typed(stored, spec.dtype), spec)

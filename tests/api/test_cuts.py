@@ -175,6 +175,17 @@ def test_new_arrays_are_laid_out_as_quantize_would(place, layout):
         assert got.scales.strides == ref.scales.strides
 
 
+@pytest.mark.parametrize(
+    "leaf",
+    [lambda a: np.zeros((), "f4"), lambda a: np.float32(1), lambda a: np.ones(3), lambda a: np.ones(a.shape)],
+)
+@pytest.mark.parametrize("layout", ["column", "packed"])
+def test_a_tree_of_other_leaves_is_copied_as_it_is(layout, leaf):
+    tree = jax.tree.map(leaf, quantize(normal((6, 256)), "mxfp8", layout=layout))
+    for got in copy.deepcopy(tree), pickle.loads(pickle.dumps(tree)):
+        jax.tree.map(assert_same_bits, *(jax.tree.map(np.asarray, each) for each in (tree, got)))
+
+
 def test_packed_powers_of_two_come_back_as_floats(library):
     x = normal((3, 300))
     x[1, 0] = np.nan
