@@ -62,8 +62,20 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
     if codes is cache.codes:
         return cache
     result = cache.__copy__()
-    result.codes, result.scales = codes, more[0] if more else cache.scales
+    result.codes = _placed_as(codes, cache.codes)
+    if more:
+        result.scales = _placed_as(more[0], cache.scales)
     return result
+
+
+def _placed_as(new: Array, old: Array) -> Array:
+    """A JAX loop's carry must keep its type, and explicit mesh axes are part of that."""
+    import jax
+
+    from .._backends.xla.sharding import placed_as
+
+    like = jax.typeof(old)
+    return new if like.sharding.mesh.empty else placed_as(new, like)
 
 
 def _check(cache: Quantized) -> None:

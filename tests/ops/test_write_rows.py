@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import assume
 from hypothesis import strategies as st
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from cuquant import SCHEMES, Quantized, Rotation, Scheme, dequantize, quantize, stack, to_numpy, write_rows
@@ -184,6 +185,27 @@ def test_jax_maps_it_and_keeps_heads_on_their_devices():
         assert_same_quantized(want, got)
     each = jax.vmap(write_rows, (None, 0, None))
     assert_same_quantized(want, each(quantize(old).to(jnp), jnp.stack([rows + 9, rows]), jnp.array(x))[1])
+
+
+@pytest.mark.parametrize("spec", [P("a"), P("a", "b"), P()], ids=str)
+@pytest.mark.parametrize("scheme", ["fp8", "fp8_tensor"])
+def test_jax_keeps_a_cache_sharded_as_it_was(scheme, spec):
+    old, rows, x = normal((8, 8, 128)), np.int32([5, 0]), normal((2, 8, 128), seed=1)
+    want, mesh = write_rows(quantize(old, scheme), rows, x), mesh_of("explicit")
+    old, rows, x = (
+        jax.device_put(array, NamedSharding(mesh, axes))
+        for array, axes in [(old, spec), (rows, P()), (x, P(None, "a"))]
+    )
+
+    def loop(cache, rows, x):
+        return jax.lax.fori_loop(0, 2, lambda _, cache: write_rows(cache, rows, x), cache)
+
+    cache = quantize(old, scheme)
+    for function in write_rows, jax.jit(loop):
+        got = function(cache, rows, x)
+        assert jax.typeof(got.codes) == jax.typeof(cache.codes)
+        assert_same_quantized(want, got)
+    assert_same_quantized(want, write_rows(cache.to(np).to(jnp), rows, x))  # from outside the mesh
 
 
 def test_a_graph_follows_new_rows(cupy):
