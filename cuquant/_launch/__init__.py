@@ -1,6 +1,6 @@
 """From shapes, strides and the GPU's limits to launches of kernels. Nothing here holds an array."""
 
-from .entry import Part, fast_divmod, index_type, reads, updates, writes
+from .entry import Part, TensorMap, fast_divmod, index_type, reads, updates, writes
 from .plan import Buffer, Gpu, Kernel, Launch, Plan
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Launch",
     "Part",
     "Plan",
+    "TensorMap",
     "fast_divmod",
     "index_type",
     "reads",

@@ -13,9 +13,9 @@ class Part(NamedTuple):
     `config` is compiled in. A name in capitals is a constant, and any other is a type: a dtype, text, a
     nested config, or None for void.
 
-    `arguments` name the members: numbers, pointers, a tuple for a struct of integers, a list for an array and
-    a dict for a struct. A member that is a Part, or None in its place, is also a type in `config`, by the
-    same name in CamelCase.
+    `arguments` name the members: numbers, pointers, maps, a tuple for a struct of integers, a list for an
+    array and a dict for a struct. A member that is a Part, or None in its place, is also a type in `config`,
+    by the same name in CamelCase.
     """
 
     config: Mapping[str, Any]
@@ -42,6 +42,18 @@ def updates(slot: int) -> Pointer:
     return Pointer(slot, read=True, written=True)
 
 
+class TensorMap(NamedTuple):
+    """A buffer as the copy engine sees it, in bytes. The kernel must have a pointer to it too."""
+
+    slot: int
+    shape: tuple[int, int, int]  # batches, rows, and the length of one
+    strides: tuple[int, int]  # multiples of 16
+    box_rows: int  # of 128 bytes
+
+
+DESCRIPTOR_BYTES = 128
+
+
 def fast_divmod(value: int) -> dict[str, int]:
     """The kernels' `FastDivmod`."""
     return {"value": max(value, 1), "inverse": (2**64 - 1) // max(value, 1)}
@@ -55,17 +67,20 @@ def index_type(count: int) -> str:
 class Entry(NamedTuple):
     """The entry point takes the buffers that it reads, then those that it writes, then the scalars.
 
-    An updated buffer is in both lists, as XLA passes an operand and the result that aliases it.
+    An updated buffer is in both lists, as XLA passes an operand and the result that aliases it. A back end
+    puts the descriptors of the `maps` in front of the scalars.
     """
 
     code: str
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     scalars: bytes
+    maps: tuple[TensorMap, ...]
 
 
-def entry_point(name: str, kernel: Part, cluster: int) -> Entry:
+def entry_point(name: str, kernel: Part) -> Entry:
     words: list[int] = []
+    maps: list[TensorMap] = []
     pointers: dict[str, Pointer] = {}
 
     def word(value: int) -> str:
@@ -76,6 +91,9 @@ def entry_point(name: str, kernel: Part, cluster: int) -> Entry:
         if isinstance(value, Pointer):
             pointers[parameter := member.replace(".", "_")] = value
             return f"bind(kernel.{member}, {parameter});"
+        if isinstance(value, TensorMap):
+            maps.append(value)
+            return f"kernel.{member} = TENSOR_MAP({len(maps) - 1});"
         if isinstance(value, tuple):
             return f"kernel.{member} = {{{', '.join(map(word, value))}}};"
         if isinstance(value, float):
@@ -86,16 +104,17 @@ def entry_point(name: str, kernel: Part, cluster: int) -> Entry:
     read = {f"{n}_before" if p.written else n: p.slot for n, p in pointers.items() if p.read}
     written = {n: p.slot for n, p in pointers.items() if p.written}
     parameters = [*(f"const void* {n}" for n in read), *(f"void* {n}" for n in written)]
-    attribute = f"__cluster_dims__({cluster}, 1, 1) " if cluster > 1 else ""
+    if maps:
+        words += [0] * (-len(words) % 8)  # to the descriptors' alignment
+    head = f"ENTRY_WITH_MAPS({name}, {len(words)}, {len(maps)}" if maps else f"ENTRY({name}, {len(words)}"
     lines = [
         *_declaration("Config", kernel),
-        f"ENTRY({attribute}{name}, {len(words)}, {', '.join(parameters)}) {{",
+        f"{head}, {', '.join(parameters)}) {{",
         *(f"  {line}" for line in (f"{_type_name(name)}<Config> kernel = {{}};", *body, "kernel.run();")),
         "}\n",
     ]
-    return Entry(
-        "\n".join(lines), (*read.values(),), (*written.values(),), struct.pack(f"{len(words)}Q", *words)
-    )
+    scalars = struct.pack(f"{len(words)}Q", *words)
+    return Entry("\n".join(lines), (*read.values(),), (*written.values(),), scalars, tuple(maps))
 
 
 def _leaves(member: str, value: Any) -> Iterator[tuple[str, Any]]:

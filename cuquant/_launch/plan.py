@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from .._spec import DType, Shape, Spec
-from .entry import Part, entry_point
+from .entry import Part, TensorMap, entry_point
 
 # On a multiprocessor. With room left, the next kernel's CTAs start evenly beside them.
 _PERSISTENT_THREADS = 768
@@ -41,10 +41,11 @@ class Launch(NamedTuple):
     ctas: int
     threads: int
     shared_bytes: int
-    cluster: int  # CTAs
+    cluster: int  # CTAs. It is not compiled in
     reads: tuple[int, ...]  # slots
     writes: tuple[int, ...]
     scalars: bytes
+    maps: tuple[TensorMap, ...]
 
 
 class Plan:
@@ -87,7 +88,7 @@ class Plan:
         _check_ctas(ctas)
         assert ctas % cluster == 0
         whole = Part({**config, "THREADS": threads, "MIN_CTAS": min_ctas}, arguments)
-        code, *parameters = entry_point(file.rpartition("/")[2], whole, cluster)
+        code, *parameters = entry_point(file.rpartition("/")[2], whole)
         kernel = Kernel(file, code, f"{self.gpu.arch}{'a' * arch_specific}")
         self.launches.append(Launch._make((kernel, ctas, threads, shared_bytes, cluster, *parameters)))
 

@@ -61,6 +61,11 @@ class View(NamedTuple):
             shape=(batches, cols, rows), strides=(batch, col, row), divisibility=1 if self.masked else rows
         )
 
+    @property
+    def buffer(self) -> Buffer:
+        strides = tuple(stride * self.dtype.itemsize for stride in self.strides)
+        return Buffer(self.slot, Spec(self.shape, strides, self.dtype, self.misalignment))
+
     def narrowed(self, cols: int) -> "View":
         """The first columns."""
         return self._replace(shape=(*self.shape[:2], cols), divisibility=cols)

@@ -5,8 +5,25 @@
 #pragma once
 #include "common/types.cuh"
 
-template <int COUNT>
+// As the driver encodes it.
+struct alignas(64) TensorDescriptor {
+  u32 words[32];
+};
+
+// An array as the copy engine (TMA) sees it: (batch, rows, bytes), moved a box at a time.
+struct TensorMap {
+  const TensorDescriptor* descriptor;
+  TensorDescriptor* spare;  // under XLA, where this CTA puts a copy that has the array's address
+};
+
+template <int COUNT, int MAPS = 0>
 struct Scalars {
+  TensorDescriptor maps[MAPS];
+  i64 words[COUNT];
+};
+
+template <int COUNT>
+struct Scalars<COUNT, 0> {
   i64 words[COUNT];
 };
 
@@ -28,6 +45,13 @@ DEVICE void bind(T*& member, void* buffer) {
 #define ENTRY(name, count, ...)        \
   __constant__ Scalars<count> scalars; \
   GLOBAL name(__VA_ARGS__)
+#define ENTRY_WITH_MAPS(name, count, maps, ...) \
+  __constant__ Scalars<count, maps> scalars;    \
+  GLOBAL name(__VA_ARGS__, TensorDescriptor(*spares)[maps])
+#define TENSOR_MAP(index) {scalars.maps + index, spares[blockIdx.x] + index}
 #else
 #define ENTRY(name, count, ...) GLOBAL name(__VA_ARGS__, Scalars<count> scalars)
+#define ENTRY_WITH_MAPS(name, count, maps, ...) \
+  GLOBAL name(__VA_ARGS__, const __grid_constant__ Scalars<count, maps> scalars)
+#define TENSOR_MAP(index) {scalars.maps + index}
 #endif

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._launch import Gpu, Kernel, Launch
+from ..._launch.entry import DESCRIPTOR_BYTES
 from ..._launch.source import source
 from ..._ops import Computation, planned
 from ..._ops.base import Orders
 from ..._spec import Array, Arrays, Spec
 from .. import nvrtc, probe
 
-_SCALARS = re.compile(r"(\.const \.align 8 \.b8 scalars\[\d+\]);")
+_SCALARS = re.compile(r"(\.const \.align \d+ \.b8 scalars\[\d+\]);")
 _LOAD = re.compile(r"ld\.const\.[usb](32|64)\s+(%\w+), \[scalars(?:\+(\d+))?\];")
 
 
@@ -55,11 +56,22 @@ def run(computation: Computation, inputs: Arrays, orders: Orders) -> list[Array]
 @cache
 def gpu() -> Gpu:
     probe.require_gpu("JAX on a GPU")
-    return probe.limits(jax.local_devices(backend="cuda")[0].local_hardware_id)
+    return probe.limits(_device())
+
+
+def _device() -> int:
+    return int(jax.local_devices(backend="cuda")[0].local_hardware_id)
 
 
 def call(launch: Launch, reads: Sequence[Array], writes: Sequence[jax.ShapeDtypeStruct]) -> Sequence[Array]:
-    text = _with_scalars(ptx(launch.kernel), launch.scalars)
+    text, count = _with_scalars(ptx(launch.kernel), _descriptors(launch) + launch.scalars), len(writes)
+    if launch.cluster > 1:
+        text = text.replace(
+            "\n.maxntid", f"\n.explicitcluster\n.reqnctapercluster {launch.cluster}\n.maxntid"
+        )
+    if launch.maps:  # each CTA gives its own copies their addresses
+        spares = launch.ctas, len(launch.maps), DESCRIPTOR_BYTES
+        writes = [*writes, jax.ShapeDtypeStruct(spares, np.uint8)]
     fields = {
         "name": f'"{launch.kernel.name}"',
         "kernel_type": '"ptx"',
@@ -78,7 +90,15 @@ def call(launch: Launch, reads: Sequence[Array], writes: Sequence[jax.ShapeDtype
         legacy_backend_config=config,
         input_output_aliases=aliases,
     )
-    return target(*reads)
+    return target(*reads)[:count]
+
+
+def _descriptors(launch: Launch) -> bytes:
+    if not launch.maps:
+        return b""
+    from .. import driver  # which needs a GPU
+
+    return driver.descriptors(launch.maps, _device())
 
 
 def _with_scalars(text: str, scalars: bytes) -> str:
