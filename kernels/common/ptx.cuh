@@ -28,6 +28,11 @@ DEVICE float multiply_add(float a, float b, float c) {
   return a;
 }
 
+// The same, in the register of the sum.
+DEVICE void accumulate(float& sum, float a, float b) {
+  asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sum) : "f"(a), "f"(b));
+}
+
 DEVICE float divide(float a, float b) {
   asm("div.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -148,15 +153,20 @@ DEVICE u32 max_u16x2(u32 a, u32 b) {
 }
 #endif
 
-// On Hopper a kernel starts while the one before it drains. Every thread calls this before it touches
-// global memory. No pointer is __restrict__, which would let the compiler move a load above the wait.
-DEVICE void await_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#ifndef UNDER_XLA  // whose own kernels may load before their wait, through the read-only cache
+// On Hopper a kernel starts while the one before it drains, once that one has called this or ended.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900 && !defined(UNDER_XLA)  // whose own kernels may load before their wait
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Every thread calls this before it touches global memory. No pointer is __restrict__, which would let the
+// compiler move a load above the wait.
+DEVICE void await_previous_kernel(bool let_next_start = true) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  if (let_next_start) let_next_kernel_start();
 }
 
 // Global memory is reached through these two alone, so that the CPU build can check every access.
@@ -189,8 +199,15 @@ DEVICE void prefetch_range([[maybe_unused]] const void* address, [[maybe_unused]
 
 template <class T>
 DEVICE T* shared_memory() {
-  extern __shared__ __align__(16) u8 shared_bytes[];
-  return reinterpret_cast<T*>(shared_bytes);
+  if constexpr (alignof(T) > 16) {
+    extern __shared__ __align__(1024) u8 swizzled_bytes[];
+    // Through a shuffle, or the compiler reads a special register for each use of a shared address.
+    return static_cast<T*>(
+        __cvta_shared_to_generic(__shfl_sync(~0u, u32(__cvta_generic_to_shared(swizzled_bytes)), 0)));
+  } else {
+    extern __shared__ __align__(16) u8 shared_bytes[];
+    return reinterpret_cast<T*>(shared_bytes);
+  }
 }
 
 #if __CUDA_ARCH__ >= 900

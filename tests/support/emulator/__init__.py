@@ -52,6 +52,15 @@ class Region:
         return struct.pack("3P", self.start, self.bytes.size, self.bytes.ctypes.data)
 
 
+def descriptor(tensor_map, address):
+    """asynchronous.hpp's, of what the driver would accept."""
+    _, shape, strides, box_rows = tensor_map
+    assert all(n % 16 == 0 and 0 < n < 2**48 for n in (address, *strides))
+    assert all(0 < n < 2**32 for n in shape)
+    assert 0 < box_rows <= 256
+    return struct.pack("7q72x", address, *shape, *strides, box_rows)
+
+
 class Emulator(Device):
     address, to_numpy, assign = Host.address, Host.to_numpy, Host.assign
 
@@ -121,7 +130,9 @@ class Emulator(Device):
         def run(addresses):
             self.forbid_dead_rows()
             pointers = [addresses[slot] for slot in launch.reads + launch.writes]
-            parameters = struct.pack(f"{len(pointers)}P", *pointers) + launch.scalars
+            parameters = struct.pack(f"{len(pointers)}P", *pointers)
+            parameters += b"".join(descriptor(each, addresses[each.slot]) for each in launch.maps)
+            parameters += launch.scalars
             assert len(parameters) == kernel.parameter_bytes()
             grid = launch.ctas, launch.threads, launch.shared_bytes, launch.cluster
             regions = b"".join(region.packed() for region in self.regions), len(self.regions)

@@ -7,7 +7,7 @@
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
-#define __cluster_dims__(...)
+#define __grid_constant__
 #define __shared__ static  // so a kernel with clusters must keep to dynamic shared memory
 #define __syncthreads block_barrier
 #define __syncwarp warp_barrier

@@ -1,7 +1,7 @@
 // Runs a grid on the CPU, one cluster at a time. Threads are fibers that yield at barriers and shuffles.
 //
 // A CTA runs as far as it can before the next one starts, and so does a warp, and a lane. That is the
-// schedule under which a missing barrier does the most harm.
+// schedule under which a missing barrier does the most harm. asynchronous.hpp has what runs beside threads.
 #undef _FORTIFY_SOURCE  // which refuses a jump to another stack
 #include "runtime.hpp"
 
@@ -9,9 +9,15 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cfenv>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -34,7 +40,9 @@ namespace {
 constexpr uint8_t READABLE = 1, WRITABLE = 2;
 constexpr size_t STACK_BYTES = 128 << 10, SHARED_BYTES = 256 << 10, MOST_THREADS = 1024, MOST_CTAS = 8;
 
-enum class State { Ready, AtWarpBarrier, AtBlockBarrier, AtClusterBarrier, Done };
+enum class State { Ready, AtWarpBarrier, AtBlockBarrier, AtClusterBarrier, Polling, Done };
+
+using Group = std::vector<std::function<void()>>;
 
 struct Fiber {
   jmp_buf place;
@@ -42,18 +50,28 @@ struct Fiber {
   State state;
   bool started, waited;
   unsigned shuffles, warp_barriers;
+  std::function<bool()> polled;
+  std::deque<Group> queues[3];  // the last group of each is still open
+};
+
+// For each of a cluster's warps, how many of its arrivals at barriers in memory are known to have happened.
+struct Clock : std::array<unsigned, MOST_CTAS * 32> {
+  void join(const Clock& other) {
+    for (size_t i = 0; i < size(); i++) (*this)[i] = std::max((*this)[i], other[i]);
+  }
 };
 
 // Who last touched a word of shared memory, and between which barriers.
 struct Touch {
   uint64_t cluster_phase;
-  unsigned rank, block_barriers, thread, warp_barriers;
+  unsigned rank, block_barriers, thread, warp_barriers, arrivals;
 };
 
 struct Cta {
   Fiber fibers[MOST_THREADS];
   unsigned block_barriers;
   bool ended;
+  Clock clocks[32];
   // Two sets, as a lane may make its next offer before the others have taken this one.
   Offer offers[2][MOST_THREADS];
   Touch last_read[SHARED_BYTES / 4], last_write[SHARED_BYTES / 4];
@@ -70,6 +88,10 @@ void (*entry)(const char*);
 const char* parameters;
 
 Fiber& current() { return ctas[rank].fibers[threadIdx.x]; }
+
+Clock& warp_clock() { return ctas[rank].clocks[threadIdx.x / 32]; }
+unsigned& warp_arrivals() { return warp_clock()[32 * rank + threadIdx.x / 32]; }
+void forget_barriers();
 
 void yield(State state) {
   current().state = state;
@@ -127,41 +149,67 @@ std::vector<unsigned> arranged(unsigned count, unsigned seed) {
   return order;
 }
 
-// Until its threads end, or wait for the cluster.
-void run_cta(unsigned seed) {
+bool can_run(Fiber& fiber) {
+  if (fiber.state == State::Polling && fiber.polled()) fiber.state = State::Ready;
+  return fiber.state == State::Ready;
+}
+
+// Until its threads end, or wait for another CTA. Returns whether any ran.
+bool run_cta(unsigned seed) {
   Cta& cta = ctas[rank];
   auto warps = arranged(threads / 32, seed), lanes = arranged(32, seed);
-  do {
-    cta.block_barriers++;
+  unsigned resumed = 0;
+  for (unsigned before = -1; std::exchange(before, resumed) != resumed;) {
     for (unsigned warp : warps) {
       do {
         for (unsigned lane : lanes) {
           threadIdx.x = 32 * warp + lane;
-          if (current().state == State::Ready) resume();
-          if (!fault.empty()) return;
+          if (can_run(current())) resume(), resumed++;
+          if (!fault.empty()) return false;
         }
       } while (release(fibers_of(cta).subspan(32 * warp, 32), State::AtWarpBarrier));
     }
-  } while (release(fibers_of(cta), State::AtBlockBarrier));
+    cta.block_barriers += release(fibers_of(cta), State::AtBlockBarrier);
+  }
   cta.ended = all_are(fibers_of(cta), State::Done);
+  return resumed;
+}
+
+// Threads that have ended do not hold it up.
+bool release_cluster(std::span<Cta> cluster) {
+  std::vector<Fiber*> waiting;
+  for (Cta& cta : cluster) {
+    for (Fiber& fiber : fibers_of(cta)) {
+      if (fiber.state != State::Done && fiber.state != State::AtClusterBarrier) return false;
+      if (fiber.state != State::Done) waiting.push_back(&fiber);
+    }
+  }
+  for (Fiber* fiber : waiting) fiber->state = State::Ready;
+  return !waiting.empty();
 }
 
 void run_cluster(unsigned first_block, unsigned size, unsigned seed) {
   std::span cluster(ctas, size);
+  forget_barriers();
   for (Cta& cta : cluster) {
     cta.ended = false;
-    for (Fiber& f : fibers_of(cta)) f.state = State::Ready, f.waited = f.shuffles = f.warp_barriers = 0;
+    for (Fiber& f : fibers_of(cta)) {
+      f.state = State::Ready, f.waited = f.shuffles = f.warp_barriers = 0;
+      for (auto& queue : f.queues) queue.clear();
+    }
+    std::fill_n(cta.clocks, threads / 32, Clock{});
     std::memset(shared[&cta - ctas], 0xff, shared_bytes);  // NaN
   }
   do {
     cluster_phase++;
-    for (unsigned next : arranged(size, seed)) {
-      rank = next, blockIdx.x = first_block + rank;
-      run_cta(seed + rank);
-      if (!fault.empty()) return;
+    for (bool ran = true; std::exchange(ran, false);) {
+      for (unsigned next : arranged(size, seed)) {
+        rank = next, blockIdx.x = first_block + rank;
+        ran |= run_cta(seed + rank);
+        if (!fault.empty()) return;
+      }
     }
-  } while (std::ranges::all_of(cluster,
-                               [](Cta& cta) { return release(fibers_of(cta), State::AtClusterBarrier); }));
+  } while (release_cluster(cluster));
   if (!std::ranges::all_of(cluster, &Cta::ended)) fault = "a barrier or shuffle that only some threads reach";
 }
 
@@ -210,9 +258,11 @@ void check_shared(const void* address, unsigned size, bool writing) {
   }
   Cta& owner = ctas[place / SHARED_BYTES];
   if (owner.ended) fail("an access to the shared memory of a block that has ended");
-  Touch now = {cluster_phase, rank, ctas[rank].block_barriers, threadIdx.x, current().warp_barriers};
+  Touch now = {cluster_phase,           rank,           ctas[rank].block_barriers, threadIdx.x,
+               current().warp_barriers, warp_arrivals()};
   auto races = [&](Touch other) {
     if (other.cluster_phase != now.cluster_phase) return false;
+    if (warp_clock()[32 * other.rank + other.thread / 32] > other.arrivals) return false;
     if (other.rank != now.rank) return true;
     bool ordered = other.thread / 32 == now.thread / 32 && other.warp_barriers != now.warp_barriers;
     return other.block_barriers == now.block_barriers && other.thread != now.thread && !ordered;
@@ -224,6 +274,8 @@ void check_shared(const void* address, unsigned size, bool writing) {
     (writing ? owner.last_write : owner.last_read)[word] = now;
   }
 }
+
+#include "asynchronous.hpp"
 
 // Returns what went wrong, or an empty string.
 extern "C" const char* run_grid(void (*kernel)(const char*), const char* packed, unsigned blocks,

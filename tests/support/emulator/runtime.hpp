@@ -17,3 +17,24 @@ void note_wait();
 void* dynamic_shared();
 unsigned cluster_rank();
 void* shared_of(const void* address, unsigned rank);
+
+// From asynchronous.hpp. A thread's operations wait in groups, in one of these queues.
+enum class Queue { Copies, Stores, Products };
+void commit(Queue queue);
+void finish(Queue queue, unsigned pending);
+void copy_later(void* to, const void* from, unsigned size, unsigned from_size);
+
+void init_barrier(void* barrier, unsigned arrivals);
+void arrive_at_barrier(void* barrier, unsigned expected_bytes);
+bool test_barrier(void* barrier, unsigned parity);
+void await_barrier(void* barrier, unsigned parity);
+void land_copies_at(void* barrier);
+void send_later(void* to, const void* bytes, unsigned size, void* barrier);
+void load_box(const void* descriptor, void* to, int batch, int row, int byte, void* barrier, unsigned ranks);
+void store_box(const void* descriptor, const void* from, int batch, int row, int byte);
+
+enum class Number { E4m3, E5m2, Int8, Float16, Bfloat16 };
+double dot(const void* a, Number a_type, const void* b, Number b_type, int bytes);
+// `a` is 64 rows in shared memory or, if it is null, `own_rows` has this lane's two.
+void multiply_later(void* sums, int count, const void* a, const void* own_rows, Number a_type, const void* b,
+                    Number b_type, bool adding);

@@ -7,6 +7,7 @@ inline float subtract(float a, float b) { return a - b; }
 inline float canonical(float a) { return a != a ? __uint_as_float(0x7fffffff) : a; }  // a GPU has one NaN
 inline float multiply(float a, float b) { return canonical(a * b); }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline void accumulate(float& sum, float a, float b) { sum = multiply_add(a, b, sum); }
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 inline float divide(float a, float b) { return a / b; }
 inline float magnitude_of(float a) { return fabsf(a); }
@@ -78,7 +79,8 @@ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 }
 #endif
 
-inline void await_previous_kernel() { note_wait(); }
+inline void let_next_kernel_start() {}
+inline void await_previous_kernel(bool = true) { note_wait(); }
 
 template <class V>
 V read(const void* address) {

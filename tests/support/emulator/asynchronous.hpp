@@ -1,0 +1,219 @@
+// Part of runtime.cpp: cp.async, mbarrier, TMA and wgmma.
+//
+// Each spoils its destination when it starts, and does its work only when a thread waits for it. So a missing
+// wait, or a stage that is released early, gives NaN.
+#pragma once
+
+namespace {
+
+void later(Queue queue, std::function<void()> work) {
+  auto& groups = current().queues[int(queue)];
+  if (groups.empty()) groups.emplace_back();
+  groups.back().push_back(std::move(work));
+}
+
+struct Barrier {
+  unsigned arrivals, missing, phase;
+  long bytes;
+  Clock open, ended;
+  Group landings;
+
+  void settle() {
+    if (!missing && !bytes && landings.empty()) missing = arrivals, phase++, ended = open;
+  }
+
+  void arrive() {
+    if (!missing--) fail("one arrival too many at a barrier");
+    warp_arrivals()++;
+    open.join(warp_clock());
+    settle();
+  }
+
+  void await(unsigned parity) {
+    current().polled = [this, parity] {
+      if (phase % 2 == parity && !missing) {
+        for (auto& land : std::exchange(landings, {})) land();
+        settle();
+      }
+      return phase % 2 != parity;
+    };
+    if (!current().polled()) yield(State::Polling);
+    warp_clock().join(ended);
+  }
+};
+
+std::map<const void*, Barrier> barriers;
+
+void forget_barriers() { barriers.clear(); }
+
+Barrier& barrier_at(const void* address) {
+  if (!barriers.contains(address)) fail("a barrier that is used before its init");
+  if (ctas[(static_cast<const char*>(address) - shared[0]) / SHARED_BYTES].ended) {
+    fail("a barrier in the shared memory of a block that has ended");
+  }
+  return barriers[address];
+}
+
+// The hardware swizzles by the bits of the address.
+template <class Byte>
+Byte* swizzled(Byte* address) {
+  auto bits = reinterpret_cast<uintptr_t>(address);
+  return reinterpret_cast<Byte*>(bits ^ (bits >> 3 & 0x70));
+}
+
+struct Descriptor {
+  char* data;
+  long batches, rows, bytes, batch_stride, row_stride, box_rows;
+
+  // Each 16 bytes of a box: their place in it and in the array, and how many the array has.
+  void each_chunk(int batch, int top, int left, auto visit) const {
+    for (long i = 0; i < box_rows * 128; i += 16) {
+      long row = top + i / 128, byte = left + i % 128;
+      long size = batch < batches && row < rows ? std::clamp(bytes - byte, 0l, 16l) : 0;
+      visit(i, data + batch * batch_stride + row * row_stride + byte, size);
+    }
+  }
+};
+
+void check_chunk(const char* address, unsigned size, bool writing) {
+  if (size == 16) return check_access(address, 16, writing);
+  for (unsigned i = 0; i < size; i++) check_access(address + i, 1, writing);
+}
+
+// For a write that a barrier's bytes will order, and no thread.
+void spoil(char* to, size_t size, unsigned alignment) {
+  for (size_t i = 0; i < size; i += alignment) check_shared(to + i, alignment, true);
+  size_t place = to - shared[0];
+  std::fill_n(ctas[place / SHARED_BYTES].last_write + place % SHARED_BYTES / 4, size / 4, Touch{});
+  std::memset(to, 0xff, size);
+}
+
+double value_of(unsigned code, int bits, int mantissa, bool has_infinity) {
+  int exponents = 1 << (bits - 1 - mantissa), field = code >> mantissa & (exponents - 1);
+  unsigned fraction = code % (1 << mantissa);
+  double value =
+      std::ldexp(fraction + (field ? 1 << mantissa : 0), std::max(field, 1) - exponents / 2 + 1 - mantissa);
+  if (field == exponents - 1 && has_infinity) value = fraction ? NAN : INFINITY;
+  if (field == exponents - 1 && fraction + 1 == 1u << mantissa) value = NAN;
+  return code >> (bits - 1) ? -value : value;
+}
+
+const auto VALUES = [] {
+  std::array<std::vector<double>, 5> values;
+  for (unsigned code = 0; code < 1 << 16; code++) {
+    values[int(Number::E4m3)].push_back(value_of(code % 256, 8, 3, false));
+    values[int(Number::E5m2)].push_back(value_of(code % 256, 8, 2, true));
+    values[int(Number::Int8)].push_back(int8_t(code));
+    values[int(Number::Float16)].push_back(value_of(code, 16, 10, true));
+    values[int(Number::Bfloat16)].push_back(value_of(code, 16, 7, true));
+  }
+  return values;
+}();
+
+}  // namespace
+
+void commit(Queue queue) {
+  auto& groups = current().queues[int(queue)];
+  groups.resize(std::max<size_t>(groups.size(), 1) + 1);
+}
+
+void finish(Queue queue, unsigned pending) {
+  for (auto& groups = current().queues[int(queue)]; groups.size() > pending + 1; groups.pop_front()) {
+    for (auto& work : groups.front()) work();
+  }
+}
+
+void copy_later(void* to, const void* from, unsigned size, unsigned from_size) {
+  std::array<char, 16> bytes = {};
+  if (reinterpret_cast<uintptr_t>(from) % size) fail("a misaligned access");
+  check_chunk(static_cast<const char*>(from), from_size, false);
+  std::memcpy(bytes.data(), from, from_size);
+  check_shared(to, size, true);
+  std::memset(to, 0xff, size);
+  later(Queue::Copies, [=] { std::memcpy(to, bytes.data(), size); });
+}
+
+void land_copies_at(void* barrier) {
+  for (Group& group : std::exchange(current().queues[int(Queue::Copies)], {})) {
+    std::ranges::move(group, std::back_inserter(barrier_at(barrier).landings));
+  }
+}
+
+void send_later(void* to, const void* bytes, unsigned size, void* barrier) {
+  spoil(static_cast<char*>(to), size, 16);
+  Barrier& landed = barrier_at(barrier);
+  landed.landings.push_back([=, &landed, kept = std::string(static_cast<const char*>(bytes), size)] {
+    kept.copy(static_cast<char*>(to), size);
+    landed.bytes -= size;
+  });
+}
+
+void init_barrier(void* barrier, unsigned arrivals) { barriers[barrier] = {arrivals, arrivals}; }
+void await_barrier(void* barrier, unsigned parity) { barrier_at(barrier).await(parity); }
+
+bool test_barrier(void* barrier, unsigned parity) {
+  return barrier_at(barrier).phase % 2 != parity && (await_barrier(barrier, parity), true);
+}
+
+void arrive_at_barrier(void* barrier, unsigned expected_bytes) {
+  barrier_at(barrier).bytes += expected_bytes;
+  barrier_at(barrier).arrive();
+}
+
+void load_box(const void* descriptor, void* to, int batch, int row, int byte, void* barrier, unsigned ranks) {
+  auto& map = *static_cast<const Descriptor*>(descriptor);
+  std::vector<char> box(map.box_rows * 128);
+  map.each_chunk(batch, row, byte, [&](long i, char* from, long size) {
+    check_chunk(from, size, false), std::memcpy(&box[i], from, size);
+  });
+  for (; ranks; ranks &= ranks - 1) {
+    auto there = static_cast<char*>(shared_of(to, std::countr_zero(ranks)));
+    Barrier& landed = barrier_at(shared_of(barrier, std::countr_zero(ranks)));
+    spoil(there, box.size(), 128);
+    landed.landings.push_back([=, &landed] {
+      for (size_t i = 0; i < box.size(); i += 16) std::memcpy(swizzled(there + i), &box[i], 16);
+      landed.bytes -= box.size();
+    });
+  }
+}
+
+void store_box(const void* descriptor, const void* from, int batch, int row, int byte) {
+  later(Queue::Stores, [=, map = *static_cast<const Descriptor*>(descriptor)] {
+    map.each_chunk(batch, row, byte, [&](long i, char* to, long size) {
+      const char* chunk = swizzled(static_cast<const char*>(from) + i);
+      check_shared(chunk, 16, false), check_chunk(to, size, true), std::memcpy(to, chunk, size);
+    });
+  });
+}
+
+double dot(const void* a, Number a_type, const void* b, Number b_type, int bytes) {
+  auto sum = [&]<class Code>(Code) {
+    const double *x = VALUES[int(a_type)].data(), *y = VALUES[int(b_type)].data();
+    double total = 0;
+    for (size_t i = 0; i < bytes / sizeof(Code); i++) {
+      total += x[static_cast<const Code*>(a)[i]] * y[static_cast<const Code*>(b)[i]];
+    }
+    return total;
+  };
+  return a_type < Number::Float16 ? sum(uint8_t()) : sum(uint16_t());
+}
+
+void multiply_later(void* sums, int count, const void* a, const void* own_rows, Number a_type, const void* b,
+                    Number b_type, bool adding) {
+  if (!adding) std::memset(sums, 0xff, 4 * count);
+  std::array<char, 64> own = {};
+  if (own_rows) std::memcpy(own.data(), own_rows, own.size());
+  later(Queue::Products, [=] {
+    for (int i = 0, lane = threadIdx.x % 32; i < count; i++) {
+      auto x = static_cast<const char*>(a) + 128 * (threadIdx.x % 128 / 32 * 16 + lane / 4 + (i & 2) * 4);
+      auto y = static_cast<const char*>(b) + 128 * (i / 4 * 8 + lane % 4 * 2 + i % 2);
+      double sum = 0;
+      for (int half : {0, 16}) {
+        sum +=
+            dot(a ? swizzled(x + half) : &own[(i & 2) * 16 + half], a_type, swizzled(y + half), b_type, 16);
+      }
+      auto add = [&](auto& total) { total = sum + (adding ? total : 0); };
+      a_type == Number::Int8 ? add(static_cast<int*>(sums)[i]) : add(static_cast<float*>(sums)[i]);
+    }
+  });
+}

@@ -1,0 +1,67 @@
+// kernels/common/ptx_mma.cuh for the CPU. Its sums have all of float32's bits, which FP8 tensor cores' lack.
+#pragma once
+#include "common/ptx_async.cuh"
+#include "formats/elements.cuh"
+
+template <class T>
+constexpr Number NUMBER = SAME<T, float8_e4m3fn> ? Number::E4m3
+                          : SAME<T, float8_e5m2> ? Number::E5m2
+                          : SAME<T, int8>        ? Number::Int8
+                          : SAME<T, float16>     ? Number::Float16
+                                                 : Number::Bfloat16;
+
+inline void load_matrices(u32 (&words)[4], const void* row) {
+  const Offer* lanes = exchange(read_shared(static_cast<const Vector<4>*>(row)).words, 4);
+  for (int i = 0; i < 4; i++) words[i] = lanes[8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
+}
+
+template <class A, class B, class Sum>
+void warp_mma(Sum (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  static_assert(SAME<A, int8> || SAME<A, float16> || __CUDA_ARCH__ >= (sizeof(A) == 1 ? 890 : 800));
+  u32 words[] = {a[0], a[2], a[1], a[3], b[0], b[1]};
+  const Offer* lanes = exchange(words, 6);
+  for (int i = 0; i < 4; i++) {
+    int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
+    double sum = c[i];
+    for (int t = 0; t < 4; t++) {
+      sum += dot(lanes[4 * row + t] + (i & 2), NUMBER<A>, lanes[4 * column + t] + 4, NUMBER<B>, 8);
+    }
+    c[i] = sum;
+  }
+}
+
+template <int REGISTERS>
+void shrink_registers() {}
+
+template <int REGISTERS>
+void grow_registers() {}
+
+struct MatrixDescriptor {
+  const u8* rows;
+
+  explicit MatrixDescriptor(const void* rows) : rows(static_cast<const u8*>(rows)) {}
+  MatrixDescriptor operator+(u32 chunks) const { return MatrixDescriptor(rows + 16 * chunks); }
+};
+
+inline void pin(auto&) {}
+inline void begin_wgmmas() {}
+inline void commit_wgmmas() { commit(Queue::Products); }
+
+template <int PENDING>
+void await_wgmmas() {
+  finish(Queue::Products, PENDING);
+  warp_barrier();
+}
+
+template <class A, class B, class Sum, int N>
+void wgmma(Sum (&c)[N], MatrixDescriptor a, MatrixDescriptor b, bool adding) {
+  multiply_later(c, N, a.rows, nullptr, NUMBER<A>, b.rows, NUMBER<B>, adding);
+}
+
+template <class A, class B, class Sum, int N>
+void wgmma(Sum (&c)[N], const u32 (&a)[4], MatrixDescriptor b, bool adding) {
+  const Offer* lanes = exchange(a, 4) + threadIdx.x % 32 / 4 * 4;
+  u32 rows[2][8];
+  for (int i = 0; i < 16; i++) rows[i / 8][i % 8] = lanes[i % 4][i / 8 + i % 8 / 4 * 2];
+  multiply_later(c, N, nullptr, rows, NUMBER<A>, b.rows, NUMBER<B>, adding);
+}
