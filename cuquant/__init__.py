@@ -1,4 +1,4 @@
-"""Low-precision quantization and Hadamard transforms for NVIDIA GPUs."""
+"""Low-precision quantization, Hadamard transforms and matrix products for NVIDIA GPUs."""
 
 import sys as _sys
 
@@ -6,6 +6,7 @@ from . import testing
 from ._api.caches import write_rows
 from ._api.compare import compare
 from ._api.joins import concatenate, stack
+from ._api.matmul import matmul
 from ._api.quantize import dequantize, fake_quantize, quantize
 from ._api.quantized import Quantized
 from ._api.rotate import hadamard_matrix, rotate
@@ -51,6 +52,7 @@ __all__ = [
     "hadamard_transform_28n",
     "hadamard_transform_40n",
     "load",
+    "matmul",
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",
     "per_custom_dims_cast_to_fp8",

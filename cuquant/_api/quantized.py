@@ -37,7 +37,8 @@ def _refuse(*arguments: Any, **options: Any) -> NoReturn:
 class Quantized:
     """A quantized array: what `quantize` returns, or codes and scales made elsewhere.
 
-    It can be sliced, gathered from and transposed wherever that needs no rounding, and is a JAX pytree.
+    It can be sliced, gathered from and transposed wherever that needs no rounding, and multiplied with ``@``.
+    It is a JAX pytree.
 
     Parameters
     ----------
@@ -168,6 +169,16 @@ class Quantized:
     __array__ = __float__ = __neg__ = __pos__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+
+    def __matmul__(self, other: "Quantized | Array") -> Array:
+        from .matmul import matmul  # which imports this module
+
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Array) -> Array:
+        from .matmul import matmul
+
+        return matmul(other, self)
 
     def with_layout(self, layout: str) -> "Quantized":
         """The same values with their scales in another layout. The codes are shared.

@@ -56,7 +56,7 @@ def backend_of(array: Array, name: str) -> Backend:
     raise error(f"{name} must be a NumPy, CuPy, JAX or DLPack array, got {kind}")
 
 
-def _common_backend(operands: Arrays) -> Backend:
+def common_backend(operands: Arrays) -> Backend:
     backend: Any = None
     for name, array in operands.items():
         other = backend_of(array, name)
@@ -73,12 +73,12 @@ def interpreting() -> bool:
 
 def check(operation: Operation, inputs: Arrays) -> Specs:
     """Raise what `run` would, or describe its results, and compute nothing."""
-    return operation.results(_common_backend(inputs).specs(inputs))
+    return operation.results(common_backend(inputs).specs(inputs))
 
 
 def run(operation: Operation, inputs: Arrays, outs: Arrays = NO_OUTS) -> Sequence[Array]:
     """The operation's results, in `outs` if there are any."""
-    backend = _common_backend({**inputs, **outs} if outs else inputs)
+    backend = common_backend({**inputs, **outs} if outs else inputs)
     if interpreting():
         return backend.interpret(operation, inputs, outs)
     return backend.run(operation, inputs, outs)

@@ -8,13 +8,14 @@ import numpy as np
 from .._spec import DType
 
 FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 E2M1: DType = np.dtype(ml_dtypes.float4_e2m1fn)
 
 _COMPUTED_AS: dict[DType, DType] = {
-    np.dtype(np.float16): np.dtype(np.float16),
+    FLOAT16: FLOAT16,
     BFLOAT16: BFLOAT16,
     FLOAT32: FLOAT32,
     np.dtype(np.float64): FLOAT32,

@@ -9,6 +9,7 @@ from .cast.quantize import Quantize
 from .cast.write_rows import WriteRows
 from .elementwise import CEIL_TO_POW2, COPY
 from .hadamard.transform import Hadamard
+from .matmul.product import Matmul
 
 __all__ = [
     "CEIL_TO_POW2",
@@ -16,6 +17,7 @@ __all__ = [
     "Computation",
     "Dequantize",
     "Hadamard",
+    "Matmul",
     "Operation",
     "Partitioning",
     "Quantize",

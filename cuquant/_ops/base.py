@@ -1,6 +1,6 @@
 """What a back end may ask of an operation. Operands go by the names that messages give them."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from .._launch import Buffer, Gpu, Plan
@@ -9,6 +9,15 @@ from .._spec import Array, Arrays, Shape, Spec, Specs
 Axes: TypeAlias = tuple[int | None, ...]
 Buffers: TypeAlias = Mapping[str, Buffer]
 Orders: TypeAlias = Mapping[str, Shape | None]
+
+
+class Sum(NamedTuple):
+    """Shards along this dimension each compute a `part`. Those are added, and then finished."""
+
+    dimension: int
+    part: "Computation"
+    later: tuple[str, ...]  # the inputs that only `finish` takes
+    finish: Callable[[Arrays, Array], Sequence[Array]]  # array code, of the inputs and the total
 
 
 class Partitioning(NamedTuple):
@@ -23,6 +32,8 @@ class Partitioning(NamedTuple):
     # another, and give those to the second pass with the inputs.
     spanned: Shape = ()
     passes: tuple["Computation", ...] = ()
+    also_cut_by: tuple[str, ...] = ()  # inputs whose cuts count where the first has none
+    sum: Sum | None = None
 
 
 class Stack(NamedTuple):
@@ -30,6 +41,7 @@ class Stack(NamedTuple):
 
     operation: "Operation"
     shapes: Mapping[str, Shape]
+    broadcast: Sequence[Sequence[str]] = ()  # groups of inputs that may be a stack of one, for every call
 
 
 class Computation(Hashable, Protocol):

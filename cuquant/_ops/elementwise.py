@@ -76,6 +76,11 @@ def written_by_rows(plan: Plan, y: View) -> Iterator[View]:
         _launch(plan, rows, y, ceil=False)
 
 
+def convert(plan: Plan, x: View, y: View) -> None:
+    """Between any float dtypes."""
+    _launch(plan, x, y, ceil=False)
+
+
 def _launch(plan: Plan, x: View, y: View, *, ceil: bool) -> None:
     x, y = as_one_row(x, y)
     tiles = tiling.for_elementwise(x, y)

@@ -1,8 +1,9 @@
 """One JAX primitive for every operation. Its rules ask the operation, so a new one needs none of its own."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from math import prod
+from operator import add
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from jax._src.dispatch import apply_primitive, prim_requires_devices_during_lowe
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ..._ops import Computation, Operation
+from ..._ops import Computation, Matmul, Operation
+from ..._ops.matmul import derivatives
 from ..._spec import Array, Arrays, Shape, Spec
 from . import calls, sharding
 from .sharding import specs_of
@@ -50,16 +52,34 @@ def _types(*inputs: Any, operation: Operation, names: Sequence[str], **_: Any) -
 
 
 def _jvp(primals: Any, tangents: Any, *, operation: Operation, **params: Any) -> tuple[Any, Any]:
-    if operation.transpose is None:
+    names = params["names"]
+    moving = {name: t for name, t in zip(names, tangents, strict=True) if not isinstance(t, ad.Zero)}
+    if operation.transpose is not None:
+        return _bind(*primals, operation=operation, **params), _bind(*tangents, operation=operation, **params)
+    if not isinstance(operation, Matmul) or not moving.keys() <= {"a", "b", "bias"}:
         raise TypeError(
             "rounding has no derivative: use cuquant.fake_quantize, or jax.lax.stop_gradient on the input"
         )
-    return _bind(*primals, operation=operation, **params), _bind(*tangents, operation=operation, **params)
+    (y,) = _bind(*primals, operation=operation, **params)
+    inputs = dict(zip(names, primals, strict=True))
+    terms = derivatives.tangent_terms(partial(_run, params["interpret"]), operation, inputs, moving)
+    return [y], [
+        reduce(add, (sharding.placed_as(jnp.broadcast_to(t, y.shape), jax.typeof(y)) for t in terms))
+    ]
 
 
-def _transpose(cotangents: Any, x: Any, *, operation: Operation, **params: Any) -> Sequence[Any]:
-    (result,) = _bind(ad.instantiate_zeros(*cotangents), operation=operation.transpose, **params)
-    return [sharding.placed_as(result.astype(x.aval.dtype), x.aval)]
+def _transpose(cotangents: Any, *inputs: Any, operation: Operation, **params: Any) -> Sequence[Any]:
+    dy, named = ad.instantiate_zeros(*cotangents), dict(zip(params["names"], inputs, strict=True))
+    ((name, like),) = ((name, x.aval) for name, x in named.items() if ad.is_undefined_primal(x))
+    if isinstance(operation, Matmul):
+        result = derivatives.cotangent(partial(_run, params["interpret"]), operation, named, name, like, dy)
+    else:
+        (result,) = _bind(dy, operation=operation.transpose, **params)
+    return [sharding.placed_as(result.astype(like.dtype), like) if n == name else None for n in named]
+
+
+def _run(interpret: bool, operation: Operation, inputs: Arrays) -> Sequence[Array]:
+    return apply(operation, interpret, tuple(inputs), *inputs.values())
 
 
 def _vmap(
@@ -67,19 +87,25 @@ def _vmap(
 ) -> tuple[Sequence[Array], list[int]]:
     names = params["names"]
     count = next(a.shape[axis] for a, axis in zip(inputs, axes, strict=True) if axis is not None)
+    places = dict(zip(names, axes, strict=True))
     inputs = [
-        jnp.broadcast_to(a, (count, *a.shape)) if axis is None else jnp.moveaxis(a, axis, 0)
-        for a, axis in zip(inputs, axes, strict=True)
+        a[None] if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(inputs, axes, strict=True)
     ]
     each = {name: Spec.dense(a.shape[1:], a.dtype) for name, a in zip(names, inputs, strict=True)}
     results, stack = operation.results(each), operation.stack(each)
+    groups = stack.broadcast if stack else ()
+    once = {name for group in groups if all(places[name] is None for name in group) for name in group}
+    inputs = [
+        a if name in once else jnp.broadcast_to(a, (count, *a.shape[1:]))
+        for name, a in zip(names, inputs, strict=True)
+    ]
     if stack is None:
         one = partial(_bind, operation=operation, orders=orders, **params)
         return sharding.mapped(one, inputs), [0] * len(results)
 
     stacked = [_as_stack(a, stack.shapes[name]) for name, a in zip(names, inputs, strict=True)]
     # An operand that keeps its shape is read or written where it lies.
-    before, after, places = each | results, specs_of(names, stacked), dict(zip(names, axes, strict=True))
+    before, after = each | results, specs_of(names, stacked)
     after |= stack.operation.results(after)
     orders = tuple(
         (name, _stacked(order, len(shape), places.get(name) or 0) if after[name].shape[1:] == shape else None)

@@ -32,7 +32,12 @@ def specs_of(names: Sequence[str], arrays: Sequence[Any]) -> dict[str, Spec]:
 def of_results(operation: Operation, names: Sequence[str], inputs: Sequence[Any]) -> list[NamedSharding]:
     """The shardings in the results' types, which name a mesh's explicit axes alone."""
     work = _Work(operation, specs_of(names, inputs))
-    return work.shardings(work.cuts([a.sharding for a in inputs]), inputs[0].sharding.mesh)[len(inputs) :]
+    return work.shardings(work.cuts([a.sharding for a in inputs]), _mesh_of(inputs))[len(inputs) :]
+
+
+def _mesh_of(inputs: Sequence[Any]) -> Any:
+    """An input that was never placed has an empty one."""
+    return next((a for a in inputs if not a.sharding.mesh.empty), inputs[0]).sharding.mesh
 
 
 class _Work:
@@ -53,10 +58,14 @@ class _Work:
     def cuts(self, shardings: Sequence[NamedSharding]) -> Cuts:
         """Those of the inputs' cuts that the operation can keep."""
         cuts: Cuts = []
-        for (index, axis, size), multiple in zip(self.dimensions, self.partitioning.multiples, strict=True):
-            layout, mesh = shardings[index].spec, shardings[index].mesh
-            entry = layout[axis] if axis < len(layout) else None
-            names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+        placed, axes = dict(zip(self.inputs, shardings, strict=True)), self.partitioning.axes
+        for d, ((index, axis, size), multiple) in enumerate(
+            zip(self.dimensions, self.partitioning.multiples, strict=True)
+        ):
+            names, mesh = _cut(shardings[index], axis), shardings[index].mesh
+            for other in self.partitioning.also_cut_by:
+                if not names and d in axes[other]:
+                    names, mesh = _cut(placed[other], axes[other].index(d)), placed[other].mesh
             names = tuple(name for name in names if not any(name in taken for taken in cuts))
             while names and not (
                 multiple and size and size % (multiple * prod(mesh.shape[n] for n in names)) == 0
@@ -79,6 +88,10 @@ class _Work:
             first, second = self.partitioning.passes
             shared = (jax.lax.pmax(result, sharing) for result in run(first, inputs))
             return list(run(second, inputs | dict(zip(first.results(self.inputs), shared, strict=True))))
+        if cuts and (total := self.partitioning.sum) and (adding := cuts[total.dimension]):
+            (part,) = run(total.part, {name: a for name, a in inputs.items() if name not in total.later})
+            with jax.numpy_rank_promotion("allow"):
+                return list(total.finish(inputs, jax.lax.psum(part, adding)))
         return list(run(self.operation, inputs))
 
     def rule(self) -> SdyShardingRule:
@@ -103,13 +116,22 @@ class _Work:
             mappings.append(ArrayMapping(*factors))
         plain = {factor for mapping in mappings for factor in mapping}
         sizes = {factor: size for factor, size in sizes.items() if factor not in plain}
+        total = self.partitioning.sum
         return SdyShardingRule(
-            tuple(mappings[: len(self.inputs)]), tuple(mappings[len(self.inputs) :]), **sizes
+            tuple(mappings[: len(self.inputs)]),
+            tuple(mappings[len(self.inputs) :]),
+            reduction_factors=(f"a{total.dimension}",) if total and counts[total.dimension] > 1 else (),
+            **sizes,
         )
 
 
+def _cut(sharding: NamedSharding, axis: int) -> tuple[str, ...]:
+    entry = sharding.spec[axis] if axis < len(sharding.spec) else None
+    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
 def lower(context: Any, values: Sequence[Any], operation: Operation, names: Sequence[str], run: Run) -> Any:
-    work, mesh = _Work(operation, specs_of(names, context.avals_in)), context.avals_in[0].sharding.mesh
+    work, mesh = _Work(operation, specs_of(names, context.avals_in)), _mesh_of(context.avals_in)
 
     def function(*inputs: Array) -> Sequence[Array]:
         if mesh.are_all_axes_manual:

@@ -1,0 +1,42 @@
+"""A product's derivatives in its plain operands and its bias. Each is a product again."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, TypeAlias
+
+from ..._formats.dtypes import FLOAT32
+from ..._spec import Array, Arrays
+from ..base import Operation
+from .product import Matmul, inputs_of
+
+Run: TypeAlias = Callable[[Operation, Arrays], Sequence[Array]]
+
+
+def tangent_terms(run: Run, product: Matmul, inputs: Arrays, tangents: Arrays) -> list[Array]:
+    """Their sum broadcasts to the result's tangent."""
+    factors = {name: array for name, array in inputs.items() if name != "bias"}
+    return [
+        tangent.astype(product.dtype)[..., None, :]
+        if name == "bias"
+        else run(product, {**factors, name: tangent})[0]
+        for name, tangent in tangents.items()
+    ]
+
+
+def cotangent(run: Run, product: Matmul, inputs: Arrays, side: str, like: Any, dy: Array) -> Array:
+    """Of the operand on this side, which has the shape and dtype of `like`."""
+    name = "b" if side == "a" else "a"
+    if reader := product.readers[name]:
+        own = inputs_of(name, inputs)
+        *batch, rows, cols = range(own["codes"].ndim)
+        (other,) = run(reader._replace(dtype=product.working, order=(*batch, cols, rows)), own)
+    else:
+        other = inputs[name]
+    if side == "b" and prod(like.shape[:-2]) == 1:  # one sum over all the rows, and not a result a batch
+        dy, other = (x.reshape(prod(x.shape[:-1]), x.shape[-1]) for x in (dy, other))
+    dy = dy if side == "a" else dy.mT
+    shape = (*[1] * (dy.ndim - like.ndim), *like.shape)[-dy.ndim :]
+    broadcast = tuple(axis for axis in range(dy.ndim - 2) if shape[axis] != dy.shape[axis])
+    backward = Matmul(None, None, product.working, FLOAT32 if broadcast else like.dtype)
+    (result,) = run(backward, {"a": dy, "b": other.mT})
+    return (result.sum(broadcast) if broadcast else result).astype(like.dtype).reshape(like.shape)

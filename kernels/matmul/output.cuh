@@ -1,0 +1,60 @@
+// The result, and what comes between a tile's sums and it: outer scales, and the bias.
+#pragma once
+#include "matmul/schedule.cuh"
+#include "matmul/sums.cuh"
+
+template <class Config>
+struct Bias {
+  const Config::Element* data;
+  Strides strides;
+
+  DEVICE float load(int batch, int col) const {
+    return decode(
+        Pack<Held<typename Config::Element>, 1>{{read_element(data + strides.offset(batch, 0, col))}}, 0);
+  }
+};
+
+template <>
+struct Bias<void> {};
+
+template <class Config>
+struct Output {
+  using Element = Config::Element;
+  static constexpr Access ACCESS = Config::ACCESS;
+  static constexpr bool MAPPED = Config::MAPPED;
+
+  Element* data;
+  Strides strides;
+  TensorMap map;
+
+  DEVICE Line<Element> line(int batch, int row, int cols) const {
+    return {data + strides.offset(batch, row), strides.col, cols};
+  }
+};
+
+// In shared memory: what is applied to a tile's sums once they are whole.
+template <class A, class B, bool BIASED>
+struct alignas(16) Epilogue {
+  static constexpr bool IS_EMPTY = !A::OUTER && !B::OUTER && !BIASED;
+
+  float biases[BIASED ? B::ROWS : 4], b_scales[B::OUTER ? B::ROWS : 4], a_scales[A::OUTER ? A::ROWS : 4];
+
+  DEVICE void fill(const A& a, const B& b, const auto& bias, Tile tile, int thread, int threads) {
+    for (int i = thread; i < larger(A::ROWS, B::ROWS); i += threads) {
+      if constexpr (A::OUTER) {
+        if (i < A::ROWS) write_shared(a_scales + i, a.scale(tile.batch, tile.row + i, 0));
+      }
+      if (i >= B::ROWS) continue;
+      if constexpr (B::OUTER) write_shared(b_scales + i, b.scale(tile.batch, tile.col + i, 0));
+      if constexpr (BIASED)
+        write_shared(biases + i, bias.load(tile.batch, smaller(tile.col + i, b.rows - 1)));
+    }
+  }
+
+  DEVICE float operator()(float sum, int row, int col) const {
+    if constexpr (A::OUTER) sum = multiply(sum, read_shared(a_scales + row));
+    if constexpr (B::OUTER) sum = multiply(sum, read_shared(b_scales + col));
+    if constexpr (BIASED) sum = add(sum, read_shared(biases + col));
+    return sum;
+  }
+};
