@@ -34,7 +34,9 @@ def _in_sample(item):
 def pytest_generate_tests(metafunc):
     if "kernels" in metafunc.fixturenames:
         with_jax = metafunc.definition.get_closest_marker("with_jax")
-        metafunc.parametrize("kernels", targets.KERNELS + targets.JAX * bool(with_jax), indirect=True)
+        more = metafunc.definition.get_closest_marker("tensor_cores")
+        names = targets.KERNELS + targets.JAX * bool(with_jax) + targets.OTHER_TENSOR_CORES * bool(more)
+        metafunc.parametrize("kernels", names, indirect=True)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from cuquant._formats.matrices import ORDERS, Transform, order_of
 from cuquant._formats.schemes import SCHEMES
 from cuquant._launch import Gpu
 from cuquant._launch.source import KERNELS, source
-from cuquant._ops import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Quantize, WriteRows, planned
+from cuquant._ops import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Matmul, Quantize, WriteRows, planned
 from cuquant._spec import Spec
 
 from ..support import targets
@@ -50,6 +50,16 @@ def round_trip(gpu, scheme, x, layout="row", gated=False, masked=False, block=No
     return launches(gpu, there, x, **mask) + launches(gpu, back, **results, **mask)
 
 
+def product(gpu, left, right, m, n=4096, k=7168, dtype=BF16):
+    inputs, readers = {}, []
+    for side, scheme, rows in ("a", left, m), ("b", right, n):
+        x, scheme = Spec.dense((rows, k), dtype), SCHEMES.get(scheme, scheme)
+        own = Quantize(scheme).results({"x": x}) if scheme else {"out": x}
+        inputs |= {name.replace("out", side): spec for name, spec in own.items()}
+        readers.append(scheme and Dequantize(scheme, FLOAT32))
+    return launches(gpu, Matmul(*readers, dtype, dtype), **inputs, bias=Spec.dense((n,), dtype))
+
+
 def down_columns(block):
     return Hadamard(Transform(order_of(block), block, seed=1), 1.0, order=(1, 0))
 
@@ -75,6 +85,10 @@ def covering_launches(gpu):
     yield from launches(gpu, WriteRows(cast), x, rows=dense((4,), np.dtype(np.int32)), **cache)
     for order, width, dtype in [(1, 137, FLOAT16), (12, 48, FLOAT32), (40, 1280, BF16), (1, 65536, BF16)]:
         yield from launches(gpu, Hadamard(Transform(order, 0), 1.0), dense((4, width), dtype))
+    yield from product(gpu, Scheme("e5m2"), "fp8_block", 4096)
+    yield from product(gpu, "int8_row", "int8_row", 64)
+    yield from product(gpu, None, None, 16)
+    yield from product(gpu, None, None, 16, dtype=FLOAT32)
 
 
 @pytest.mark.parametrize("arch", SHARED_KB)
@@ -86,7 +100,7 @@ def test_nvrtc_compiles_without_a_warning(arch):
     except (ImportError, RuntimeError) as error:
         targets.unavailable(f"no NVRTC: {error}")
     for launch in covering_launches(gpu_of(arch)):
-        cubin, warnings = nvrtc.compile_source(source(launch.kernel), f"sm_{arch}")
+        cubin, warnings = nvrtc.compile_source(source(launch.kernel), f"sm_{launch.kernel.target}")
         assert not warnings
         assert launch.kernel.name.encode() in cubin
 
@@ -114,7 +128,7 @@ def test_one_scale_for_one_tile_is_one_launch(rows, count):
 
 
 def test_the_covering_set_has_every_kernel():
-    names = {launch.kernel.name for launch in covering_launches(gpu_of(75))}
+    names = {launch.kernel.name for launch in covering_launches(gpu_of(90))}
     assert names == {path.stem for path in KERNELS.rglob("*.cu")}
 
 
@@ -140,6 +154,15 @@ def test_a_new_row_count_needs_no_new_kernel(width):
     first = kernels([1])
     for rows in [2], [3], [128], [1001], [70_000], [5, 7]:
         assert kernels(rows) == first
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.parametrize(("n", "k"), [(576, 7168), (4096, 7168), (28672, 4096), (50257, 768)])
+def test_a_layer_has_a_handful_of_kernels_for_all_row_counts(arch, n, k):
+    counts = [*range(1, 300), *range(300, 20_000, 97)]
+    plans = [product(gpu_of(arch), "fp8", "fp8_block", m, n, k) for m in counts]
+    assert all(len(plan) == 1 and plan[0].shared_bytes <= gpu_of(arch).shared_bytes for plan in plans)
+    assert len({plan[0].kernel for plan in plans}) <= 5
 
 
 @pytest.mark.parametrize("counts", [(8, 16, 64, 128, 4096), (3, 9, 1001)], ids=["aligned", "odd"])

@@ -7,7 +7,8 @@ from cuquant import Rotation
 
 from ..support import targets
 from ..support.checks import check_fused, check_round_trip, check_transform, normal
-from ..support.targets import HOPPER, TURING
+from ..support.products import check_product, operand
+from ..support.targets import ADA, HOPPER, TURING
 
 
 def cast(scheme, shape):
@@ -16,6 +17,12 @@ def cast(scheme, shape):
 
 def transform(shape):
     return lambda target: check_transform(target, normal(shape, np.float16), 1)
+
+
+def product(m, n, k):
+    return lambda target: check_product(
+        operand(target, (m, k), "fp8"), operand(target, (n, k), "fp8_block").T
+    )
 
 
 FAULTS = {
@@ -44,6 +51,21 @@ FAULTS = {
     "ties rounded up": (TURING, "- 1 + (bits >> DROPPED & 1)", "", cast("fp8", (16, 1024))),
     "int8 truncated": (HOPPER, "__float2int_rn(value)", "int(value)", cast("int8", (1, 128))),
     "no wait for the previous kernel": (HOPPER, "    await_previous_kernel();", "", cast("fp8", (1, 128))),
+    "no wait for panels": (
+        HOPPER,
+        "if (!landed) ring.await_full();",
+        "",
+        product(9, 128, 256),
+    ),
+    "no wait for the tensor cores": (HOPPER, "await_wgmmas<0>();", "", product(9, 128, 256)),
+    "panels refilled early": (HOPPER, "empty().await(lap ^ 1), ", "", product(9, 768, 2048)),
+    "a box refilled early": (
+        HOPPER,
+        "if (Out::MAPPED && is_elected()) await_stores<0>();",
+        "",
+        product(512, 512, 128),
+    ),
+    "no wait for cp.async": (ADA, "await_copies<STAGES - 2>();", "", product(9, 32, 2048)),
 }
 
 

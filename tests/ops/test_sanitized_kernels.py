@@ -16,6 +16,7 @@ from ..support.checks import (
     check_transform,
     normal,
 )
+from ..support.products import check_product, operand
 from ..support.targets import get
 from .test_write_rows import check as check_write
 
@@ -65,6 +66,16 @@ def run_every_family():
         check_fused(get("gpu"), normal((5, max(block, 384))), scheme, Rotation(block, 1), stochastic_seed=1)
     check_fused(get("gpu"), normal((40, 30, 1792)), "fp8", Rotation(), masked_m=np.arange(40))
     check_fused(get("gpu"), normal((128, 40)), "fp8_block", Rotation(), axis=0)
+    for name in "gpu", "gpu89":
+        with get(name).active() as target:
+            for left, right, m, n, k in [
+                ("fp8", "fp8_block", 3, 200, 1100),
+                ("fp8_row", "fp8_row", 40, 129, 1024),
+                ("int8_row", "int8_row", 300, 264, 1024),
+                ("fp8", "fp8", 1100, 4200, 256),
+            ]:
+                a, b = operand(target, (m, k), left), operand(target, (n, k), right)
+                check_product(a, b.T, bias=target.put(normal(n)))
     with get("gpu75").active() as turing:
         check_transform(turing, normal((2, 32768)), 1)  # in two passes
 

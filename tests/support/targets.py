@@ -20,6 +20,8 @@ from . import emulator
 
 # Few multiprocessors, so that small arrays reach the loops that large ones do.
 HOPPER = Gpu(arch=90, multiprocessors=3, shared_bytes=227 * 1024)
+ADA = Gpu(arch=89, multiprocessors=4, shared_bytes=99 * 1024)
+AMPERE = Gpu(arch=80, multiprocessors=4, shared_bytes=163 * 1024)
 TURING = Gpu(arch=75, multiprocessors=40, shared_bytes=64 * 1024)
 
 
@@ -155,32 +157,39 @@ def need_gpu():
     return cupy
 
 
-def _as_turing():
-    """This GPU, running PTX for compute capability 7.5 within that one's limits."""
+def _as_older(gpu):
+    """This GPU, running PTX for an older one within that one's limits."""
     cupy = need_gpu()
     from cuquant._backends import nvrtc
     from cuquant._backends.cuda import Cuda
 
-    class AsTuring(Cuda):
+    if _backends.cuda_backend(0).gpu.arch < gpu.arch:
+        pytest.skip(f"this GPU is older than compute capability {gpu.arch / 10}")
+
+    class AsOlder(Cuda):
         def compile(self, code, kernel):
             module = cupy.cuda.Module()
-            module.load(nvrtc.compile_source(code, "compute_75")[0])
+            module.load(nvrtc.compile_source(code, f"compute_{gpu.arch}")[0])
             return module.get_function(kernel.name)
 
-    return GpuTarget(AsTuring(0, TURING), cupy.ndarray)
+    return GpuTarget(AsOlder(0, gpu), cupy.ndarray)
 
 
 _TARGETS = {
     "numpy": lambda: Target(_backends.HOST, np.ndarray),
     "cpu90": lambda: emulated(HOPPER),
+    "cpu89": lambda: emulated(ADA),
     "cpu75": lambda: emulated(TURING),
     "gpu": lambda: GpuTarget(_backends.backend_of(need_gpu().empty(1), "x"), need_gpu().ndarray),
-    "gpu75": _as_turing,
+    "gpu89": lambda: _as_older(ADA),
+    "gpu80": lambda: _as_older(AMPERE),
+    "gpu75": lambda: _as_older(TURING),
     "jax": lambda: JaxTarget(jax.devices("cpu")[0]),
     "jaxcpu90": EmulatedJaxTarget,
     "jaxgpu": _jax_gpu,
 }
 KERNELS = ["cpu90", "cpu75", "gpu", "gpu75"]
+OTHER_TENSOR_CORES = ["cpu89", "gpu89", "gpu80"]
 JAX = ["jax", "jaxcpu90", "jaxgpu"]
 
 
