@@ -9,6 +9,7 @@ from .._checkpoints.inventory import open_dataset
 from .._measure.cost import Cost
 from .._measure.dataset import built_in_dataset
 from .._measure.hardware import choose_device
+from .._measure.layer import ROW_COUNTS
 from .._measure.survey import Report, Trial, survey
 from .._measure.text import HEADINGS, figures
 from .stderr import progress, warn
@@ -33,6 +34,7 @@ def _json(report: Report) -> str:
         {
             **trial._asdict(),
             **_fields(Cost.total(costs.values())),
+            "layer_speed_ups": dict(zip(ROW_COUNTS, report.speed_ups.get(trial, ()), strict=False)) or None,
             "tensors": [{"name": name, **_fields(cost)} for name, cost in _worst_first(costs)],
         }
         for trial, costs in report.costs.items()
@@ -41,6 +43,7 @@ def _json(report: Report) -> str:
         "source": report.dataset.name,
         "device": report.device.name,
         "why_no_gpu": report.device.why_no_gpu,
+        "layer_shape": report.layer,
         "results": [row for row in rows if report.dataset.built_in or not row["hadamard"]],
         "rotated_results": [row for row in rows if row["hadamard"]],
         "passed_over": [{"name": name, "reason": reason} for name, reason in report.passed_over.items()],
@@ -68,13 +71,19 @@ def _heading(report: Report) -> list[str]:
 
 
 def _summary(report: Report) -> list[str]:
-    rows = [("scheme", *HEADINGS, "GB/s")]
+    rows = [("scheme", *HEADINGS, "GB/s", *(f"{m} rows" for m in ROW_COUNTS if report.layer))]
     for trial, costs in report.costs.items():
         total = Cost.total(costs.values())
         speed = total.gigabytes_per_second
         throughput = f"{speed:.0f}" if speed >= 100 else f"{speed:.2f}"
-        rows.append((_label(trial), *_cells(total), throughput))
-    return table(rows, "<>>>>")
+        gains = (f"{gain:.2f}x" for gain in report.speed_ups.get(trial, ()))
+        rows.append((_label(trial), *_cells(total), throughput, *gains))
+    lines = table(rows, "<" + ">" * (len(rows[0]) - 1))
+    if report.layer:
+        lines.append(
+            "The last two columns: a layer of {} x {} beside bfloat16, in speed.".format(*report.layer)
+        )
+    return lines
 
 
 def _worst(report: Report) -> list[str]:

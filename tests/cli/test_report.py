@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -163,6 +164,23 @@ def test_the_gpu_is_used_where_there_is_one(report, saved):
     result = report(saved(w=normal(2, 8)))
     assert result["why_no_gpu"] == why_no_gpu()
     assert ("reference" in result["device"]) == bool(why_no_gpu())
+
+
+def test_a_gpu_times_the_commonest_layer(cupy, report, saved, capsys):
+    path = saved(up=normal(4096, 4096), other=normal(64, 128))
+    result = report(path, "--scheme", "fp8_block")
+    assert result["layer_shape"] == [4096, 4096]
+    for row in result["results"] + result["rotated_results"]:
+        assert list(row["layer_speed_ups"]) == ["16", "4096"]
+        assert all(0 < gain < np.inf for gain in row["layer_speed_ups"].values())
+    assert _cli.main(["report", str(path), "--scheme", "fp8_block"]) == 0
+    assert re.search(r"16 rows  4096 rows\n.*x +[\d.]+x\n.*\n.* 4096 x 4096 ", capsys.readouterr().out)
+
+
+def test_no_layer_is_timed_without_a_gpu(report, saved, monkeypatch):
+    monkeypatch.setenv("CUQUANT_INTERPRET", "1")
+    result = report(saved(w=normal(4, 128)), "--scheme", "fp8")
+    assert result["layer_shape"] is result["results"][0]["layer_speed_ups"] is None
 
 
 def test_a_mismatch_ends_the_report(saved, capsys, monkeypatch):
