@@ -33,7 +33,7 @@ def tensor(array):
     return torch.from_dlpack(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
-def graph_seconds(function, arguments):
+def graph_seconds(function, arguments, timer=timing.replay_seconds):
     import torch
 
     graph = torch.cuda.CUDAGraph()
@@ -45,7 +45,7 @@ def graph_seconds(function, arguments):
             results = [function(*inputs) for inputs in arguments]
         finally:
             graph.capture_end()
-    return timing.replay_seconds(graph.replay, len(results), cupy.cuda.Stream.null)
+    return timer(graph.replay, len(results), cupy.cuda.Stream.null)
 
 
 def _time_torch(function, arguments):

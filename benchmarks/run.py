@@ -7,12 +7,13 @@ import re
 import sys
 from contextlib import suppress
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import cupy
 
-from . import caches, cases, consumers, experts, jax_calls, overhead, peers, results, timing
+from . import caches, cases, consumers, experts, jax_calls, overhead, peers, products, results, timing
 from .cases import BF16, DTYPES, arrays_of
 
 GROUPS = {
@@ -24,7 +25,7 @@ GROUPS = {
     "microscaling": cases.microscaling,
     "awkward": cases.awkward,
 }
-OTHERS = ["experts", "caches", "consumers", "jax", "host"]
+OTHERS = ["products", "layers", "portable", "jax-products", "experts", "caches", "consumers", "jax", "host"]
 BY_ROWS = ["casts", "serving", "transforms", "fused"]
 ROW_COUNTS = [1, 16, 1024, 16384]
 
@@ -82,6 +83,8 @@ def versions():
     for name in "SGLang", "torchao", "torch", "JAX":
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name.lower())
+    if find_spec("deep_gemm"):
+        found["DeepGEMM"] = import_module("deep_gemm").__version__
     return found
 
 
@@ -141,6 +144,14 @@ def main():
     keyed = [case for group in BY_ROWS for case in chosen.get(group, {}).values() if case.key]
     whole = not options.pattern and set(BY_ROWS) <= set(chosen)
     table("Microseconds for M rows", (times(case, bool(rivals)) for case in keyed), whole)
+    if "products" in wanted:
+        table("Products of 8-bit codes", products.eight_bits(copy))
+    if "layers" in wanted:
+        table("Real models' layers, fp8 x fp8_block", products.models())
+    if "portable" in wanted and int(cupy.cuda.Device().compute_capability) >= 89:
+        table("The portable kernel, compiled for 8.9", products.portable(copy))
+    if "jax-products" in wanted and "jax.jit" in peers.installed():
+        table("A layer in JAX, under jit", products.from_jax())
     if "experts" in wanted:
         table("Masked experts", experts.rows(copy, bool(rivals)))
     if "caches" in wanted:

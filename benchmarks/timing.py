@@ -51,7 +51,7 @@ def stream():
     return cupy.cuda.Stream()
 
 
-def seconds(call, arguments):
+def seconds(call, arguments, timer=replay_seconds):
     with stream():
         call(arguments[0])
         stream().begin_capture()
@@ -59,7 +59,7 @@ def seconds(call, arguments):
             results = [call(argument) for argument in arguments]  # kept, so that each call has its own output
         finally:
             graph = stream().end_capture()
-        return replay_seconds(graph.launch, len(results), stream())
+        return timer(graph.launch, len(results), stream())
 
 
 def copy_bytes_per_second():
