@@ -184,7 +184,7 @@ def test_no_layer_is_timed_without_a_gpu(report, saved, monkeypatch):
 
 
 def test_a_mismatch_ends_the_report(saved, capsys, monkeypatch):
-    arguments = ["report", str(saved(w=normal(4, 128))), "--scheme", "int8"]
+    arguments = ["report", str(saved(w=normal(2, 2, 128))), "--scheme", "int8"]  # no matrix, so no layer
     monkeypatch.setattr(_cli.report, "choose_device", lambda: STAND_IN)
     assert _cli.main(arguments) == 0
     assert "a stand-in GPU; samples match the reference" in capsys.readouterr().out

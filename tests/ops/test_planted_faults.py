@@ -58,7 +58,7 @@ FAULTS = {
         product(9, 128, 256),
     ),
     "no wait for the tensor cores": (HOPPER, "await_wgmmas<0>();", "", product(9, 128, 256)),
-    "panels refilled early": (HOPPER, "empty().await(lap ^ 1), ", "", product(9, 768, 2048)),
+    "panels refilled early": (HOPPER, "empty().await(lap ^ 1), ", "", product(9, 128, 8192)),
     "a box refilled early": (
         HOPPER,
         "if (Out::MAPPED && is_elected()) await_stores<0>();",
