@@ -7,7 +7,7 @@ from .._formats.layouts import LAYOUTS
 from .._formats.rotations import resolved
 from .._ops import Quantize, WriteRows
 from .._ops.cast.options import TENSOR_SCALE
-from .._ops.cast.write_rows import CODES, SCALES
+from .._ops.cast.quantize import TENSOR_ZERO_POINT
 from .._spec import Array
 from . import scales
 from .axes import moved_last
@@ -52,19 +52,25 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
     cast = Quantize(cache.scheme, LAYOUTS[cache.layout], transform=transform, order=order)
 
     inputs = {"x": x, "rows": rows}
-    if name := scales.tensor_name(cache.scheme):
-        inputs[TENSOR_SCALE.name] = scale = scales.as_float32(getattr(cache, name))
+    if fixed := scales.tensor_names(cache.scheme):
+        scale, *zero_point = (getattr(cache, name) for name in fixed)
+        given = [scales.as_float32(scale), *zero_point]
+        if given[0] is not scale:
+            _backends.backend_of(scale, "scales").keep_for_graphs(given[0])
         if scales.is_stacked(scale, cache.codes):
-            inputs[TENSOR_SCALE.name] = scales.per_matrix(scale, cache.codes)
-            cast = cast._replace(stacked=True)
-    inputs |= {CODES: cache.codes} if name == "scales" else {CODES: cache.codes, SCALES: cache.scales}
-    codes, *more = _backends.run(WriteRows(cast), inputs)
-    if codes is cache.codes:
+            given, cast = [scales.per_matrix(a, cache.codes) for a in given], cast._replace(stacked=True)
+        inputs |= zip((TENSOR_SCALE.name, TENSOR_ZERO_POINT), given, strict=False)
+    written = {
+        name: array
+        for name in ("codes", "scales", "zero_points")
+        if name not in fixed and (array := getattr(cache, name)) is not None
+    }
+    arrays = _backends.run(WriteRows(cast), inputs | {f"cache.{name}": a for name, a in written.items()})
+    if arrays[0] is cache.codes:
         return cache
     result = cache.__copy__()
-    result.codes = _placed_as(codes, cache.codes)
-    if more:
-        result.scales = _placed_as(more[0], cache.scales)
+    for (name, old), new in zip(written.items(), arrays, strict=True):
+        setattr(result, name, _placed_as(new, old))
     return result
 
 

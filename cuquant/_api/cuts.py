@@ -89,13 +89,15 @@ def indexed(q: "Quantized", key: Any) -> "Quantized":
             result.scheme = replace(q.scheme, block=(1, block[1]))
         if not _cut_scales(q, result, index.in_blocks(sides)) and not is_copy:
             result.codes, is_copy = result.codes.copy(), True  # a write to the codes alone would spoil `q`
+        if q.zero_points is not None:
+            result.zero_points = index.in_blocks(sides).of(q.zero_points)
         ends = [(i, side, n) for i, side, n in zip(index.items, sides, shape, strict=True) if side != 1]
         result._shares_blocks |= any(not _ends_block(*end) for end in ends)
     result._shares_blocks |= not _ends_block(cols, per_byte, shape[-1])
 
     if q.masked_m is not None:
         result.masked_m = index.in_matrices.of(q.masked_m[..., None, None])[..., 0, 0]
-    if name := scales.tensor_name(q.scheme):
+    for name in scales.tensor_names(q.scheme):
         _cut_tensor_scale(q, result, name, index)
     return _detached(result) if is_copy else result
 
@@ -104,10 +106,9 @@ def _detached(q: "Quantized") -> "Quantized":
     """Finish a copy, whose codes and blocks' scales are its own already."""
     q._shares_blocks = q._shares_tensor_scale = False
     # JAX never writes in place, and joins under jit know a common scale by its identity.
-    if (name := scales.tensor_name(q.scheme)) and isinstance(
-        _backends.backend_of(q.codes, "codes"), Addressable
-    ):
-        setattr(q, name, getattr(q, name).copy())
+    if isinstance(_backends.backend_of(q.codes, "codes"), Addressable):
+        for name in scales.tensor_names(q.scheme):
+            setattr(q, name, getattr(q, name).copy())
     return q
 
 
@@ -140,8 +141,8 @@ def _cut_tensor_scale(q: "Quantized", result: "Quantized", name: str, index: _In
     if index.keeps_rows or result.ndim == 1:
         setattr(result, name, scale[..., 0, 0] if result.ndim > 1 else scale[0, ...])
     elif q.scheme.block is None:
-        result.scheme, result.scales = replace(q.scheme, block=(1, None)), scale.copy()
-        result._shares_blocks = True
+        result.scheme, result._shares_blocks = replace(q.scheme, block=(1, None)), True
+        setattr(result, name, scale.copy())
     elif scale.size:
         scales.check_equal(scale[..., :1, :], scale, "rows of different matrices would share a tensor scale")
         result.tensor_scale = scale[..., 0, 0]
@@ -251,6 +252,9 @@ def transposed(q: "Quantized") -> "Quantized":
         result.scales = scales.laid_out(swapped, LAYOUTS[q.layout], scales.shape_of(result), q.scheme)
     elif q.scheme.block:
         result.scales = q.scales.swapaxes(-2, -3)
-    if name and getattr(q, name).size == 1:
-        setattr(result, name, getattr(q, name).reshape(()))
+        if q.zero_points is not None:
+            result.zero_points = q.zero_points.swapaxes(-2, -3)
+    for name in scales.tensor_names(q.scheme):
+        if getattr(q, name).size == 1:
+            setattr(result, name, getattr(q, name).reshape(()))
     return _detached(result) if LAYOUTS[q.layout].is_tiled else result

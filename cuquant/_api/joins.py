@@ -99,10 +99,11 @@ def _with_first_axis(q: Quantized) -> Quantized:
     result.codes, result.axis = q.codes[None], q.axis % q.ndim - q.ndim
     if block:
         result.scales = q.scales[None]
+        result.zero_points = None if q.zero_points is None else q.zero_points[None]
         result.scheme = replace(q.scheme, block=(1, block[1])) if q.ndim == 1 else q.scheme
         if q.ndim == 1 and LAYOUTS[q.layout].is_tiled:  # a vector's tiles are those of one row
             result.scales = q.scales
-    if (name := scales.tensor_name(q.scheme)) and q.ndim > 1:
+    for name in scales.tensor_names(q.scheme) if q.ndim > 1 else ():
         setattr(result, name, scales.per_matrix(getattr(q, name), q.codes)[None])
     if q.masked_m is not None:
         result.masked_m = q.masked_m[None]
@@ -124,20 +125,25 @@ def _joined(backend: Backend, parts: Sequence[Quantized], axis: int) -> Quantize
         if axis >= -2:
             raise ValueError("masked arrays can be joined along their experts only: counts are of whole rows")
         result.masked_m = xp.concatenate([_counts(xp, part) for part in parts], axis + 2)
-    if name := scales.tensor_name(first.scheme):
+    names, codes = scales.tensor_names(first.scheme), [part.codes for part in parts]
+    apart = axis < -2 and any(getattr(p, name) is not getattr(first, name) for p in parts for name in names)
+    for name in names:
         each = [getattr(part, name) for part in parts]
-        codes = [part.codes for part in parts]
-        apart = axis < -2 and any(scale is not each[0] for scale in each)
         if stacked := apart or any(map(scales.is_stacked, each, codes)):
             each = [*map(scales.per_matrix, each, codes)]
-        scale = join(each, axis + 2) if stacked and axis < -2 else _shared(backend, each, "tensor")
+        scale = join(each, axis + 2) if stacked and axis < -2 else _shared(backend, each, "tensor", name)
         setattr(result, name, scale)
-    result.codes = join([part.codes for part in parts], axis)
+    result.codes = join(codes, axis)
     result._odd = any(part._odd for part in parts)
     if first.scheme.block:
         each = [*map(scales.by_rows, parts)]
-        by_rows = join(each, axis) if side else _shared(backend, each, "block's")
+        by_rows = join(each, axis) if side else _shared(backend, each, "block's", "scales")
         result.scales = scales.laid_out(by_rows, LAYOUTS[first.layout], scales.shape_of(result), first.scheme)
+        if first.zero_points is not None:
+            each = [part.zero_points for part in parts]
+            result.zero_points = (
+                join(each, axis) if side else _shared(backend, each, "block's", "zero_points")
+            )
     return result
 
 
@@ -154,8 +160,9 @@ def _counts(xp: Any, q: Quantized) -> Array:
     return xp.full(q.codes.shape[:-2], q.codes.shape[-2], np.int32) if q.masked_m is None else q.masked_m
 
 
-def _shared(backend: Backend, each: Sequence[Array], kind: str) -> Array:
-    """The scales that all the parts have."""
+def _shared(backend: Backend, each: Sequence[Array], kind: str, name: str) -> Array:
+    """The scales or zero points that all the parts have."""
+    noun = "zero point" if name == "zero_points" else "scale"
     for other in each[1:]:
-        scales.check_equal(each[0], other, f"the parts would share a {kind} scale")
+        scales.check_equal(each[0], other, f"the parts would share a {kind} {noun}")
     return each[0].copy() if isinstance(backend, Addressable) else each[0]

@@ -46,7 +46,7 @@ def quantize(
         float16, bfloat16 or float32. float64 is treated as float32.
     scheme : str or Scheme
         A name in `SCHEMES`: "fp8", "int8", "fp8_block", "fp8_row", "int8_row", "fp8_tensor", "mxfp8",
-        "mxfp8_up", "mxfp4" or "nvfp4".
+        "mxfp8_up", "mxfp4", "nvfp4", "int4" or "uint4".
     axis : int
         The axis that blocks run along. The result is that of ``moveaxis(x, axis, -1)``.
     rotation : Rotation, optional
@@ -104,7 +104,9 @@ def quantize(
         # Quantized() would check again what run() has just made.
         out = Quantized.__new__(Quantized)
         out.codes, out.scales, *more = _backends.run(operation, inputs)
-        if more:
+        if more and ELEMENTS[scheme.element].has_zero_point:
+            (out.zero_points,) = more
+        elif more:
             (out.tensor_scale,) = more
     elif not isinstance(out, Quantized):
         raise TypeError(f"out must be a Quantized, got {type(out).__name__}")
@@ -123,6 +125,8 @@ def quantize(
         outs = {"out.codes": out.codes, "out.scales": out.scales}
         if out.tensor_scale is not None:
             outs["out.tensor_scale"] = _as_scalar(out.tensor_scale)
+        if out.zero_points is not None:
+            outs["out.zero_points"] = out.zero_points
         _backends.run(operation, inputs, outs)
     out.scheme, out.axis, out.dtype = scheme, axis, float_dtype(x.dtype, "x")
     out.layout, out.masked_m, out.rotation = layout, masked_m, rotation

@@ -20,13 +20,14 @@ from .._formats.rotations import Rotation, resolved
 from .._formats.schemes import SCHEMES, Scheme, as_scheme, element_of, rule_of
 from .._integers import ceil_div
 from .._ops import Dequantize
+from .._ops.cast.dequantize import ZERO_POINTS
 from .._ops.cast.options import MASK, TENSOR_SCALE
 from .._spec import Array, Arrays, DType, Shape
 from . import cuts, pytree
 from .axes import checked_axis, inverse, to_last
-from .scales import by_rows, check_shapes, is_stacked, laid_out, per_matrix, shape_of
+from .scales import by_rows, check_shapes, check_zero_points, is_stacked, laid_out, per_matrix, shape_of
 
-ARRAYS = ("codes", "scales", "tensor_scale", "masked_m")
+ARRAYS = ("codes", "scales", "tensor_scale", "masked_m", "zero_points")
 _NAMES = {scheme: name for name, scheme in SCHEMES.items()}
 
 
@@ -43,7 +44,7 @@ class Quantized:
     Parameters
     ----------
     codes : array
-        In the dtype of the scheme's element format. FP4 is uint8, with the even element in the low half.
+        In the dtype of the scheme's element format. 4-bit codes are uint8, the even one in the low half.
     scales : array
         One for each block, on the same device, with the shape and dtype of `layout` and any strides. A
         value is its code times its scale.
@@ -58,10 +59,12 @@ class Quantized:
     tensor_scale : array, optional
         For NVFP4 and no other: one float32, which multiplies every scale. In a stack of matrices this, or the
         `scales` of a whole-array block, has the shape of the leading axes.
+    zero_points : array, optional
+        For uint4 and no other: uint8, shaped as `scales`. A value is then ``(code - zero_point) * scale``.
     rotation : Rotation, optional
         What the values were rotated by before they were quantized.
     width : int, optional
-        The length of the last axis, where FP4 makes that one less than twice the codes'.
+        The length of the last axis, where 4-bit codes make that one less than twice the codes'.
 
     Examples
     --------
@@ -76,6 +79,7 @@ class Quantized:
     layout: str = "row"
     masked_m: Array | None = None
     tensor_scale: Array | None = None
+    zero_points: Array | None = None
     rotation: Rotation | None = None
     _odd: bool = False
     # Of a cut or a new layout, with the array that it came from.
@@ -95,6 +99,7 @@ class Quantized:
         layout: str = "row",
         masked_m: Array | None = None,
         tensor_scale: Array | None = None,
+        zero_points: Array | None = None,
         rotation: Rotation | None = None,
         width: int | None = None,
     ) -> None:
@@ -107,6 +112,11 @@ class Quantized:
         if (tensor_scale is None) == rule_of(self.scheme).two_levels:
             raise ValueError(
                 f"tensor_scale must be given for NVFP4 and for no other scheme, got {self.scheme}"
+            )
+        self.zero_points = zero_points
+        if (zero_points is None) == element_of(self.scheme).has_zero_point:
+            raise ValueError(
+                f"zero_points must be given for uint4 and for no other element, got {self.scheme}"
             )
         _backends.backend_of(codes, "codes")
         if codes.ndim and width is not None:
@@ -281,6 +291,8 @@ def dequantizing(
 ) -> tuple[Dequantize, Arrays]:
     """The operation that reads `q`, and its inputs."""
     inputs, scheme, transform, stacked = {"codes": q.codes, "scales": q.scales}, q.scheme, None, False
+    if q.zero_points is not None:
+        inputs[ZERO_POINTS] = q.zero_points
     if q.masked_m is not None:
         inputs[MASK.name] = q.masked_m
     if q.tensor_scale is not None:
@@ -289,6 +301,9 @@ def dequantizing(
     elif scheme.block is None and is_stacked(q.scales, q.codes):
         scheme = replace(scheme, block=(None, None))
         inputs["scales"] = per_matrix(q.scales, q.codes)[..., None, None]
+        if q.zero_points is not None:
+            check_zero_points(q)
+            inputs[ZERO_POINTS] = per_matrix(q.zero_points, q.codes)[..., None, None]
     if unrotate and q.rotation is not None:
         transform = resolved(q.rotation, 0)[1]._replace(transposed=True)
     return Dequantize(scheme, dtype, LAYOUTS[q.layout], order, transform, q._odd, stacked), inputs

@@ -7,7 +7,7 @@ import numpy as np
 from .. import _backends
 from .._formats.dtypes import E8M0, FLOAT32
 from .._formats.layouts import LAYOUTS, Layout
-from .._formats.schemes import Scheme, rule_of, scales_shape, values_shape
+from .._formats.schemes import Scheme, element_of, rule_of, scales_shape, values_shape
 from .._reference import layouts
 from .._spec import Array, Shape
 
@@ -30,6 +30,12 @@ def tensor_name(scheme: Scheme) -> str | None:
     return "scales" if scheme.block is None else "tensor_scale" if rule_of(scheme).two_levels else None
 
 
+def tensor_names(scheme: Scheme) -> tuple[str, ...]:
+    """That attribute, and the zero points if they go with it."""
+    name = tensor_name(scheme)
+    return (name, *["zero_points"] * element_of(scheme).has_zero_point) if name else ()
+
+
 def is_stacked(scale: Array, codes: Array) -> bool:
     """Whether a tensor scale has leading axes of the codes."""
     _backends.backend_of(scale, "tensor_scale, or a whole array's scales,")
@@ -48,6 +54,13 @@ def check_shapes(q: "Quantized") -> None:
             f"the scales do not fit the codes in {q}. If vmap stacked it from vectors, use it under vmap or "
             "scan, or take entry i with jax.tree.map(lambda a: a[i], q)"
         )
+
+
+def check_zero_points(q: "Quantized") -> None:
+    """Before they are broadcast, which would hide a wrong shape."""
+    _backends.backend_of(q.zero_points, "zero_points")
+    if (shape := np.shape(q.zero_points)) != q.scales.shape:
+        raise ValueError(f"zero_points must have the scales' shape {q.scales.shape}, got {shape}")
 
 
 def per_matrix(scale: Array, codes: Array) -> Array:
@@ -76,7 +89,7 @@ def check_equal(first: Array, other: Array, why: str) -> None:
 
 def as_float32(scales: Array) -> Array:
     if scales.dtype != E8M0:
-        return scales
+        return scales if scales.dtype == FLOAT32 else scales.astype(FLOAT32)
     exponents = bits(scales).astype(np.uint32)[..., None]
     return (exponents << 23 | (exponents % 255 == 0).astype(np.uint32) << 22).view(np.float32)[..., 0]
 

@@ -13,6 +13,7 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 E2M1: DType = np.dtype(ml_dtypes.float4_e2m1fn)
+ZERO_POINT: DType = np.dtype(np.uint8)
 
 _COMPUTED_AS: dict[DType, DType] = {
     FLOAT16: FLOAT16,

@@ -6,7 +6,7 @@ The reference and kernels/formats/scale_rules.cuh have the arithmetic of each, u
 from typing import NamedTuple
 
 from .._spec import DType
-from .dtypes import E4M3, E8M0, FLOAT32
+from .dtypes import BFLOAT16, E4M3, E8M0, FLOAT16, FLOAT32
 
 
 class ScaleRule(NamedTuple):
@@ -21,6 +21,8 @@ class ScaleRule(NamedTuple):
 
 SCALE_RULES = {
     "float32": ScaleRule(FLOAT32),
+    "bfloat16": ScaleRule(BFLOAT16),
+    "float16": ScaleRule(FLOAT16),
     "pow2": ScaleRule(FLOAT32, powers_of_two=True),
     "mx": ScaleRule(E8M0, powers_of_two=True, floats_only=True),
     "mx_up": ScaleRule(E8M0, powers_of_two=True, floats_only=True),

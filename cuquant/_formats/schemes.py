@@ -35,14 +35,16 @@ class Scheme:
 
     Parameters
     ----------
-    element : {"e4m3", "e5m2", "int8", "e2m1"}
-        The format of the codes. e2m1 is FP4, stored two to a byte.
+    element : {"e4m3", "e5m2", "int8", "e2m1", "int4", "uint4"}
+        The format of the codes. The last three are stored two to a byte. e2m1 is FP4, and uint4 has a zero
+        point for each block.
     block : (int or None, int or None) or None
         The rows and columns of the last two axes that share a scale. A side is 1, a power of two from 16 to
         256, or None for the whole axis. ``block=None`` gives the whole array one scale.
-    scale : {"float32", "pow2", "mx", "mx_up", "nvfp4"}
-        float32 scales, as they are or rounded up to powers of two; one-byte exponents, as OCP's MX formats
-        specify or rounded up; or e4m3 scales under one for the tensor, for e2m1 in blocks of 16.
+    scale : {"float32", "bfloat16", "float16", "pow2", "mx", "mx_up", "nvfp4"}
+        Scales of one of those three dtypes, which alone serve int4 and uint4; float32 rounded up to powers of
+        two; one-byte exponents, as OCP's MX formats specify or rounded up; or e4m3 scales under one for the
+        tensor, for e2m1 in blocks of 16.
 
     Examples
     --------
@@ -61,7 +63,9 @@ class Scheme:
         check_choice("element", self.element, ELEMENTS)
         check_choice("scale", self.scale, SCALE_RULES)
         object.__setattr__(self, "block", _checked_block(self.block))
-        rule = rule_of(self)
+        rule, rules = rule_of(self), element_of(self).rules
+        if rules and self.scale not in rules:
+            raise ValueError(f"scale must be one of {rules} for element {self.element!r}, got {self.scale!r}")
         if rule.floats_only and element_of(self).is_integer:
             raise ValueError(f"element must be a float format for scale={self.scale!r}, got {self.element!r}")
         if rule.element and (self.element != rule.element or self.block not in rule.blocks):
@@ -91,6 +95,8 @@ SCHEMES: Mapping[str, Scheme] = MappingProxyType(
         "mxfp8_up": Scheme("e4m3", (1, 32), "mx_up"),
         "mxfp4": Scheme("e2m1", (1, 32), "mx"),
         "nvfp4": Scheme("e2m1", (1, 16), "nvfp4"),
+        "int4": Scheme("int4", (1, 128), "bfloat16"),
+        "uint4": Scheme("uint4", (1, 128), "bfloat16"),
     }
 )
 

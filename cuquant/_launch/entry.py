@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._formats.elements import ELEMENTS
+
+_RENAMED = {element.type: element.kernel_type for element in ELEMENTS.values() if element.kernel_type}
+
 
 class Part(NamedTuple):
     """A kernel, or a struct that is one of its members.
@@ -138,6 +142,8 @@ def _declaration(name: str, value: Any) -> list[str]:
             *(f"  {line}" for item in value.items() for line in _declaration(*item)),
             "};",
         ]
+    if isinstance(value, np.dtype):
+        value = _RENAMED.get(value, value)
     if value is None or not name.isupper():
         return [f"using {name} = {'void' if value is None else value};"]
     literal = (

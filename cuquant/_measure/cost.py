@@ -24,14 +24,14 @@ class Cost(NamedTuple):
 
     values: int
     input_bytes: int
-    output_bytes: int  # codes and scales
+    output_bytes: int  # codes, scales and zero points
     signal: float  # the sum of squared values
     noise: float  # the sum of squared errors
     seconds: float = math.nan  # unless it was timed
 
     @classmethod
     def of(cls, arrays: Sequence[Array], results: Sequence[Quantized], signal: float, noise: float) -> "Cost":
-        stored = sum(a.nbytes for q in results for a in (q.codes, q.scales, q.tensor_scale) if a is not None)
+        stored = sum(q.nbytes for q in results)
         return cls(sum(x.size for x in arrays), sum(x.nbytes for x in arrays), stored, signal, noise)
 
     @classmethod

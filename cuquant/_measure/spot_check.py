@@ -31,7 +31,10 @@ def mismatch(x: Array, q: Quantized) -> str | None:
     if q.scheme.block is None or q.tensor_scale is not None:  # a scale depends on values outside the corner
         q = quantize(x[corner], q.scheme)
     expected = quantize(to_numpy(x[corner]), q.scheme)
-    for part, want, whole in ("scales", expected.scales, q.scales), ("codes", expected.codes, q.codes):
+    for part in "scales", "zero_points", "codes":
+        if (want := getattr(expected, part)) is None:
+            continue
+        whole = getattr(q, part)
         got = to_numpy(whole[tuple(map(slice, want.shape))] if want.ndim else whole)
         bits = f"u{want.itemsize}"
         if wrong := np.count_nonzero(got.view(bits) != want.view(bits)):

@@ -1,11 +1,13 @@
 """The steps of a cast that know its blocks and its mask."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from .._formats.schemes import Block
+from .._formats.schemes import Block, Scheme, element_of
 from .._spec import Array, DType
 from .floats import magnitude_bits
 
@@ -18,22 +20,33 @@ def masked(xp: Any, x: Array, counts: Array) -> Array:
 
 def amax(xp: Any, x: Array, block: Block) -> Array:
     # On the bits, where NaN is the largest value: not every library's max keeps it.
-    bits = magnitude_bits(x)
+    return by_blocks(xp, partial(xp.max, initial=0), magnitude_bits(x), block).view(np.float32)
+
+
+def extents(xp: Any, x: Array, scheme: Scheme) -> Array:
+    """Along a new first axis: each block's amax or, for a zero point, its reach above 0 and below."""
+    if not element_of(scheme).has_zero_point:
+        return amax(xp, x, scheme.block)[None]
+    bits = x.astype(np.float32).view(np.int32)
+    sides = (xp.where(side, bits, 0).view(np.float32) for side in (bits >= 0, bits < 0))
+    return xp.stack([amax(xp, side, scheme.block) for side in sides])
+
+
+def by_blocks(xp: Any, reduce: Callable[..., Array], a: Array, block: Block) -> Array:
+    """`reduce` is as `xp.sum`."""
     if block is None:
-        return bits.max(initial=0).view(np.float32)
-    bits = _max_in_runs(xp, bits, block[1])
-    if x.ndim > 1:
-        bits = _max_in_runs(xp, bits.swapaxes(-1, -2), block[0]).swapaxes(-1, -2)
-    return bits.view(np.float32)
+        return reduce(a)
+    a = _in_runs(xp, reduce, a, block[1])
+    return _in_runs(xp, reduce, a.swapaxes(-1, -2), block[0]).swapaxes(-1, -2) if a.ndim > 1 else a
 
 
-def _max_in_runs(xp: Any, a: Array, run: int | None) -> Array:
-    """The maximum of each `run` along the last axis. The last run may be short."""
+def _in_runs(xp: Any, reduce: Callable[..., Array], a: Array, run: int | None) -> Array:
+    """Of each `run` along the last axis. The last run may be short."""
     if run is None:
-        return a.max(-1, keepdims=True, initial=0)
+        return reduce(a, -1, keepdims=True)
     count, ragged = divmod(a.shape[-1], run)
-    whole = a[..., : count * run].reshape(*a.shape[:-1], count, run).max(-1)
-    return xp.concatenate([whole, a[..., -ragged:].max(-1, keepdims=True)], axis=-1) if ragged else whole
+    whole = reduce(a[..., : count * run].reshape(*a.shape[:-1], count, run), -1)
+    return xp.concatenate([whole, reduce(a[..., -ragged:], -1, keepdims=True)], axis=-1) if ragged else whole
 
 
 def finite_amax(xp: Any, maxima: Array) -> Array:
@@ -45,8 +58,10 @@ def saturated(xp: Any, values: Array, dtype: DType) -> Array:
     return xp.clip(values, -largest, largest).astype(dtype)
 
 
-def spread(xp: Any, scales: Array, block: Block, shape: tuple[int, ...]) -> Array:
-    """Each element's scale, in a shape that broadcasts."""
+def spread(xp: Any, scales: Array | None, block: Block, shape: tuple[int, ...]) -> Array:
+    """Each element's scale or zero point, if there are any, in a shape that broadcasts."""
+    if scales is None:
+        return None
     for axis, side in zip((-1, -2)[: len(shape)], reversed(block or ()), strict=False):
         if side not in (1, None) and scales.shape[axis] > 1:
             crop = (..., slice(shape[axis])) + (slice(None),) * (-1 - axis)

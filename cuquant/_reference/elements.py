@@ -10,13 +10,18 @@ from .._spec import Array
 from .floats import magnitude_bits
 
 
-def encode(xp: Any, values: Array, element: Element, draws: Array | None = None) -> Array:
-    """Saturate, and round to nearest even or by 16 random bits each."""
-    values = xp.clip(values, np.float32(-element.max), np.float32(element.max))
+def encode(
+    xp: Any, values: Array, element: Element, draws: Array | None = None, zero_points: Array | None = None
+) -> Array:
+    """Saturate, and round to nearest even or by 16 random bits each. `zero_points` broadcast."""
+    zero = np.float32(0) if zero_points is None else zero_points.astype(np.float32)
+    lowest, highest = (np.float32(bound) - zero for bound in element.bounds)
+    values = xp.clip(values, lowest, highest)
     if draws is not None:
         values = _stochastic(xp, values, element, draws)
     if element.is_integer:
-        codes = xp.rint(xp.where(xp.isnan(values), np.float32(0), values)).astype(np.int8)
+        values = xp.where(xp.isnan(values), highest if element.nan_saturates else np.float32(0), values)
+        codes = (xp.rint(values) + zero).astype(np.int8)
     else:
         codes = values.astype(element.type) if element.has_nan else _by_midpoints(xp, values, element)
     if element.per_byte == 1:
@@ -25,11 +30,12 @@ def encode(xp: Any, values: Array, element: Element, draws: Array | None = None)
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
-def decode(xp: Any, codes: Array, element: Element, width: int) -> Array:
+def decode(xp: Any, codes: Array, element: Element, width: int, zero_points: Array | None = None) -> Array:
     if element.per_byte == 1:
         return codes.astype(np.float32)
     halves = xp.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
-    return xp.asarray(_values(element))[halves[..., :width]]
+    values = xp.asarray(_values(element))[halves[..., :width]]
+    return values if zero_points is None else values - zero_points.astype(np.float32)
 
 
 def _values(element: Element) -> Array:

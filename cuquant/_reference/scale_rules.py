@@ -1,14 +1,16 @@
 """From each block's largest magnitude to its scale, and to what multiplies its values."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-from .._formats.dtypes import E4M3, E8M0
+from .._formats.dtypes import BFLOAT16, E4M3, E8M0, FLOAT16, ZERO_POINT
 from .._formats.schemes import Scheme, element_of, rule_of
-from .._spec import Array
+from .._spec import Array, DType
 from .floats import as_is, ceil_to_pow2, divide, magnitude_bits
 
 Scales: TypeAlias = tuple[Array, Array]  # and their inverses
@@ -31,6 +33,12 @@ def _plain(xp: Any, blocks: _Blocks, scales: Array) -> Scales:
 
 def _float32(xp: Any, blocks: _Blocks) -> Scales:
     return _plain(xp, blocks, xp.maximum(blocks.ideal, _SMALLEST_NORMAL))
+
+
+def _rounded(dtype: DType, least: float, xp: Any, blocks: _Blocks) -> Scales:
+    scales = xp.clip(blocks.ideal, np.float32(least), np.float32(ml_dtypes.finfo(dtype).max))
+    scales = as_is(xp, xp.where(blocks.finite, scales, _NAN).astype(dtype))
+    return scales, divide(xp, _ONE, scales.astype(np.float32))
 
 
 def _pow2(xp: Any, blocks: _Blocks) -> Scales:
@@ -58,13 +66,35 @@ def _nvfp4(xp: Any, blocks: _Blocks) -> Scales:
     return scales, divide(xp, divide(xp, _ONE, blocks.tensor_scale), scales.astype(np.float32))
 
 
-_RULES = {"float32": _float32, "pow2": _pow2, "mx": _mx, "mx_up": _mx_up, "nvfp4": _nvfp4}
+_RULES: dict[str, Callable[[Any, _Blocks], Scales]] = {
+    "float32": _float32,
+    "bfloat16": partial(_rounded, BFLOAT16, 2**-126),
+    "float16": partial(_rounded, FLOAT16, 2**-24),
+    "pow2": _pow2,
+    "mx": _mx,
+    "mx_up": _mx_up,
+    "nvfp4": _nvfp4,
+}
 
 
-def scales_for(xp: Any, maxima: Array, scheme: Scheme, floor: float, tensor_scale: Array | None) -> Scales:
-    largest = element_of(scheme).max
-    ideal = xp.maximum(maxima, np.float32(floor)) * np.float32(1 / largest)
-    return _RULES[scheme.scale](xp, _Blocks(maxima, xp.isfinite(maxima), largest, ideal, tensor_scale))
+class Scaling(NamedTuple):
+    """Of each block."""
+
+    scales: Array
+    inverses: Array
+    zero_points: Array | None = None
+
+
+def scaling_for(xp: Any, extents: Array, scheme: Scheme, floor: float, tensor_scale: Array | None) -> Scaling:
+    """`extents` are those of `casts.extents`."""
+    element, finite = element_of(scheme), xp.isfinite(extents).all(0)
+    shares = xp.maximum(extents, np.float32(floor)) * np.float32(1 / element.max)
+    ideal = xp.maximum(shares, np.float32(0)).sum(0)  # the maximum keeps XLA from fusing a multiply-add
+    scales, inverses = _RULES[scheme.scale](xp, _Blocks(extents[0], finite, element.max, ideal, tensor_scale))
+    if not element.has_zero_point:
+        return Scaling(scales, inverses)
+    zero_points = xp.clip(xp.rint(extents[1] * inverses), *element.bounds)
+    return Scaling(scales, inverses, xp.where(finite, zero_points, 0).astype(ZERO_POINT))
 
 
 def tensor_scale_for(xp: Any, amax: Array, scheme: Scheme) -> Array:

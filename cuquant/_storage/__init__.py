@@ -26,7 +26,8 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Quantized | Array]) 
         A file that is there already is replaced, and keeps its permissions.
     arrays : dict of str to Quantized or array
         From any library and device. A `Quantized` named ``w`` is stored as ``w.codes``, ``w.scales`` and,
-        if it has them, ``w.tensor_scale`` and ``w.masked_m``. Rows beyond its `masked_m` are saved as zeros.
+        if it has them, ``w.tensor_scale``, ``w.zero_points`` and ``w.masked_m``. Rows beyond its `masked_m`
+        are saved as zeros.
 
     Examples
     --------

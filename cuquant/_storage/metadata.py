@@ -8,13 +8,20 @@ from typing import Any
 from .._api.quantized import ARRAYS
 from .files import Entry, Stored
 
-VERSION = 2
+VERSION = 3
 KEY = "cuquant"
 _FIELDS = {"version", "quantized", "crc32"}  # of version 1; version 2 adds "header_crc32"
+# Version 3 only adds to these. A file that keeps to them is of version 2, which earlier releases can read.
+_VERSION_2 = {
+    "element": {"e4m3", "e5m2", "int8", "e2m1"},
+    "scale": {"float32", "pow2", "mx", "mx_up", "nvfp4"},
+}
 
 
 def encoded(quantized: dict[str, Any], sums: dict[str, int], tensors: Mapping[str, Entry]) -> dict[str, str]:
-    contents = {"version": VERSION, "quantized": quantized, "crc32": sums}
+    schemes = [record["scheme"] for record in quantized.values()]
+    is_old = all(scheme[field] in names for scheme in schemes for field, names in _VERSION_2.items())
+    contents = {"version": 2 if is_old else VERSION, "quantized": quantized, "crc32": sums}
     return {KEY: _canonical(contents | {"header_crc32": _header_sum(contents, tensors)})}
 
 
@@ -32,7 +39,7 @@ def decoded(
         raise ValueError(
             f"has format version {version}, and this cuquant reads up to {VERSION}: upgrade cuquant"
         )
-    if version not in (1, 2) or not _is_well_formed(contents):
+    if version not in (1, 2, 3) or not _is_well_formed(contents):
         raise ValueError(f"is damaged: its {KEY!r} metadata is not that of any format version")
     if lost := sorted(contents["crc32"].keys() - tensors.keys()):
         raise ValueError(f"is damaged: it lacks the tensor {lost[0]!r}")

@@ -56,6 +56,7 @@ def _checked(record: Mapping[str, Any], parts: Mapping[str, Array]) -> Quantized
         layout=record["layout"],
         masked_m=parts.get("masked_m"),
         tensor_scale=parts.get("tensor_scale"),
+        zero_points=parts.get("zero_points"),
         rotation=rotation,
         width=shape[axis],
     )
@@ -81,6 +82,8 @@ def _without_dead_rows(q: Quantized, parts: Mapping[str, Array]) -> dict[str, Ar
         scales = layouts.by_rows(np, parts["scales"], q.layout, scales_shape(shape, block))
         live = ceil_div(counts, block[0] or max(shape[-2], 1))  # a block counts if any of its rows does
         cleared["scales"] = layouts.laid_out(np, _zeroed_from(scales, live), q.layout)
+        if "zero_points" in parts:
+            cleared["zero_points"] = _zeroed_from(parts["zero_points"], live)
     return cleared
 
 

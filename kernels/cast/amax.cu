@@ -31,10 +31,10 @@ struct Amax {
     };
     await_previous_kernel();
 
-    typename Blocks::template Each<u32> amax = {};
+    typename Blocks::template Each<Extent<Config::SIDES>> extents = {};
     auto fold_tile = [&](Coord at, Shape live) {
       input.each_fragment(at, live, [&](const auto& fragment, Coord, Shape) {
-        Blocks::fold_fragment(amax, fragment, Input::GAIN);
+        Blocks::fold_fragment(extents, fragment, Input::GAIN);
       });
     };
     if constexpr (MASKED && Block::ONE_SCALE) {
@@ -47,10 +47,13 @@ struct Amax {
         fold_tile(at, live);
       }
     }
-    Blocks::fold_threads(amax);
+    Blocks::fold_threads(extents);
     Blocks::each([&](int r, int i) {
-      if (Block block(origin({}), r, i); block.is_mine(shape))
-        write(maxima.address(part, block.index()), amax(r, i));
+      if (Block block(origin({}), r, i); block.is_mine(shape)) {
+        UNROLL
+        for (int side = 0; side < Config::SIDES; side++)
+          write(maxima.address(part, side, block.index()), extents(r, i).sides[side]);
+      }
     });
   }
 };

@@ -4,6 +4,7 @@
 #include "common/reduce.cuh"
 #include "common/tile.cuh"
 #include "formats/layouts.cuh"
+#include "formats/scale_rules.cuh"
 
 template <class Tile, class Block>
 struct Blocks {
@@ -40,10 +41,18 @@ struct Blocks {
     return threadIdx.x / Tile::THREADS_ACROSS % SHARING_DOWN * SHARING_ACROSS + threadIdx.x % SHARING_ACROSS;
   }
 
-  // Raises `amax` to the fragment's magnitudes, times a gain. Several maxima run side by side: two in a word
-  // of 16-bit elements, and four along a long block of float32, where a single chain would stall.
-  template <class T>
-  static DEVICE void fold_fragment(Each<u32>& amax, const Fragment<Tile, T>& fragment, float gain) {
+  // Raises the extents to the fragment's magnitudes, times a gain.
+  template <int SIDES>
+  static DEVICE void fold_fragment(Each<Extent<SIDES>>& extents, const auto& fragment, float gain) {
+    UNROLL
+    for (int side = 0; side < SIDES; side++) fold_side(extents, side, fragment, gain);
+  }
+
+  // Several maxima run side by side: two in a word of 16-bit elements, and four along a long block of
+  // float32, where a single chain would stall.
+  template <int SIDES, class T>
+  static DEVICE void fold_side(Each<Extent<SIDES>>& extents, int side, const Fragment<Tile, T>& fragment,
+                               float gain) {
     static_assert(Block::ROWS == 1 || Block::ROWS >= Tile::ROWS,
                   "a block of several rows spans the tile's height");
     static_assert(Tile::THREAD_PACKS == 1 || Block::COLS >= Tile::COLS, "a thread's packs share their block");
@@ -57,7 +66,8 @@ struct Blocks {
         UNROLL
         for (int i = 0; i < PACK; i += PER_WORD) {
           u32& word = spans[r % DOWN][i / WIDTH].words[i % CHAINS / PER_WORD];
-          word = max_magnitudes<T>(word, fragment.packs[r][p].words[i / PER_WORD]);
+          u32 next = fragment.packs[r][p].words[i / PER_WORD];
+          word = SIDES == 1 ? max_magnitudes<T>(word, next) : max_on_side<T>(word, next, side);
         }
       }
     }
@@ -65,46 +75,72 @@ struct Blocks {
       UNROLL
       for (int j = 0; j < smaller(SPAN, CHAINS); j++) {
         float magnitude = decode(spans[r][i / WIDTH], (i + j) % CHAINS);
-        amax(r, i) = larger(amax(r, i), __float_as_uint(gain == 1 ? magnitude : multiply(magnitude, gain)));
+        u32& amax = extents(r, i).sides[side];
+        amax = larger(amax, __float_as_uint(gain == 1 ? magnitude : multiply(magnitude, gain)));
       }
     });
   }
 
-  // Leaves every thread with the maxima of its blocks. The whole CTA must call this.
-  static DEVICE void fold_threads(Each<u32>& amax) {
+  // Leaves every thread with the extents of its blocks. The whole CTA must call this, and say if it will fold
+  // `again`.
+  template <int SIDES>
+  static DEVICE void fold_threads(Each<Extent<SIDES>>& extents, bool again = false) {
+    UNROLL
+    for (int side = 0; side < SIDES; side++) {
+      auto amax = [&](int r, int i) -> u32& { return extents(r, i).sides[side]; };
+      fold(amax, [](u32 a, u32 b) { return larger(a, b); }, again || side + 1 < SIDES);
+    }
+  }
+
+  // Combines `word(r, i)` over each block's threads, which all get the same bits.
+  static DEVICE void fold(auto word, auto combine, bool again) {
     UNROLL
     for (int distance = 1; distance < smaller(Tile::THREADS, 32); distance *= 2) {
       if (distance < Tile::THREADS_ACROSS ? distance < SHARING_ACROSS : SHARING_DOWN > 1) {
-        each([&](int r, int i) { amax(r, i) = max_with_lane(amax(r, i), distance); });
+        each([&](int r, int i) {
+          word(r, i) = combine(word(r, i), __shfl_xor_sync(~0u, word(r, i), distance));
+        });
       }
     }
-    if constexpr (Tile::THREADS > 32 && (SHARING_DOWN > 1 || SHARING_ACROSS > 32)) fold_warps(amax);
+    if constexpr (Tile::THREADS > 32 && (SHARING_DOWN > 1 || SHARING_ACROSS > 32)) {
+      fold_warps(word, combine);
+      if (Tile::LOOPED || again) __syncthreads();
+    }
   }
 
-  static DEVICE void fold_warps(Each<u32>& amax) {
+  static constexpr int WARPS = Tile::THREADS / 32, LANES = smaller(Tile::THREADS_ACROSS, 32);
+
+  // Every kind of fold shares it.
+  static DEVICE auto& of_warp(int warp) {
+    __shared__ u32 words[Tile::PER_CTA * WARPS][DOWN][ACROSS][LANES];
+    return words[warp];
+  }
+
+  static DEVICE void fold_warps(auto word, auto combine) {
     static_assert(Tile::THREADS_ACROSS <= 32 || SHARING_ACROSS == Tile::THREADS_ACROSS,
                   "every warp of the tile has a share of the same blocks");
-    constexpr int WARPS = Tile::THREADS / 32, LANES = smaller(Tile::THREADS_ACROSS, 32);
-    __shared__ u32 maxima[Tile::PER_CTA * WARPS][DOWN][ACROSS][LANES];
     int warp = threadIdx.x / 32, lane = threadIdx.x % 32, first = warp / WARPS * WARPS;
-    if (lane < LANES) each([&](int r, int i) { maxima[warp][r][i / SPAN][lane] = amax(r, i); });
+    if (lane < LANES) each([&](int r, int i) { of_warp(warp)[r][i / SPAN][lane] = word(r, i); });
     __syncthreads();
     UNROLL
     for (int w = 0; w < WARPS; w++) {
       each([&](int r, int i) {
-        amax(r, i) = larger(amax(r, i), maxima[first + w][r][i / SPAN][lane % LANES]);
+        u32 next = of_warp(first + w)[r][i / SPAN][lane % LANES];
+        word(r, i) = w == 0 ? next : combine(word(r, i), next);
       });
     }
-    if constexpr (Tile::LOOPED) __syncthreads();
   }
 };
 
-// What a first pass leaves: `parts` arrays of partial maxima, each laid out like the scales.
+// What a first pass leaves: `parts` arrays of partial maxima, with a plane for each side of an extent. A
+// plane is laid out like the scales.
 template <class T>
 struct Maxima {
   T* data;
   Strides strides;
-  i64 part_stride, parts;
+  i64 plane_stride, part_stride, parts;
 
-  DEVICE T* address(i64 part, Coord block) const { return data + part * part_stride + strides.offset(block); }
+  DEVICE T* address(i64 part, int plane, Coord block) const {
+    return data + part * part_stride + plane * plane_stride + strides.offset(block);
+  }
 };

@@ -1,4 +1,4 @@
-// Multiplies codes by their scales.
+// Multiplies codes, less any zero points, by their scales.
 //
 // Layout: the codes and y are (batch, rows, cols), in the same tiles (common/tile.cuh). Packs are sized for
 // y, which is most of the traffic. Rows beyond a mask are not read, and become zeros.
@@ -27,18 +27,20 @@ struct Dequantize {
     Shape live = mask.shape(shape, at.batch);
     float tensor_scale = scales.tensor_scale(nearest_batch(at, live));
 
-    typename Blocks::template Each<float> scale[Tile::THREAD_PACKS];
+    typename Blocks::template Each<float> scale[Tile::THREAD_PACKS], zero[Tile::THREAD_PACKS];
     UNROLL
     for (int p = 0; p < Tile::THREAD_PACKS; p++) {
       Blocks::each([&](int r, int i) {
         Block block(at, r, p * Tile::PACK_STRIDE + i);
         scale[p](r, i) = block.exists(live) ? scales.load(block.index(), tensor_scale) : 0;
+        zero[p](r, i) = block.exists(live) ? scales.zero_points.load(block.index()) : 0;
       });
     }
     auto fragment = codes.load(live, at);
 
     auto scaled = [&](float code, int r, int p, int i) {
       if (USED<typename Config::Mask> && at.row + r >= live.rows) return 0.f;
+      if constexpr (HAS_ZERO_POINT<typename Config::Codes::Element>) code = subtract(code, zero[p](r, i));
       return multiply(code, scale[p](r, i));
     };
     auto encoded = [](float* values, int, int) { return encode_finite<Y, Tile::PACK>(values); };

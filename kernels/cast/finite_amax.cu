@@ -22,11 +22,13 @@ struct FiniteAmax {
     u32 largest = 0;
     auto fold_tile = [&](Coord at, Shape live) {
       input.each_fragment(at, live, [&](const auto& fragment, Coord, Shape) {
-        typename Blocks::template Each<u32> amax = {};
-        Blocks::fold_fragment(amax, fragment, Input::GAIN);
-        Blocks::fold_threads(amax);
-        Blocks::each(
-            [&](int r, int i) { largest = larger(largest, amax(r, i) < EXPONENT ? amax(r, i) : 0); });
+        typename Blocks::template Each<Extent<1>> extents = {};
+        Blocks::fold_fragment(extents, fragment, Input::GAIN);
+        Blocks::fold_threads(extents);
+        Blocks::each([&](int r, int i) {
+          u32 amax = extents(r, i).sides[0];
+          largest = larger(largest, amax < EXPONENT ? amax : 0);
+        });
       });
     };
 

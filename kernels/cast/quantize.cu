@@ -24,7 +24,7 @@ struct Quantize {
   using Input = ::Input<Tile, typename Config::Input>;
   using Code = Config::Codes::Element;
   using Rule = Config::Rule;
-  using Magnitudes = Blocks::template Each<u32>;
+  using Extents = Blocks::template Each<Extent<SIDES_OF<Code>>>;
 
   static constexpr ScaleSource SOURCE = Config::SOURCE;
   static constexpr bool MASKED = USED<typename Config::Mask>, STOCHASTIC = USED<typename Config::Noise>;
@@ -81,19 +81,21 @@ struct Quantize {
   }
 
   DEVICE void quantize_fragment(const auto& fragment, Coord at, Shape live, Scale tensor) const {
-    Magnitudes amax = {};
-    if constexpr (COMPUTED) find_amax(amax, fragment, at, live);
+    Extents extents = {};
+    if constexpr (COMPUTED) find_extents(extents, fragment, at, live);
 
-    typename Blocks::template Each<float> scale, inverse;
+    typename Blocks::template Each<float> scale, inverse, zero;
     Blocks::each([&](int r, int i) {
-      Scale found = COMPUTED ? Rule::scale(Range<Code>(amax(r, i), __float_as_uint(floor)), tensor) : tensor;
+      Scale found = COMPUTED ? scale_for<Rule, Code>(extents(r, i), floor, tensor) : tensor;
       scale(r, i) = found.value;
+      zero(r, i) = found.zero;
       inverse(r, i) = Input::GAIN == 1 ? found.inverse : multiply(found.inverse, Input::GAIN);
     });
     if constexpr (SCALE_RUN > 0) {
       Blocks::each([&](int r, int i) {
         if (Block block(at, r, i); i % (SCALE_RUN * Blocks::SPAN) == 0 && block.is_mine(live)) {
           scales.template store<SCALE_RUN>(block.index(), &scale(r, i));
+          scales.zero_points.store(block.index(), zero(r, i));
         }
       });
     }
@@ -101,28 +103,40 @@ struct Quantize {
     auto draws = noise.draw(shape, at);
     auto scaled = [&](float value, int r, int, int i) { return multiply(value, inverse(r, i)); };
     auto encoded = [&](float* values, int r, int p) {
-      return STOCHASTIC ? encode<Code>(values, draws.packs[r][p]) : encode<Code, Tile::PACK>(values);
+      if constexpr (HAS_ZERO_POINT<Code>) {
+        UNROLL
+        for (int i = 0; i < Tile::PACK; i++) {
+          values[i] = STOCHASTIC ? add(Format<Code>::dither(values[i], draws.packs[r][p].get(i)), zero(r, i))
+                                 : round_and_add(values[i], zero(r, i));
+        }
+      }
+      return STOCHASTIC && !HAS_ZERO_POINT<Code> ? encode<Code>(values, draws.packs[r][p])
+                                                 : encode<Code, Tile::PACK>(values);
     };
     codes.store(live, at, convert<Code>(fragment, scaled, encoded));
   }
 
-  DEVICE void find_amax(Magnitudes& amax, const auto& fragment, Coord at, Shape live) const {
+  DEVICE void find_extents(Extents& extents, const auto& fragment, Coord at, Shape live) const {
     if constexpr (IN_TILE) {
-      Blocks::fold_fragment(amax, fragment, Input::GAIN);
+      Blocks::fold_fragment(extents, fragment, Input::GAIN);
     } else {
       // The threads of a block share out its partial maxima.
       constexpr int SHARING = Blocks::SHARING_DOWN * Blocks::SHARING_ACROSS;
       for (int part = Blocks::rank_in_block(); part < maxima.parts; part += SHARING) {
         Blocks::each([&](int r, int i) {
           Block block(at, r, i);
-          const u32* entry = maxima.address(part, block.index());
-          if (block.exists(live)) amax(r, i) = larger(amax(r, i), read<u32>(entry));
+          UNROLL
+          for (int side = 0; side < SIDES_OF<Code>; side++) {
+            u32& amax = extents(r, i).sides[side];
+            const u32* entry = maxima.address(part, side, block.index());
+            if (block.exists(live)) amax = larger(amax, read<u32>(entry));
+          }
         });
       }
       if constexpr (Block::ONE_SCALE && !MASKED && !USED<typename Config::Input::Rotation>) {
-        if (maxima.parts == 0) Blocks::fold_fragment(amax, fragment, Input::GAIN);
+        if (maxima.parts == 0) Blocks::fold_fragment(extents, fragment, Input::GAIN);
       }
     }
-    Blocks::fold_threads(amax);
+    Blocks::fold_threads(extents);
   }
 };

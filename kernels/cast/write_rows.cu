@@ -12,8 +12,9 @@ struct WriteRows : Quantize<Config> {
   PerBatch<typename Config::Row> rows;
   FastDivmod per_entry;
   u64 slots;
+  PerBatch<u8> given_zero_points;  // beside `given_scales`
   struct {
-    i64 codes, scales, given_scales;
+    i64 codes, scales, zero_points, given_scales, given_zero_points;
   } slot_strides;
 
   DEVICE void run() {
@@ -29,9 +30,18 @@ struct WriteRows : Quantize<Config> {
       if (skipped) live.batches = 0;
       Quantize<Config> slot = into(skipped ? 0 : row, batch);
       Scale tensor = {};
-      if constexpr (Config::SOURCE == ScaleSource::Buffer) tensor = plain_scale(slot.tensor_scale(0));
+      if constexpr (Config::SOURCE == ScaleSource::Buffer) {
+        tensor = plain_scale(slot.tensor_scale(0));
+        if constexpr (HAS_ZERO_POINT<typename Config::Codes::Element>)
+          tensor.zero = given_zero_point(skipped ? 0 : row, batch);
+      }
       slot.quantize_fragment(fragment, at, live, tensor);
     });
+  }
+
+  DEVICE float given_zero_point(i64 slot, i64 batch) const {
+    return read<u8>(given_zero_points.data + slot * slot_strides.given_zero_points +
+                    batch * given_zero_points.stride);
   }
 
   // The kernel with all its batches in one place of the cache.
@@ -42,6 +52,12 @@ struct WriteRows : Quantize<Config> {
         slot * slot_strides.scales + to.scales.offset({batch, Config::SLOT_IS_ROW ? slot : 0, 0});
     to.given_scales.data += slot * slot_strides.given_scales + batch * to.given_scales.stride;
     to.codes.strides.batch = to.scales.strides.batch = 0;
+    if constexpr (USED<typename Config::Scales::ZeroPoints>) {
+      auto& zeros = to.scales.zero_points;
+      zeros.data +=
+          slot * slot_strides.zero_points + zeros.strides.offset(batch, Config::SLOT_IS_ROW ? slot : 0);
+      zeros.strides.batch = 0;
+    }
     return to;
   }
 };

@@ -147,6 +147,11 @@ DEVICE u32 e4m3x2_to_f16x2(u16 a) {
 #endif
 
 #if __CUDA_ARCH__ >= 900
+DEVICE u32 max_s16x2(u32 a, u32 b) {
+  asm("max.s16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 DEVICE u32 max_u16x2(u32 a, u32 b) {
   asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;

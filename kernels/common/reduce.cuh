@@ -20,6 +20,18 @@ DEVICE u32 max_magnitudes(u32 magnitudes, u32 word) {
 #endif
 }
 
+// The same, of the elements on one side of zero. As signed integers, those on the other side are negative.
+template <class T>
+DEVICE u32 max_on_side(u32 magnitudes, u32 word, bool below) {
+  if constexpr (sizeof(T) == 4) return larger<int>(magnitudes, below ? word ^ ~MAGNITUDE : word);
+  if (below) word ^= 0x80008000;
+#if __CUDA_ARCH__ >= 900
+  return max_s16x2(magnitudes, word);
+#else
+  return larger<short>(magnitudes, word) | larger(int(magnitudes) >> 16, int(word) >> 16) << 16;
+#endif
+}
+
 // Of this lane and the one whose number differs by the bit `distance`.
 DEVICE u32 max_with_lane(u32 amax, int distance) {
   return larger(amax, __shfl_xor_sync(~0u, amax, distance));

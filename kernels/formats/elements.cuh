@@ -1,7 +1,7 @@
 // Conversions between float32 and every element type, in software where the GPU has no instruction.
 //
 // A type's Format has:
-//   LARGEST               its largest finite value
+//   LARGEST               its largest finite value, or what a 4-bit integer's block is scaled to
 //   encode(values)        rounds AT_ONCE values to nearest even, side by side. Codes saturate
 //   decode(pack, i)       element i, exactly
 //   dither(value, noise)  for codes: adds noise / 65536 of a step to the magnitude, and rounds it down
@@ -13,9 +13,19 @@ enum class float8_e5m2 : u8 {};
 enum class float8_e8m0fnu : u8 {};
 enum class float4_e2m1fn : u8 {};  // two codes, the first in the low half
 enum class int8 : u8 {};
+enum class int4x2 : u8 {};  // CUDA has taken the names int4 and uint4
+enum class uint4x2 : u8 {};
 
 template <>
 constexpr int BITS_OF<float4_e2m1fn> = 4;
+template <>
+constexpr int BITS_OF<int4x2> = 4;
+template <>
+constexpr int BITS_OF<uint4x2> = 4;
+
+// Each block has a code that stands for 0, which `encode` and `decode` leave to their callers.
+template <class T>
+constexpr bool HAS_ZERO_POINT = SAME<T, uint4x2>;
 
 template <class T>
 struct Format;
@@ -177,6 +187,55 @@ struct Format<int8> {
     return value != value ? value : __uint_as_float(rounded);
   }
 };
+
+// Adding it rounds a small value to an integer, which the sum's low bits then hold in two's complement.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// Sixteen integers, from LOWEST up. None of this uses the conversion unit, which has an eighth of the speed.
+template <int LOWEST>
+struct Integer4 {
+  static constexpr int AT_ONCE = 8;
+  static constexpr u32 SIGNS = LOWEST < 0 ? 0x88888888 : 0;  // flipped, they make codes count from LOWEST
+
+  // NaN has no code, and saturates.
+  static DEVICE u32 encode(const float* v) {
+    u32 codes = 0;
+    UNROLL
+    for (int i = 7; i >= 0; i--) {
+      float clipped = fmaxf(fminf(v[i], LOWEST + 15), LOWEST);
+      codes = 16 * codes + __float_as_uint(add(clipped, ROUNDER - LOWEST));
+    }
+    return (codes - 0x11111111 * __float_as_uint(ROUNDER)) ^ SIGNS;
+  }
+
+  // Where it lies, a code is the units of a float32 with the right exponent. Four of them need no shift.
+  static DEVICE float decode(const auto& pack, int i) {
+    u32 four = (pack.words[i / 8] ^ SIGNS) >> (i & 4) * 4, place = i % 4 * 4;
+    float base = 1 << (23 - place);
+    return subtract(__uint_as_float(and_or(four, 0xf << place, __float_as_uint(base))), base - LOWEST);
+  }
+
+  // Scaled into float32's subnormals, a step is bit 16.
+  static DEVICE float dither(float value, u32 noise) {
+    u32 bits = __float_as_uint(multiply_toward_zero(fminf(value, 16), __uint_as_float(1 << 16)));
+    return multiply(multiply(__uint_as_float((bits + noise) & 0xffff0000), 0x1p127f), 0x1p6f);
+  }
+};
+
+template <>
+struct Format<int4x2> : Integer4<-8> {
+  static constexpr float LARGEST = 7.5f;
+};
+
+template <>
+struct Format<uint4x2> : Integer4<0> {
+  static constexpr float LARGEST = 15.f;
+};
+
+// rint(value) + zero, where that is near the codes. Adding first would move the ties.
+DEVICE float round_and_add(float value, float zero) {
+  return subtract(add(value, ROUNDER), subtract(ROUNDER, zero));
+}
 
 template <class T, int N>
 DEVICE float decode(const Pack<T, N>& pack, int i) {

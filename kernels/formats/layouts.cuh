@@ -56,12 +56,35 @@ struct ScaleLayout {
   }
 };
 
+// A byte for each block, with strides of their own.
+template <class Config, class Byte>
+struct ZeroPoints {
+  Byte* data;
+  Strides strides;
+
+  DEVICE float load(Coord at) const {
+    return subtract(__uint_as_float(read_element(data + strides.offset(at)) | __float_as_uint(ROUNDER)),
+                    ROUNDER);
+  }
+
+  DEVICE void store(Coord at, float zero) const {
+    write_element(data + strides.offset(at), __float_as_uint(add(zero, ROUNDER)));
+  }
+};
+
+template <class Byte>
+struct ZeroPoints<void, Byte> {
+  DEVICE float load(Coord) const { return 0; }
+  DEVICE void store(Coord, float) const {}
+};
+
 template <class Config>
 struct ScaleWriter : ScaleLayout<Config> {
   using Element = Config::Element;
 
   Element* data;
   i64 rows, cols, padded_rows;
+  ZeroPoints<typename Config::ZeroPoints, u8> zero_points;
 
   // N scales of a row, which must make one aligned element in memory.
   template <int N>
@@ -95,6 +118,7 @@ struct ScaleReader : ScaleLayout<Config> {
 
   const Element* data;
   PerBatch<float> tensor_scales;
+  ZeroPoints<typename Config::ZeroPoints, const u8> zero_points;
 
   DEVICE float tensor_scale(i64 batch) const { return Config::TWO_LEVELS ? tensor_scales[batch] : 1; }
 

@@ -10,9 +10,20 @@ DEVICE u32 ceil_to_pow2(u32 magnitude) { return (magnitude + 0x7fffff) & EXPONEN
 // Values are multiplied by `inverse` on the way in.
 struct Scale {
   float value, inverse;
+  float zero = 0;  // the zero point
 };
 
 DEVICE Scale plain_scale(float value) { return {value, reciprocal(value)}; }
+
+// The magnitudes that decide a block's scale: the largest or, for a zero point, the largest above 0 and
+// below.
+template <int SIDES>
+struct Extent {
+  u32 sides[SIDES];
+};
+
+template <class Code>
+constexpr int SIDES_OF = 1 + HAS_ZERO_POINT<Code>;
 
 // What a rule knows of a block.
 template <class Code>
@@ -20,9 +31,16 @@ struct Range {
   u32 amax;
   u32 ideal;  // the scale that takes amax, or a floor under it, to the largest code
 
-  DEVICE Range(u32 amax, u32 floor)
-      : amax(amax),
-        ideal(__float_as_uint(multiply(__uint_as_float(larger(amax, floor)), 1.f / Format<Code>::LARGEST))) {}
+  DEVICE Range(Extent<SIDES_OF<Code>> extent, u32 floor) : amax(extent.sides[0]) {
+    auto share = [&](u32 side) {
+      return multiply(__uint_as_float(larger(side, floor)), 1.f / Format<Code>::LARGEST);
+    };
+    ideal = __float_as_uint(share(amax));
+    if constexpr (HAS_ZERO_POINT<Code>) {
+      ideal = __float_as_uint(add(share(amax), share(extent.sides[1])));
+      amax = larger(amax, extent.sides[1]);
+    }
+  }
 
   // A block that is not finite has a NaN scale.
   DEVICE float or_nan(u32 bits) const { return __uint_as_float(amax >= EXPONENT ? QUIET_NAN : bits); }
@@ -37,6 +55,18 @@ struct float32 {
     return plain_scale(range.or_nan(larger(range.ideal, SMALLEST_NORMAL)));
   }
 };
+
+// Clipped from LEAST, which is float32 bits, to the largest T, and rounded to that.
+template <class T, u32 LEAST>
+struct Rounded {
+  static DEVICE Scale scale(auto range, Scale) {
+    float wanted = __uint_as_float(smaller(larger(range.ideal, LEAST), __float_as_uint(Format<T>::LARGEST)));
+    return plain_scale(range.or_nan(__float_as_uint(decode(encode<T, 1>(&wanted), 0))));
+  }
+};
+
+using bfloat16 = Rounded<::bfloat16, SMALLEST_NORMAL>;
+using float16 = Rounded<::float16, (127 - 24) << 23>;
 
 struct pow2 {
   static DEVICE Scale scale(auto range, Scale) {
@@ -81,3 +111,18 @@ struct nvfp4 {
 
 template <class Rule>
 constexpr bool HAS_TWO_LEVELS = requires { Rule::tensor_scale(0); };
+
+// The zero point of a block that reaches so many steps below 0. NaN gives 0.
+template <class Code>
+DEVICE float zero_point(float steps) {
+  return round_and_add(fminf(fmaxf(steps, 0), Format<Code>::LARGEST), 0);
+}
+
+template <class Rule, class Code>
+DEVICE Scale scale_for(Extent<SIDES_OF<Code>> extent, float floor, Scale tensor) {
+  Scale scale = Rule::scale(Range<Code>(extent, __float_as_uint(floor)), tensor);
+  if constexpr (HAS_ZERO_POINT<Code>) {
+    scale.zero = zero_point<Code>(multiply(__uint_as_float(extent.sides[1]), scale.inverse));
+  }
+  return scale;
+}

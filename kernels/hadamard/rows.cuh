@@ -54,7 +54,7 @@ struct CodeReader {
   template <int N>
   DEVICE Pack<Value, N> load(int at) const {
     auto codes = ::load<Config::X::ACCESS, N>(line, at);
-    float values[N], scale = 0;
+    float values[N], scale = 0, zero = 0;
     UNROLL
     for (int i = 0; i < N; i++) {
       if (i % Block::COLS == 0 && at + i < line.length) {
@@ -63,8 +63,10 @@ struct CodeReader {
         if constexpr (Block::COLS != WHOLE)
           index.col += (u32(first.col % Block::COLS) + at + i) / u32(Block::COLS);
         scale = scales.load(index, tensor_scale);
+        zero = scales.zero_points.load(index);
       }
-      values[i] = multiply(decode(codes, i), scale);
+      float code = decode(codes, i);
+      values[i] = multiply(HAS_ZERO_POINT<typename Config::X::Element> ? subtract(code, zero) : code, scale);
     }
     return encode<Value, N>(values);
   }

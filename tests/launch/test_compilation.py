@@ -67,8 +67,9 @@ def down_columns(block):
 def covering_launches(gpu):
     """Every file, PTX function, dtype, element, access and source of scales."""
     dense = Spec.dense
-    for element, dtype in zip(ELEMENTS, [*FLOATS, BF16], strict=True):
-        yield from round_trip(gpu, Scheme(element, scale="pow2"), dense((4, 1024), dtype))
+    rules = ["pow2"] * 4 + ["float16", "bfloat16"]
+    for element, rule, dtype in zip(ELEMENTS, rules, [*FLOATS, BF16, FLOAT16, BF16], strict=True):
+        yield from round_trip(gpu, Scheme(element, scale=rule), dense((4, 1024), dtype))
     yield from round_trip(gpu, SCHEMES["fp8_row"], dense((4, 1001), FLOAT16))
     yield from round_trip(gpu, Scheme(block=(None, 1)), dense((512, 128), BF16))
     yield from launches(gpu, Quantize(SCHEMES["fp8_block"]), dense((256, 256), BF16, order=(1, 0)))

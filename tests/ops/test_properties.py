@@ -38,7 +38,9 @@ def test_out_may_have_any_layout(kernels, x, scheme, codes_view, scales_view, y_
     codes = kernels.put(laid_out(np.zeros_like(ref.codes), codes_view))
     scales = kernels.put(laid_out(scales, scales_view) if scales.ndim else scales)
     tensor_scale = None if ref.tensor_scale is None else kernels.put(np.zeros((), np.float32))
-    out = Quantized(codes, scales, scheme, tensor_scale=tensor_scale, width=x.shape[-1])
+    zeros = None if ref.zero_points is None else np.zeros_like(ref.zero_points)
+    zeros = zeros if zeros is None else kernels.put(laid_out(zeros, y_view) if zeros.ndim else zeros)
+    out = Quantized(codes, scales, scheme, tensor_scale=tensor_scale, zero_points=zeros, width=x.shape[-1])
     assert cuquant.quantize(kernels.put(x), scheme, out=out) is out
     assert_same_quantized(ref, out)
     y = kernels.put(laid_out(np.zeros(x.shape, ref.dtype), y_view))
@@ -48,7 +50,7 @@ def test_out_may_have_any_layout(kernels, x, scheme, codes_view, scales_view, y_
 
 @for_all(
     arrays(),
-    st.sampled_from(["e4m3", "e5m2", "int8", "e2m1"]),
+    st.sampled_from(["e4m3", "e5m2", "int8", "e2m1", "int4"]),
     st.floats(2**-30, 2**30, width=32),
     st.booleans(),
     with_jax=True,
@@ -100,17 +102,39 @@ def test_finite_input_comes_back_finite_and_near(x, scheme):
     assert np.isfinite(cuquant.dequantize(q).astype(np.float32)).all()
     y, x = cuquant.dequantize(q, np.float32).astype(np.float64), x.astype(np.float64)
     element = ELEMENTS[scheme.element]
-    ones = np.full(q.codes.shape, 0x22 if scheme.element == "e2m1" else 1, q.codes.dtype)
-    unit = Quantized(ones, q.scales, scheme, tensor_scale=q.tensor_scale, width=x.shape[-1])
+    ones = np.full(
+        q.codes.shape, {"e2m1": 0x22, "int4": 0x11, "uint4": 0x11}.get(scheme.element, 1), q.codes.dtype
+    )
+    zeros = None if q.zero_points is None else np.zeros_like(q.zero_points)
+    unit = Quantized(
+        ones, q.scales, scheme, tensor_scale=q.tensor_scale, zero_points=zeros, width=x.shape[-1]
+    )
     # Half a step, but OCP's rule and NVFP4's rounded scales let the largest values saturate.
     relative = max(2.0 ** (-1 - element.mantissa), {"mx": 1 / 4, "nvfp4": 1 / 16}.get(scheme.scale, 0))
-    absolute = 2.0 ** (element.emin - element.mantissa - 1) * cuquant.dequantize(unit).astype(np.float64)
-    relative *= scheme.element != "int8"
+    scales = cuquant.dequantize(unit).astype(np.float64)
+    absolute = 2.0 ** (element.emin - element.mantissa - 1) * scales
+    relative *= not element.is_integer
+    # A 16-bit scale that was rounded down, or clipped to float16, leaves the block's range that much short.
+    if scheme.scale == "bfloat16":
+        absolute += 2**-8 * element.max * scales
+    elif scheme.scale == "float16":
+        absolute += np.where(scales == 65504, np.inf, element.max * np.maximum(2**-11 * scales, 2**-25))
     assert (abs(y - x) <= np.maximum(relative * abs(x), absolute) + 2**-21 * abs(x) + 2**-149).all()
 
 
 @for_all(
-    arrays(), st.sampled_from(["fp8_row", "fp8_tensor", "nvfp4", Scheme(block=(None, 1))]), st.booleans()
+    arrays(),
+    st.sampled_from(
+        [
+            "fp8_row",
+            "fp8_tensor",
+            "nvfp4",
+            Scheme(block=(None, 1)),
+            Scheme("uint4", None),
+            Scheme("uint4", (1, None)),
+        ]
+    ),
+    st.booleans(),
 )
 def test_the_passes_that_shards_take_equal_one_cast(kernels, x, scheme, stochastic):
     x = np.atleast_2d(x)

@@ -52,6 +52,7 @@ def check(target, old, rows, new, scheme, **options):
 )
 def test_it_equals_quantizing_the_whole(kernels, scheme, between, width, index, random):
     assume(scheme.block is not None or scheme.scale in ("float32", "pow2"))
+    assume(scheme.block is not None or scheme.element != "uint4")
     assume(between or scheme.block is None or scheme.block[0] == 1)
     slots = 4 if between else 140
     rows = np.array(random.sample(range(-1, slots + 1), 4), index)

@@ -43,6 +43,8 @@ def assert_same_quantized(ref, got):
     assert_same_bits(ref.codes, got.codes)
     if ref.tensor_scale is not None:
         assert_same_bits(ref.tensor_scale, got.tensor_scale)
+    if ref.zero_points is not None:
+        assert_same_bits(ref.zero_points, got.zero_points)
 
 
 def check_round_trip(target, x, scheme, **options):
@@ -104,8 +106,8 @@ def check_fused(target, x, scheme, rotation, **options):
     want, found = (to_numpy(cuquant.dequantize(q, np.float32, unrotate=False)) for q in (ref, got))
     differences, peak = abs(want - found), abs(want).max(initial=0)
     assert (differences > 1e-5 * peak).sum() <= 2 + 0.005 * want.size
-    step = {"int8": 1 / 60, "e4m3": 1 / 8, "e5m2": 1 / 4, "e2m1": 1 / 2}[ref.scheme.element]
-    assert differences.max(initial=0) <= step * peak
+    step = {"int8": 1 / 60, "e4m3": 1 / 8, "e5m2": 1 / 4, "e2m1": 1 / 2, "int4": 1 / 6, "uint4": 1 / 6}
+    assert differences.max(initial=0) <= step[ref.scheme.element] * peak
 
     moved = np.moveaxis(found, ref.axis, -1)
     exact = np.moveaxis(exact_rotation(moved, ref.rotation, inverse=True), -1, ref.axis)

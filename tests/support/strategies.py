@@ -19,8 +19,16 @@ SIDES = [1, 16, 32, 64, 128, 256, None]
 blocks = st.tuples(st.sampled_from([1, 1, *SIDES]), st.sampled_from(SIDES)) | st.sampled_from(
     [(1, 128), None]
 )
+float_rules = st.sampled_from(["float32", "bfloat16", "float16"])
 schemes = (
-    st.builds(Scheme, st.sampled_from(list(ELEMENTS)), blocks, st.sampled_from(["float32", "pow2"]))
+    st.builds(Scheme, st.sampled_from(list(ELEMENTS)), blocks, float_rules)
+    | st.builds(
+        Scheme,
+        st.sampled_from(["e4m3", "e5m2", "int8", "e2m1"]),
+        blocks,
+        st.sampled_from(["float32", "pow2"]),
+    )
+    | st.builds(Scheme, st.sampled_from(["int4", "uint4"]), blocks, float_rules)
     | st.builds(Scheme, st.sampled_from(["e4m3", "e5m2", "e2m1"]), blocks, st.sampled_from(["mx", "mx_up"]))
     | st.builds(Scheme, st.just("e2m1"), st.sampled_from([(1, 16), (16, 1), (16, 16)]), st.just("nvfp4"))
     | st.sampled_from(list(SCHEMES.values()))

@@ -1,5 +1,6 @@
 """A cast's blocks: how kernels find their scales, and where they let it be cut into shards or stacked."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from math import lcm, prod
 from typing import Any, NamedTuple
@@ -30,7 +31,9 @@ def config(block: Block) -> dict[str, Any]:
     return {"ROWS": rows or "WHOLE", "COLS": cols or "WHOLE", "ONE_SCALE": block is None}
 
 
-NO_SCALES = Part({"Block": config(None), "Element": "float32", "ADDRESSING": "Addressing::Strided"}, {})
+NO_SCALES = Part(
+    {"Block": config(None), "Element": "float32", "ADDRESSING": "Addressing::Strided"}, {"zero_points": None}
+)
 
 
 def foldable(scales: Buffer, layout: Layout) -> Buffer:
@@ -50,27 +53,35 @@ class Scales(NamedTuple):
     values: Shape
     block: Block
     layout: Layout
+    zero_points: View | None = None
 
     def reader(self, tensor_scales: dict[str, Any] | None) -> Part:
         tensor = {"tensor_scales": tensor_scales} if tensor_scales else {}
-        return self._part({"TWO_LEVELS": bool(tensor)}, {"data": reads(self.view.slot), **tensor})
+        return self._part({"TWO_LEVELS": bool(tensor)}, reads, tensor)
 
     def writer(self, spare_rows: int) -> Part:
         _, rows, cols = self._shape
         padded_rows = align(rows, self.layout.multiples[0]) if self.layout.is_tiled else rows + spare_rows
-        arguments = {"data": writes(self.view.slot), "rows": rows, "cols": cols, "padded_rows": padded_rows}
-        return self._part({"PADDED": self.layout is not ROW}, arguments)
+        arguments = {"rows": rows, "cols": cols, "padded_rows": padded_rows}
+        return self._part({"PADDED": self.layout is not ROW}, writes, arguments)
 
     def updater(self) -> Part:
         """A writer that leaves the other scales, and the padding, as they are."""
-        return self._part({"PADDED": False}, {"data": updates(self.view.slot)})
+        return self._part({"PADDED": False}, updates, {})
 
     @property
     def _shape(self) -> Shape:
         return scales_shape(self.values, self.block) or (1, 1, 1)
 
-    def _part(self, constants: dict[str, Any], arguments: dict[str, Any]) -> Part:
-        view, layout = self.view, self.layout
+    def _part(
+        self, constants: dict[str, Any], pointer: Callable[[int], Any], arguments: dict[str, Any]
+    ) -> Part:
+        view, layout, zeros = self.view, self.layout, self.zero_points
+        arguments = {
+            "data": pointer(view.slot),
+            **arguments,
+            "zero_points": zeros and Part({}, {"data": pointer(zeros.slot), "strides": zeros.strides}),
+        }
         types = {"Block": config(self.block), "Element": layout.scale_type or view.dtype}
         return Part(
             {**types, "ADDRESSING": f"Addressing::{layout.addressing}", **constants},

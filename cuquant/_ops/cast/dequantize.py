@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._formats.dtypes import FLOAT32
+from ..._formats.dtypes import FLOAT32, ZERO_POINT
 from ..._formats.layouts import ROW, Layout
 from ..._formats.matrices import Transform
 from ..._formats.schemes import Scheme, element_of, scales_shape, values_shape
@@ -17,9 +17,11 @@ from ..hadamard import passes as hadamard
 from . import blocks, options
 from .options import MASK, TENSOR_SCALE
 
+ZERO_POINTS = "zero_points"
+
 
 class Dequantize(NamedTuple):
-    """From "codes", "scales" and any options."""
+    """From "codes", "scales", the ZERO_POINTS of an element that has them, and any options."""
 
     scheme: Scheme
     dtype: DType
@@ -51,6 +53,13 @@ class Dequantize(NamedTuple):
                 f"scales must have shape {expected.shape} for codes of shape {codes.shape}, "
                 f"block {self.scheme.block} and layout {layout!r}, got {scales.shape}"
             )
+        if zero_points := inputs.get(ZERO_POINTS):
+            if zero_points.dtype != ZERO_POINT:
+                raise TypeError(f"zero_points must be {ZERO_POINT}, got {zero_points.dtype}")
+            if zero_points.shape != scales.shape:
+                raise ValueError(
+                    f"zero_points must have the scales' shape {scales.shape}, got {zero_points.shape}"
+                )
         if self.transform and shape[-1] % self.transform.width:
             raise ValueError(f"rotation.block must divide the width, got {self.transform.width} for {shape}")
         for option, spec in options.among(inputs):
@@ -64,7 +73,10 @@ class Dequantize(NamedTuple):
         if (tensor := inputs.get(TENSOR_SCALE.name)) is not None:
             scales = floats.as_is(xp, scales * tensor.reshape((*shape[:-2], 1, 1) if self.stacked else ()))
         codes, element = inputs["codes"], element_of(self.scheme)
-        y = elements.decode(xp, codes, element, shape[-1]) * casts.spread(xp, scales, block, shape)
+        zero_points = casts.spread(xp, inputs.get(ZERO_POINTS), block, shape)
+        y = elements.decode(xp, codes, element, shape[-1], zero_points) * casts.spread(
+            xp, scales, block, shape
+        )
         if self.transform:
             y = transforms.hadamard(xp, y, self.transform, self.transform.width**-0.5, FLOAT32)
         y = casts.saturated(xp, y, self.dtype)
@@ -77,6 +89,8 @@ class Dequantize(NamedTuple):
         masked = MASK.name in operands
         tensor = TENSOR_SCALE.argument(plan, operands) if TENSOR_SCALE.name in operands else None
         inputs = {"codes": operands["codes"], "scales": blocks.foldable(operands["scales"], layout)}
+        if ZERO_POINTS in operands:
+            inputs[ZERO_POINTS] = operands[ZERO_POINTS]
         tall = blocks.spans_rows(block)
         keep_rows = tall or masked or layout.is_tiled or TENSOR_SCALE.varies(operands)
         with folded(
@@ -86,7 +100,9 @@ class Dequantize(NamedTuple):
             codes = views["codes"]._replace(masked=masked).as_codes(element_of(self.scheme), y.shape[2])
             if block is None and not masked and not self.transform:
                 codes, y = as_one_row(codes, y)
-            scales = blocks.Scales(views["scales"], y.shape, block, layout).reader(tensor)
+            scales = blocks.Scales(views["scales"], y.shape, block, layout, views.get(ZERO_POINTS)).reader(
+                tensor
+            )
             if self.transform:
                 source = hadamard.Source(codes, mask, scales=scales)
                 hadamard.along_rows(plan, source, y, self.transform, self.transform.width**-0.5)
@@ -105,11 +121,13 @@ class Dequantize(NamedTuple):
         if multiples[-1]:
             multiples[-1] = None if self.odd else multiples[-1] // element_of(self.scheme).per_byte
         optional = {option.name: option.axes(spec) for option, spec in options.among(inputs)}
+        optional |= {ZERO_POINTS: scales} if ZERO_POINTS in inputs else {}
         return Partitioning(tuple(multiples), {"codes": axes, "scales": scales, **optional, "out": axes})
 
     def stack(self, inputs: Specs) -> Stack:
         scheme, shape = blocks.stacked(self.scheme, inputs["codes"].shape, keep_batches=True)
         scales = self.layout.spec(values_shape(shape, scheme, self.odd), scheme).shape
         optional = {option.name: option.shape_in_stack(shape) for option, _ in options.among(inputs)}
+        optional |= {ZERO_POINTS: scales} if ZERO_POINTS in inputs else {}
         cast = self._replace(scheme=scheme, order=None, stacked=True)
         return Stack(cast, {"codes": shape, "scales": scales, **optional})

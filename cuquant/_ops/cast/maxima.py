@@ -19,31 +19,34 @@ _FINITE_CTAS_PER_MULTIPROCESSOR = 15  # several waves, whose warps' maxima one t
 
 
 class Maxima(NamedTuple):
-    """Partial maxima: `parts` arrays that are laid out like the scales."""
+    """Partial maxima: `parts` arrays, each of some planes that are laid out like the scales."""
 
     slot: int
     strides: Shape
+    plane_stride: int
     part_stride: int
     parts: int
 
     @classmethod
-    def dense(cls, slot: int, x_shape: Shape, block: Block, parts: int) -> "Maxima":
+    def dense(cls, slot: int, x_shape: Shape, block: Block, parts: int, planes: int) -> "Maxima":
         shape = scales_shape(x_shape, block) or (1, 1, 1)
-        return cls(slot, (0 if block is None else shape[1] * shape[2], shape[2], 1), prod(shape), parts)
+        strides = 0 if block is None else shape[1] * shape[2], shape[2], 1
+        return cls(slot, strides, prod(shape), planes * prod(shape), parts)
 
     def argument(self, access: Callable[[int], Any]) -> dict[str, Any]:
         return {
             "data": access(self.slot),
             "strides": self.strides,
+            "plane_stride": self.plane_stride,
             "part_stride": self.part_stride,
             "parts": self.parts,
         }
 
 
-def partial(plan: Plan, read: Input, block: Block, needed: bool = True) -> Maxima:
+def partial(plan: Plan, read: Input, block: Block, sides: int, needed: bool = True) -> Maxima:
     """Of blocks that are larger than a tile. Unless they are `needed`, they have no parts."""
     ctas, tiles = _CTAS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors, read.tiles
-    maxima = _launch(plan, read, block, ctas * needed)
+    maxima = _launch(plan, read, block, ctas * needed, sides=sides)
     if block not in ((None, 1), (1, None)) or tiles.thread_rows == 1:
         return maxima
     # Here a thread of the second pass reads the parts of several blocks. Where the width alone allows too
@@ -75,7 +78,9 @@ def of_finite_blocks(plan: Plan, read: Input, block: Block, slot: int | None = N
     return _launch(plan, Input.plain(row, tilings.LONG_ROW), None, 1, slot)
 
 
-def _launch(plan: Plan, read: Input, block: Block, ctas: int, slot: int | None = None) -> Maxima:
+def _launch(
+    plan: Plan, read: Input, block: Block, ctas: int, slot: int | None = None, sides: int = 1
+) -> Maxima:
     """With about so many CTAs, each of which takes one tile at a time."""
     x, tiles, (rows, cols) = read.x, read.tiles._replace(least_threads=1), block or (None, None)
     counts = tiles.counts(x.shape)
@@ -87,8 +92,8 @@ def _launch(plan: Plan, read: Input, block: Block, ctas: int, slot: int | None =
     regions = tuple(map(ceil_div, counts, region))
     parts = clamp(ctas // prod(regions), 1, prod(region)) if ctas else 0
     if slot is None:
-        slot = plan.scratch((parts, *scales_shape(x.shape, block)), FLOAT32).slot
-    maxima = Maxima.dense(slot, x.shape, block, parts)
+        slot = plan.scratch((parts, sides, *scales_shape(x.shape, block)), FLOAT32).slot
+    maxima = Maxima.dense(slot, x.shape, block, parts, sides)
     arguments = {
         "regions": fast_divmod(prod(regions)),
         "region_grid": grid(regions),
@@ -96,6 +101,6 @@ def _launch(plan: Plan, read: Input, block: Block, ctas: int, slot: int | None =
         "grid": grid(region),
         "maxima": maxima.argument(writes),
     }
-    config = {"Block": blocks.config(block)}
+    config = {"Block": blocks.config(block), "SIDES": sides}
     read._replace(tiles=tiles).launch(plan, "cast/amax", config, arguments, ctas=parts * prod(regions))
     return maxima

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..._formats.dtypes import FLOAT32
-from ..._formats.schemes import Scheme, rule_of
+from ..._formats.schemes import Scheme, element_of, rule_of
 from ..._launch import Buffer, Part, Plan, reads
 from ..._launch.views import View, folded, per_batch
 from ..._spec import Shape, Spec
@@ -70,6 +70,8 @@ class TensorScale(Option):
                 "tensor_scale needs NVFP4, or float32 scales and block=None, such as 'fp8_tensor', "
                 f"got {scheme}"
             )
+        if element_of(scheme).has_zero_point:
+            raise ValueError(f"tensor_scale cannot serve {scheme}, whose zero point comes with its scale")
 
     def check_number(self, scale: float, scheme: Scheme) -> None:
         if not 2.0**-126 <= scale <= float(np.finfo(np.float32).max):

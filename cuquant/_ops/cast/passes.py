@@ -26,6 +26,8 @@ def whole_cast(plan: Plan, cast: "Quantize", operands: Buffers) -> None:
         "codes": operands["out.codes"],
         "scales": blocks.foldable(scales._replace(spec=scales.spec.padded), layout),
     }
+    if "out.zero_points" in operands:
+        outputs["zero_points"] = operands["out.zero_points"]
     keep_rows = blocks.spans_rows(block) or masked or layout is not ROW or TENSOR_SCALE.varies(operands)
     with (
         folded(plan, {"x": operands["x"], **optional}, outputs, keep_rows=keep_rows) as views,
@@ -51,9 +53,9 @@ def whole_cast(plan: Plan, cast: "Quantize", operands: Buffers) -> None:
             "noise": _noise(plan, cast, operands, given.get(COUNTERS.name), codes),
             "floor": cast.floor,
             "codes": read.tiles.array(codes, writes),
-            "scales": blocks.Scales(views["scales"], codes.shape, block, layout).writer(
-                scales.spec.spare_rows
-            ),
+            "scales": blocks.Scales(
+                views["scales"], codes.shape, block, layout, views.get("zero_points")
+            ).writer(scales.spec.spare_rows),
         }
         if tensor_scale:
             arguments |= {
@@ -80,24 +82,25 @@ def first_pass(plan: Plan, cast: "Quantize", operands: Buffers) -> None:
         if rule_of(cast.scheme).two_levels:
             maxima.of_finite_blocks(plan, read, block, slot)
         else:
-            maxima.fold(plan, maxima.partial(plan, read, block), slot)
+            maxima.fold(plan, maxima.partial(plan, read, block, element_of(cast.scheme).sides), slot)
 
 
 def scale_source(plan: Plan, read: Input, cast: "Quantize", operands: Buffers) -> tuple[str, dict[str, Any]]:
     """The kernel's `ScaleSource`, and the arguments that go with it. This launches any first pass."""
     block, two_levels = blocks.block_of(operands["x"], cast.scheme), rule_of(cast.scheme).two_levels
+    sides = element_of(cast.scheme).sides
     if TENSOR_SCALE.name in operands:
         return "Buffer", {"given_scales": TENSOR_SCALE.argument(plan, operands)}
     if cast.scale is not None:
         return "Argument", {"given_scale": cast.scale}
     if "maxima" in operands:
-        found = Maxima.dense(operands["maxima"].slot, read.x.shape, None if two_levels else block, 1)
+        found = Maxima.dense(operands["maxima"].slot, read.x.shape, None if two_levels else block, 1, sides)
     elif two_levels:
         found = maxima.of_finite_blocks(plan, read, block)
     elif read.tiles.holds(block, read.x.shape[2]):
         return "Tile", {}
     else:
-        found = maxima.partial(plan, read, block, needed=block is not None or not read.is_one_tile)
+        found = maxima.partial(plan, read, block, sides, needed=block is not None or not read.is_one_tile)
     return "Maxima", {"maxima": found.argument(reads)}
 
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._formats.dtypes import FLOAT32, float_dtype
+from ..._formats.dtypes import FLOAT32, ZERO_POINT, float_dtype
 from ..._formats.gates import Gate
 from ..._formats.layouts import ROW, Layout
 from ..._formats.matrices import Transform
@@ -15,6 +15,8 @@ from ..._spec import Array, Arrays, Shape, Spec, Specs
 from ..base import Buffers, Orders, Partitioning, Stack, check_rank
 from . import blocks, options, passes
 from .options import COUNTERS, MASK, SEED, TENSOR_SCALE
+
+TENSOR_ZERO_POINT = "tensor_zero_point"  # beside the given scale of a cache
 
 
 class Quantize(NamedTuple):
@@ -54,6 +56,8 @@ class Quantize(NamedTuple):
         }
         if rule_of(scheme).two_levels:
             results["out.tensor_scale"] = Spec.dense(shape[:-2] if self.stacked else (), FLOAT32)
+        if element_of(scheme).has_zero_point:
+            results["out.zero_points"] = Spec.dense(results["out.scales"].shape, ZERO_POINT)
         return results
 
     def values(self, xp: Any, inputs: Arrays) -> Array:
@@ -76,23 +80,31 @@ class Quantize(NamedTuple):
         if (tensor := inputs.get(TENSOR_SCALE.name, self.scale)) is not None:
             tensor = xp.array(tensor, np.float32).reshape((*x.shape[:-2], 1, 1) if self.stacked else ())
 
-        tensor_scale = []
+        more = []
         if rule_of(scheme).two_levels:
-            maxima = casts.amax(xp, x, scheme.block)
+            extents = casts.extents(xp, x, scheme)
             if tensor is None:
-                largest = casts.finite_amax(xp, maxima) if known is None else known
+                largest = casts.finite_amax(xp, extents) if known is None else known[0]
                 tensor = scale_rules.tensor_scale_for(xp, largest, scheme)
-            scales, inverses = scale_rules.scales_for(xp, maxima, scheme, self.floor, tensor)
-            tensor_scale = [tensor.reshape(tensor.shape[:-2])]
+            scaling = self._scaling(xp, x, extents, tensor)
+            more = [tensor.reshape(tensor.shape[:-2])]
         elif tensor is None:
-            maxima = casts.amax(xp, x, scheme.block) if known is None else known
-            scales, inverses = scale_rules.scales_for(xp, maxima, scheme, self.floor, None)
+            scaling = self._scaling(xp, x, casts.extents(xp, x, scheme) if known is None else known, None)
         else:
-            scales, inverses = tensor, floats.divide(xp, np.float32(1), tensor)
+            zero_point = (
+                inputs[TENSOR_ZERO_POINT].reshape(tensor.shape) if TENSOR_ZERO_POINT in inputs else None
+            )
+            scaling = scale_rules.Scaling(tensor, floats.divide(xp, np.float32(1), tensor), zero_point)
+        if scaling.zero_points is not None:
+            more.append(scaling.zero_points)
 
-        element, draws = element_of(scheme), self._draws(xp, inputs, x.shape)
-        codes = elements.encode(xp, x * casts.spread(xp, inverses, scheme.block, x.shape), element, draws)
-        return codes, layouts.laid_out(xp, scales, self.layout.name), *tensor_scale
+        inverses, zero_points = (casts.spread(xp, a, scheme.block, x.shape) for a in scaling[1:])
+        draws = self._draws(xp, inputs, x.shape)
+        codes = elements.encode(xp, x * inverses, element_of(scheme), draws, zero_points)
+        return codes, layouts.laid_out(xp, scaling.scales, self.layout.name), *more
+
+    def _scaling(self, xp: Any, x: Array, extents: Array, tensor: Array | None) -> scale_rules.Scaling:
+        return scale_rules.scaling_for(xp, extents, self.scheme, self.floor, tensor)
 
     def _draws(self, xp: Any, inputs: Arrays, shape: Shape) -> Array | None:
         counters = inputs.get(COUNTERS.name)
@@ -110,6 +122,8 @@ class Quantize(NamedTuple):
             multiples[-1] = None
         optional = {option.name: option.axes(spec) for option, spec in options.among(inputs)}
         operands = {"x": axes, **optional, "out.codes": axes, "out.scales": scales}
+        if element_of(self.scheme).has_zero_point:
+            operands["out.zero_points"] = scales
         if rule_of(self.scheme).two_levels:
             operands["out.tensor_scale"], spanned = axes[:-2] if self.stacked else (), axes
         if self.scale is not None or TENSOR_SCALE.name in inputs:
@@ -141,14 +155,13 @@ class FirstPass(NamedTuple):
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
         block = None if rule_of(self.cast.scheme).two_levels else self.cast.scheme.block
-        return {
-            "maxima": Spec.dense(scales_shape(self.cast.shape_for(inputs["x"]), block), np.dtype(np.uint32))
-        }
+        shape = element_of(self.cast.scheme).sides, *scales_shape(self.cast.shape_for(inputs["x"]), block)
+        return {"maxima": Spec.dense(shape, np.dtype(np.uint32))}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        maxima = casts.amax(xp, self.cast.values(xp, inputs), self.cast.scheme.block)
+        maxima = casts.extents(xp, self.cast.values(xp, inputs), self.cast.scheme)
         if rule_of(self.cast.scheme).two_levels:
-            maxima = casts.finite_amax(xp, maxima)
+            maxima = casts.finite_amax(xp, maxima)[None]
         return (maxima.view(np.uint32),)
 
     def plan(self, plan: Plan, operands: Buffers) -> None:

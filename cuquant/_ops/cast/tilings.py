@@ -22,8 +22,9 @@ def for_quantize(x: View, codes: View, block: Block, gated: bool, two_passes: bo
     if rows == 1 and not transposed:
         if cols is not None:
             if aligned and itemsize == 2 and 128 <= cols <= width:
-                # Small CTAs spread a few rows over more multiprocessors.
-                return Tiling(_PACK, cols // (2 * _PACK), thread_packs=2, least_threads=CTA_THREADS // 2)
+                # A pack is a vector of codes. Small CTAs spread a few rows over more multiprocessors.
+                pack = 2 * _PACK if codes.bits == 4 and codes.is_aligned(2 * _PACK) else _PACK
+                return Tiling(pack, cols // 32, thread_packs=32 // pack, least_threads=CTA_THREADS // 2)
             if aligned and itemsize == 2 and 16 <= cols < 128:
                 return _small_blocks(cols, codes)
             # Shifted stores pay at both ends of a run of lanes, so those runs are long.

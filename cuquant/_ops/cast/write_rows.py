@@ -14,13 +14,16 @@ from ..._spec import VECTOR_BYTES, Array, Arrays, Spec, Specs
 from ..base import Buffers, Orders, Partitioning
 from . import blocks, inputs, passes
 from .options import TENSOR_SCALE
-from .quantize import Quantize
+from .quantize import TENSOR_ZERO_POINT, Quantize
 
-CODES, SCALES = "cache.codes", "cache.scales"
+CODES, SCALES, ZERO_POINTS = _CACHE = "cache.codes", "cache.scales", "cache.zero_points"
 
 
 class WriteRows(NamedTuple):
-    """From "x", "rows" and any "tensor_scale", into CODES and, unless that is the only scale, SCALES."""
+    """From "x", "rows" and any "tensor_scale", into CODES and, unless that is the only scale, SCALES.
+
+    Zero points go as their scales do: into ZERO_POINTS, or from TENSOR_ZERO_POINT.
+    """
 
     cast: Quantize  # if it is `stacked`, the tensor scale has the cache's leading axes
 
@@ -38,23 +41,28 @@ class WriteRows(NamedTuple):
             raise TypeError(f"rows must be int32 or int64, got {rows.dtype}")
         if rows.shape != entries:
             raise ValueError(f"rows must have shape {entries}, a slot for each entry of x, got {rows.shape}")
-        return {name: inputs[name] for name in (CODES, SCALES) if name in inputs}
+        return {name: inputs[name] for name in _CACHE if name in inputs}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
         x, rows, codes = inputs["x"], inputs["rows"], inputs[CODES]
         if not (codes.size and x.size):
-            return tuple(inputs[name] for name in (CODES, SCALES) if name in inputs)
+            return tuple(inputs[name] for name in _CACHE if name in inputs)
         live = (rows >= 0) & (rows < len(codes))
         rows, given = xp.where(live, rows, 0), {"x": x}
-        if (tensor := inputs.get(TENSOR_SCALE.name)) is not None:
-            given[TENSOR_SCALE.name] = tensor[rows] if self.cast.stacked else tensor
+        for name in inputs.keys() & {TENSOR_SCALE.name, TENSOR_ZERO_POINT}:
+            given[name] = inputs[name][rows] if self.cast.stacked else inputs[name]
         shares_tiles = self.cast.layout.is_tiled and x.ndim == 2
-        new, scales, *_ = (self.cast._replace(layout=ROW) if shares_tiles else self.cast).reference(xp, given)
+        new, scales, *more = (self.cast._replace(layout=ROW) if shares_tiles else self.cast).reference(
+            xp, given
+        )
         codes = slots.put(xp, codes, rows, live, new)
         if SCALES not in inputs:
             return (codes,)
         put = slots.put_swizzled if shares_tiles else slots.put
-        return codes, put(xp, inputs[SCALES], rows, live, scales)
+        scales = put(xp, inputs[SCALES], rows, live, scales)
+        if ZERO_POINTS not in inputs:
+            return codes, scales
+        return codes, scales, slots.put(xp, inputs[ZERO_POINTS], rows, live, more[-1])
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
         cast, cache, x = self.cast, operands[CODES].spec, operands["x"]
@@ -80,7 +88,11 @@ class WriteRows(NamedTuple):
             source, arguments = "Buffer", {"given_scales": given.per_batch}
         else:
             source, arguments = passes.scale_source(plan, read, cast, operands)
-        scales, strides["scales"], run = self._scales(operands, codes, read.tiles.pack)
+        if TENSOR_ZERO_POINT in operands:
+            zero_point = per_batch(operands[TENSOR_ZERO_POINT])
+            given, strides["given_zero_points"] = _in_slot(zero_point, ZERO_POINTS)
+            arguments["given_zero_points"] = given.per_batch
+        scales, scale_strides, run = self._scales(operands, codes, read.tiles.pack)
 
         per_entry = prod(cache.shape[1:-2])
         config = {
@@ -98,23 +110,22 @@ class WriteRows(NamedTuple):
             "rows": rows.per_batch,
             "per_entry": fast_divmod(per_entry),
             "slots": cache.shape[0],
-            "slot_strides": strides,
+            "slot_strides": strides | scale_strides,
         }
         read.launch(plan, "cast/write_rows", config, arguments)
 
-    def _scales(self, operands: Buffers, codes: View, pack: int) -> tuple[Part, int, int]:
-        """Their writer, the stride between slots, and how many a thread writes at once."""
+    def _scales(self, operands: Buffers, codes: View, pack: int) -> tuple[Part, dict[str, int], int]:
+        """Their writer, the strides between slots, and how many a thread writes at once."""
         block, layout = self.cast.scheme.block, self.cast.layout
         if SCALES not in operands:
-            return blocks.NO_SCALES, 0, 0
-        buffer = blocks.foldable(operands[SCALES], layout)
-        if len(buffer.spec.shape) == 2:
-            view, stride = view_in_place(buffer, SCALES), 0
-        else:
-            view, stride = _one_slot(buffer, SCALES)
-        stride *= view.dtype.itemsize // (layout.scale_type or view.dtype).itemsize
-        writer = blocks.Scales(view, codes.shape, block, layout).updater()
-        return writer, stride, passes.scale_run(pack, block, codes, view, layout)
+            return blocks.NO_SCALES, {}, 0
+        view, stride = _in_slot(blocks.foldable(operands[SCALES], layout), SCALES)
+        strides = {"scales": stride * view.dtype.itemsize // (layout.scale_type or view.dtype).itemsize}
+        zero_points = None
+        if ZERO_POINTS in operands:
+            zero_points, strides["zero_points"] = _in_slot(operands[ZERO_POINTS], ZERO_POINTS)
+        writer = blocks.Scales(view, codes.shape, block, layout, zero_points).updater()
+        return writer, strides, passes.scale_run(pack, block, codes, view, layout)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         """Every shard has every slot, and its part of the axes between."""
@@ -124,8 +135,9 @@ class WriteRows(NamedTuple):
             multiples[axis] = None
         axes = (None, *range(1, rank))
         operands = {"x": (0, *axes[1:]), "rows": (None,), CODES: axes, SCALES: (None, *scales[1:])}
-        if tensor := inputs.get(TENSOR_SCALE.name):
-            operands[TENSOR_SCALE.name] = axes[:-2] if cast.stacked else (None,) * len(tensor.shape)
+        operands[ZERO_POINTS] = operands[SCALES]
+        for name in inputs.keys() & {TENSOR_SCALE.name, TENSOR_ZERO_POINT}:
+            operands[name] = axes[:-2] if cast.stacked else (None,) * len(inputs[name].shape)
         return Partitioning(tuple(multiples), operands)
 
     def stack(self, inputs: Specs) -> None:
@@ -139,6 +151,11 @@ def _as_batches(buffer: Buffer) -> Buffer:
         return buffer
     spec = spec._replace(shape=(shape[0], 1, shape[1]), strides=(strides[0], 0, strides[1]))
     return buffer._replace(spec=spec)
+
+
+def _in_slot(buffer: Buffer, name: str) -> tuple[View, int]:
+    """As `_one_slot`, but one matrix is all there is."""
+    return (view_in_place(buffer, name), 0) if len(buffer.spec.shape) == 2 else _one_slot(buffer, name)
 
 
 def _one_slot(buffer: Buffer, name: str) -> tuple[View, int]:

@@ -79,7 +79,9 @@ class Emulator(Device):
         results = super().run(operation, inputs, outs)
         for name, region in list(zip(self.names, self.regions, strict=False))[len(inputs) :]:
             unwritten = region.elements == WRITABLE
-            if unwritten.any() and not (name == "out.scales" and "masked_m" in self.names):
+            if unwritten.any() and not (
+                name in ("out.scales", "out.zero_points") and "masked_m" in self.names
+            ):
                 raise KernelFault(f"part of {name} was never written")
         return results
 

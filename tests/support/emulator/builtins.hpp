@@ -13,6 +13,7 @@
 #define __syncwarp warp_barrier
 #define __popc __builtin_popcount
 #define fminf __builtin_fminf
+#define fmaxf __builtin_fmaxf
 #define fabsf __builtin_fabsf
 #define copysignf __builtin_copysignf
 

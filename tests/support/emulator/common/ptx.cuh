@@ -57,6 +57,9 @@ inline u32 f32_to_finite_bf16x2(float low, float high) { return ByValue<16, 7, 0
 inline u16 f32_to_e4m3x2(float low, float high) { return E4m3::encode(low, high); }
 inline u16 f32_to_e5m2x2(float low, float high) { return ByValue<8, 2, 0x7b>::encode(low, high); }
 inline u32 e4m3x2_to_f16x2(u16 a) { return Half::encode(E4m3::decode(a & 0xff), E4m3::decode(a >> 8)); }
+inline u32 max_s16x2(u32 a, u32 b) {
+  return u16(larger<short>(a, b)) | larger<short>(a >> 16, b >> 16) << 16;
+}
 inline u32 max_u16x2(u32 a, u32 b) { return larger<u16>(a, b) | larger(a >> 16, b >> 16) << 16; }
 
 #if __CUDA_ARCH__ >= 800
