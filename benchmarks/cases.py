@@ -49,7 +49,7 @@ class Case:
 
 
 def assert_mostly_equal(expected, actual):
-    """For packed FP4 after a rotation."""
+    """For packed 4-bit codes after a rotation, or after a search, whose near ties may fall either way."""
     assert (expected != to_numpy(actual)).mean() < 0.005
 
 
@@ -58,7 +58,9 @@ def assert_near(expected, actual):
 
 
 def arrays_of(value):
-    return [value.codes, value.scales] if isinstance(value, Quantized) else [value]
+    if not isinstance(value, Quantized):
+        return [value]
+    return [array for array in (value.codes, value.scales, value.zero_points) if array is not None]
 
 
 def quantizer(block, element="e4m3", **options):
@@ -168,6 +170,19 @@ def microscaling():
         yield Case(f"{name}, 32 x 1", WIDTH, partial(cuquant.quantize, scheme=Scheme(element, (32, 1), "mx")))
     yield Case("FP8 1 x 128, stochastic", WIDTH, partial(cuquant.quantize, stochastic_seed=1))
     yield Case("MXFP4, odd width", WIDTH - 1, casts["MXFP4"])
+
+
+def integers():
+    casts = {name.upper(): partial(cuquant.quantize, scheme=name) for name in ("int4", "uint4")}
+    for name in "int4", "uint4":
+        casts[f"{name.upper()} 1 x 32"] = partial(cuquant.quantize, scheme=Scheme(name, (1, 32), "float16"))
+    for name, cast in casts.items():
+        yield Case(name, WIDTH, cast)
+    for name, cast in casts.items():
+        yield Case(f"dequantize {name}", WIDTH, cuquant.dequantize, cast)
+    for name, reads in ("int4", 1), ("uint4", 1), ("mxfp4", 1), ("nvfp4", 2):
+        search = partial(cuquant.quantize, scheme=name, search=True)
+        yield Case(f"{name.upper()}, search", WIDTH, search, reads=reads, compare=assert_mostly_equal)
 
 
 def awkward():

@@ -23,6 +23,7 @@ GROUPS = {
     "rotations": cases.rotations,
     "fused": cases.fused,
     "microscaling": cases.microscaling,
+    "integers": cases.integers,
     "awkward": cases.awkward,
 }
 OTHERS = ["products", "layers", "portable", "jax-products", "experts", "caches", "consumers", "jax", "host"]

@@ -13,7 +13,7 @@ from .._formats.elements import ELEMENTS
 from .._formats.gates import ACTIVATIONS
 from .._formats.layouts import checked_layout
 from .._formats.rotations import Rotation, resolved
-from .._formats.schemes import SCHEMES, Scheme, as_scheme
+from .._formats.schemes import SCHEMES, Scheme, as_scheme, factors_of
 from .._ops import Quantize
 from .._ops.cast.options import COUNTERS, MASK, SEED, TENSOR_SCALE
 from .._spec import Array, Shape
@@ -36,6 +36,7 @@ def quantize(
     masked_m: Array | None = None,
     tensor_scale: float | Array | None = None,
     stochastic_seed: int | Array | None = None,
+    search: bool = False,
     out: Quantized | None = None,
 ) -> Quantized:
     """Quantize an array to low-precision codes, with one scale for each block.
@@ -64,6 +65,9 @@ def quantize(
         saturate. An array must be float32, with one element, on the device of `x`.
     stochastic_seed : int, array or JAX key, optional
         Round up or down at random, without bias. An array holds one integer, on the device of `x`.
+    search : bool
+        For 4-bit schemes: try a fixed list of scales for each block, and keep the one with the least squared
+        error. No block gets worse, and the result is read as any other.
     out : Quantized, optional
         Receives the result and is returned. It must have the same scheme and layout, and takes on the rest.
 
@@ -99,6 +103,8 @@ def quantize(
         operation = operation._replace(transform=transform)
     if stochastic_seed is not None:
         operation = _with_seed(operation, inputs, stochastic_seed)
+    if search is not False:
+        operation = _with_search(operation, search, tensor_scale)
 
     if out is None:
         # Quantized() would check again what run() has just made.
@@ -179,6 +185,7 @@ def fake_quantize(
     unrotate: bool = True,
     tensor_scale: float | Array | None = None,
     stochastic_seed: int | Array | None = None,
+    search: bool = False,
 ) -> Array:
     """Quantize and dequantize. In JAX, its derivative treats rounding and saturation as the identity.
 
@@ -199,7 +206,13 @@ def fake_quantize(
 
     def round_trip(x: Array, scale: float | Array | None) -> Array:
         q = quantize(
-            x, scheme, axis=axis, rotation=rotation, tensor_scale=scale, stochastic_seed=stochastic_seed
+            x,
+            scheme,
+            axis=axis,
+            rotation=rotation,
+            tensor_scale=scale,
+            stochastic_seed=stochastic_seed,
+            search=search,
         )
         backend.keep_for_graphs(q)
         return dequantize(q, unrotate=unrotate)
@@ -222,6 +235,19 @@ def _as_scalar(array: Array) -> Array:
 def _shape(operation: Quantize, x: Array) -> Shape:
     _backends.backend_of(x, "x")
     return operation.shape_for(x)
+
+
+def _with_search(operation: Quantize, search: bool, tensor_scale: float | Array | None) -> Quantize:
+    if not isinstance(search, bool | np.bool_):
+        raise TypeError(f"search must be True or False, got {search!r}")
+    if not search:
+        return operation
+    factors = factors_of(operation.scheme)
+    if tensor_scale is not None and operation.scheme.block is None:
+        raise ValueError(
+            "search=True has no scale to choose where tensor_scale is the only one: leave one out"
+        )
+    return operation._replace(search=factors)
 
 
 def _with_seed(operation: Quantize, inputs: dict[str, Array], seed: int | Array) -> Quantize:

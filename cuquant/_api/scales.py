@@ -58,8 +58,9 @@ def check_shapes(q: "Quantized") -> None:
 
 def check_zero_points(q: "Quantized") -> None:
     """Before they are broadcast, which would hide a wrong shape."""
-    _backends.backend_of(q.zero_points, "zero_points")
-    if (shape := np.shape(q.zero_points)) != q.scales.shape:
+    if (
+        shape := _backends.backend_of(q.zero_points, "zero_points").spec(q.zero_points).shape
+    ) != q.scales.shape:
         raise ValueError(f"zero_points must have the scales' shape {q.scales.shape}, got {shape}")
 
 

@@ -11,6 +11,7 @@ from .._integers import ceil_div
 from .._spec import Shape
 from .elements import ELEMENTS, Element
 from .scale_rules import SCALE_RULES, ScaleRule
+from .search import HALF_AND_DOUBLE, Factors
 
 Block: TypeAlias = tuple[int | None, int | None] | None
 
@@ -81,6 +82,14 @@ def element_of(scheme: Scheme) -> Element:
 
 def rule_of(scheme: Scheme) -> ScaleRule:
     return SCALE_RULES[scheme.scale]
+
+
+def factors_of(scheme: Scheme) -> Factors:
+    """What a search tries."""
+    if not (factors := element_of(scheme).search):
+        served = tuple(name for name, element in ELEMENTS.items() if element.search)
+        raise ValueError(f"search=True needs a 4-bit element, one of {served}, got {scheme}")
+    return HALF_AND_DOUBLE if rule_of(scheme).powers_of_two else factors
 
 
 SCHEMES: Mapping[str, Scheme] = MappingProxyType(

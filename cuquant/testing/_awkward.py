@@ -11,7 +11,7 @@ from .._spec import Array, Shape
 from ._arguments import on_host
 from ._dtypes import as_dtype
 
-FINITE = ("outliers", "ties", "binades", "zeros", "tiny", "huge")
+FINITE = ("outliers", "ties", "4-bit ties", "one-sided", "binades", "zeros", "tiny", "huge")
 KINDS = (*FINITE, "nonfinite")
 VIEWS = [
     "whole",
@@ -39,6 +39,8 @@ def awkward_values(rng: np.random.Generator, shape: Shape, dtype: Any, kind: str
     kind : str
         - "outliers": normal values, one in a hundred of them 100 times as large.
         - "ties": halves, among maxima of 127 or 448 that make the scale of int8 or e4m3 exactly 1.
+        - "4-bit ties": halves from -7.5 to 7.5, whose ends make the scale of int4 or uint4 exactly 1.
+        - "one-sided": rows that lie to one side of zero, which puts a zero point at an end of its range.
         - "binades": each run of 16 has a magnitude of its own, from anywhere in the dtype's range.
         - "zeros": all or nearly all runs of 16 are zero, of either sign.
         - "tiny": subnormal values, or little more.
@@ -64,6 +66,10 @@ def awkward_values(rng: np.random.Generator, shape: Shape, dtype: Any, kind: str
         values *= np.where(rng.random(shape) < 0.01, 100, 1)
     elif kind == "ties":
         values = np.where(rng.random(shape) < 0.2, rng.choice([127, 448]), rng.integers(-250, 250, shape) / 2)
+    elif kind == "4-bit ties":
+        values = rng.integers(-20, 21, shape).clip(-15, 15) / 2
+    elif kind == "one-sided":
+        values = (abs(values) + rng.choice([0, 3])) * rng.choice([-1, 1], (*values.shape[:-1], 1))
     elif kind == "binades":
         values *= 2.0 ** np.floor(info.minexp - 12 + runs * (info.maxexp - info.minexp + 9))
     elif kind == "zeros":

@@ -4,6 +4,7 @@
 // entry for each block (formats/layouts.cuh). A tile stays in registers between finding its scales and
 // encoding it, so memory is read once.
 #include "cast/input.cuh"
+#include "cast/search.cuh"
 #include "formats/noise.cuh"
 #include "formats/scale_rules.cuh"
 
@@ -31,6 +32,8 @@ struct Quantize {
   static constexpr bool TWO_LEVELS = HAS_TWO_LEVELS<Rule>,
                         IN_TILE = TWO_LEVELS || SOURCE == ScaleSource::Tile;
   static constexpr bool COMPUTED = IN_TILE || SOURCE == ScaleSource::Maxima;
+  static constexpr bool SEARCHES = USED<typename Config::Factors>;
+  static_assert(IN_TILE || !SEARCHES, "larger blocks are searched in passes of their own");
   static constexpr int SCALE_RUN = Config::SCALE_RUN;  // how many scales a thread writes at once, if any
   static_assert(Blocks::ACROSS % larger(SCALE_RUN, 1) == 0);
 
@@ -83,6 +86,10 @@ struct Quantize {
   DEVICE void quantize_fragment(const auto& fragment, Coord at, Shape live, Scale tensor) const {
     Extents extents = {};
     if constexpr (COMPUTED) find_extents(extents, fragment, at, live);
+    if constexpr (SEARCHES) {
+      Search<Tile, Block, Rule, Code, typename Config::Factors> search(extents, tensor, Input::GAIN);
+      extents = search.best_extents(fragment, at.col < live.cols);
+    }
 
     typename Blocks::template Each<float> scale, inverse, zero;
     Blocks::each([&](int r, int i) {
@@ -137,6 +144,6 @@ struct Quantize {
         if (maxima.parts == 0) Blocks::fold_fragment(extents, fragment, Input::GAIN);
       }
     }
-    Blocks::fold_threads(extents);
+    Blocks::fold_threads(extents, SEARCHES);
   }
 };

@@ -28,7 +28,13 @@ DEVICE float multiply_add(float a, float b, float c) {
   return a;
 }
 
-// The same, in the register of the sum.
+// Clipped to 0..1, and NaN to 0.
+DEVICE float multiply_add_clipped(float a, float b, float c) {
+  asm("fma.rn.sat.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
+  return a;
+}
+
+// A multiply-add in the register of the sum.
 DEVICE void accumulate(float& sum, float a, float b) {
   asm("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sum) : "f"(a), "f"(b));
 }

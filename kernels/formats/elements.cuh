@@ -194,7 +194,7 @@ constexpr float ROUNDER = 0x1.8p23f;
 // Sixteen integers, from LOWEST up. None of this uses the conversion unit, which has an eighth of the speed.
 template <int LOWEST>
 struct Integer4 {
-  static constexpr int AT_ONCE = 8;
+  static constexpr int AT_ONCE = 8, LOWEST_CODE = LOWEST;
   static constexpr u32 SIGNS = LOWEST < 0 ? 0x88888888 : 0;  // flipped, they make codes count from LOWEST
 
   // NaN has no code, and saturates.

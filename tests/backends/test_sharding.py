@@ -48,7 +48,11 @@ def there_and_back(x, *arguments, **options):
 
 @pytest.mark.sampled("explicit")
 @pytest.mark.parametrize("spec", [P(("b", "a")), COLUMNS, BOTH], ids=str)
-@pytest.mark.parametrize("scheme", [*SCHEMES.values(), Scheme(block=(None, 1))], ids=str)
+@pytest.mark.parametrize(
+    "scheme",
+    [*SCHEMES.values(), Scheme(block=(None, 1)), Scheme("uint4", (1, None)), Scheme("uint4", None)],
+    ids=str,
+)
 def test_each_device_casts_its_own_shard(mesh, scheme, spec):
     x, function = normal((1024, 1024)), partial(there_and_back, scheme=scheme)
     got, traffic = run(function, mesh, (x, spec))

@@ -15,7 +15,7 @@ from cuquant._formats.elements import ELEMENTS
 from cuquant._formats.gates import ACTIVATIONS
 from cuquant._formats.layouts import LAYOUTS
 from cuquant._formats.matrices import ORDERS, Transform, order_of
-from cuquant._formats.schemes import SCHEMES
+from cuquant._formats.schemes import SCHEMES, factors_of
 from cuquant._launch import Gpu
 from cuquant._launch.source import KERNELS, source
 from cuquant._ops import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Matmul, Quantize, WriteRows, planned
@@ -78,6 +78,8 @@ def covering_launches(gpu):
     yield from round_trip(gpu, SCHEMES["fp8_tensor"], dense((4, 8, 1024), BF16), masked=True)
     yield from round_trip(gpu, SCHEMES["nvfp4"], dense((4, 1024), BF16), "swizzled", block=32, seed=1)
     yield from round_trip(gpu, SCHEMES["mxfp8"], dense((4, 576), FLOAT16), block=576)
+    for scheme in SCHEMES["nvfp4"], SCHEMES["int4"], Scheme("uint4", None, "float16"):
+        yield from launches(gpu, Quantize(scheme, search=factors_of(scheme)), dense((4, 1024), BF16))
     yield from launches(gpu, down_columns(32), dense((64, 64), BF16, order=(1, 0)))
     yield from launches(gpu, CEIL_TO_POW2, dense((4, 64), FLOAT32))
     yield from launches(gpu, COPY, dense((4, 64), BF16))

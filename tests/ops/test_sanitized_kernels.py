@@ -8,6 +8,7 @@ from cuquant import Rotation, Scheme, dequantize, quantize
 from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import ComputeSanitizerTool, compute_sanitizer, to_device
 
+from ..formats.test_search import check_as_good
 from ..support.checks import (
     TRANSFORMS,
     assert_same_bits,
@@ -41,7 +42,14 @@ def run_every_family():
         there = {k: to_device(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
         y = dequantize(quantize(to_device(x), scheme, **there))
         assert_same_bits(dequantize(quantize(x, scheme, **options)), y)
-    for shape, scheme, layout in ((8, 128), "fp8", "row"), ((100,), "nvfp4", "swizzled"):
+    for scheme in "uint4", "nvfp4", Scheme("int4", (1, None)), Scheme("uint4", None):
+        x = normal((37, 1001), np.float32)
+        check_as_good(x, quantize(x, scheme, search=True), quantize(to_device(x), scheme, search=True))
+    for shape, scheme, layout in (
+        ((8, 128), "fp8", "row"),
+        ((256,), "uint4", "row"),
+        ((100,), "nvfp4", "swizzled"),
+    ):
         check_write(
             get("gpu"), normal((9, *shape)), np.array([8, 9, -1]), normal((3, *shape)), scheme, layout=layout
         )

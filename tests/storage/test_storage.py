@@ -3,6 +3,7 @@
 import copy
 import errno
 import json
+import pickle
 import os
 import subprocess
 import sys
@@ -157,12 +158,14 @@ def test_jax_narrows_only_what_keeps_its_value(path):
         load(path, jnp)
 
 
-@pytest.mark.parametrize("case", ["fp8_tensor", "fp8_block", "packed", "swizzled"])
+@pytest.mark.parametrize("case", ["fp8_tensor", "fp8_block", "packed", "swizzled", "uint4"])
 def test_what_a_mask_leaves_unwritten_is_saved_as_zeros(anywhere, case, path):
     files = []
     for byte in 0x11, 0x5A:
         out = quantize(X, masked_m=COUNTS, **CASES[case])
         out.codes.view(np.uint8)[...] = out.scales.view(f"u{out.scales.itemsize}")[...] = byte
+        if out.zero_points is not None:
+            out.zero_points[...] = byte
         out = there(anywhere, out)
         quantize(anywhere.put(X), masked_m=out.masked_m, out=out, **CASES[case])
         before = copy.deepcopy(out.to(np))
@@ -215,6 +218,23 @@ def test_every_version_opens_for_ever(version):
             else:  # the order of a rotation's sums is free
                 assert_close(expected[name], dequantize(value, np.float32), 1e-5, 1e-6, verbose=False)
     assert (loaded["rotated"].dtype, loaded["rotated"].rotation) == (np.float16, ROTATION)
+
+
+def test_version_3_and_its_pickles_open_for_ever():
+    """Never write these again either."""
+    loaded = load(STORED / "version-3.safetensors")
+    assert_same(pickle.loads((STORED / "version-3.pickle").read_bytes()), loaded)
+    with np.load(STORED / "version-3.npz") as expected:
+        assert_same(dict(expected), {name: dequantize(q, np.float32) for name, q in loaded.items()})
+    assert (loaded["int4"].scheme, loaded["uint4"].scheme) == (SCHEMES["int4"], SCHEMES["uint4"])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "version"), [("nvfp4", 2), (Scheme("int4"), 3), (Scheme(scale="float16"), 3)], ids=str
+)
+def test_a_file_has_the_oldest_version_that_holds_it(path, scheme, version):
+    save(path, {"q": quantize(X, scheme)})
+    assert json.loads(safetensors.safe_open(path, "numpy").metadata()["cuquant"])["version"] == version
 
 
 @pytest.mark.parametrize(
@@ -312,8 +332,8 @@ def test_damaged_records(path, field, value):
 
 def test_a_newer_version(path):
     save(path, {"q": quantize(X)})
-    rewrite(path, lambda contents: contents.update(version=3, quantized="in another form"))
-    with pytest.raises(ValueError, match=r"format version 3.*upgrade cuquant"):
+    rewrite(path, lambda contents: contents.update(version=4, quantized="in another form"))
+    with pytest.raises(ValueError, match=r"format version 4.*upgrade cuquant"):
         load(path)
 
 

@@ -81,7 +81,22 @@ def of_finite_blocks(plan: Plan, read: Input, block: Block, slot: int | None = N
 def _launch(
     plan: Plan, read: Input, block: Block, ctas: int, slot: int | None = None, sides: int = 1
 ) -> Maxima:
-    """With about so many CTAs, each of which takes one tile at a time."""
+    return over_regions(plan, read, block, "cast/amax", {"SIDES": sides}, {}, sides, ctas, slot)
+
+
+def over_regions(
+    plan: Plan,
+    read: Input,
+    block: Block,
+    file: str,
+    config: dict[str, Any],
+    arguments: dict[str, Any],
+    planes: int,
+    ctas: int | None = None,
+    slot: int | None = None,
+) -> Maxima:
+    """Launch a kernel of kernels/cast/regions.cuh, with about so many CTAs, or enough to fill the GPU."""
+    ctas = _CTAS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors if ctas is None else ctas
     x, tiles, (rows, cols) = read.x, read.tiles._replace(least_threads=1), block or (None, None)
     counts = tiles.counts(x.shape)
     region = (
@@ -92,15 +107,16 @@ def _launch(
     regions = tuple(map(ceil_div, counts, region))
     parts = clamp(ctas // prod(regions), 1, prod(region)) if ctas else 0
     if slot is None:
-        slot = plan.scratch((parts, sides, *scales_shape(x.shape, block)), FLOAT32).slot
-    maxima = Maxima.dense(slot, x.shape, block, parts, sides)
+        slot = plan.scratch((parts, planes, *scales_shape(x.shape, block)), FLOAT32).slot
+    maxima = Maxima.dense(slot, x.shape, block, parts, planes)
     arguments = {
+        **arguments,
         "regions": fast_divmod(prod(regions)),
         "region_grid": grid(regions),
         "tiles": prod(region),
         "grid": grid(region),
-        "maxima": maxima.argument(writes),
+        "results": maxima.argument(writes),
     }
-    config = {"Block": blocks.config(block), "SIDES": sides}
-    read._replace(tiles=tiles).launch(plan, "cast/amax", config, arguments, ctas=parts * prod(regions))
+    config = {"Block": blocks.config(block), **config}
+    read._replace(tiles=tiles).launch(plan, file, config, arguments, ctas=parts * prod(regions))
     return maxima

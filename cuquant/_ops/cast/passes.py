@@ -7,7 +7,7 @@ from ..._formats.schemes import Block, element_of, rule_of
 from ..._launch import Part, Plan, reads, writes
 from ..._launch.views import View, as_one_row, folded, per_batch
 from ..base import Buffers
-from . import blocks, inputs, maxima, options
+from . import blocks, inputs, maxima, options, search
 from .inputs import Input
 from .maxima import Maxima
 from .options import COUNTERS, MASK, SEED, TENSOR_SCALE
@@ -62,8 +62,11 @@ def whole_cast(plan: Plan, cast: "Quantize", operands: Buffers) -> None:
                 "tensor_scales": writes(tensor["scale"].slot),
                 "tensor_scale_count": tensor_scale.spec.size,
             }
+        in_tile = source == "Tile" or rule_of(cast.scheme).two_levels
         config = {
             "Rule": f"rules::{cast.scheme.scale}",
+            # Only where the tile holds whole blocks. Otherwise the maxima are those that the search left.
+            "Factors": search.config(cast.search) if cast.search and in_tile else None,
             "SOURCE": f"ScaleSource::{source}",
             "SCALE_RUN": scale_run(read.tiles.pack, block, codes, views["scales"], layout),
         }
@@ -100,7 +103,10 @@ def scale_source(plan: Plan, read: Input, cast: "Quantize", operands: Buffers) -
     elif read.tiles.holds(block, read.x.shape[2]):
         return "Tile", {}
     else:
-        found = maxima.partial(plan, read, block, sides, needed=block is not None or not read.is_one_tile)
+        needed = block is not None or not read.is_one_tile or bool(cast.search)
+        found = maxima.partial(plan, read, block, sides, needed)
+        if cast.search:
+            found = search.in_passes(plan, read, block, cast.scheme, cast.search, found)
     return "Maxima", {"maxima": found.argument(reads)}
 
 

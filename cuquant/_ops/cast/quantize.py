@@ -9,8 +9,9 @@ from ..._formats.gates import Gate
 from ..._formats.layouts import ROW, Layout
 from ..._formats.matrices import Transform
 from ..._formats.schemes import Scheme, codes_shape, element_of, rule_of, scales_shape
+from ..._formats.search import Factors
 from ..._launch import Plan
-from ..._reference import casts, elements, floats, gates, layouts, noise, scale_rules, transforms
+from ..._reference import casts, elements, floats, gates, layouts, noise, scale_rules, search, transforms
 from ..._spec import Array, Arrays, Shape, Spec, Specs
 from ..base import Buffers, Orders, Partitioning, Stack, check_rank
 from . import blocks, options, passes
@@ -31,6 +32,7 @@ class Quantize(NamedTuple):
     transform: Transform | None = None
     order: Shape | None = None  # of the axes of "x" in memory
     stacked: bool = False  # each batch has its own tensor_scale
+    search: Factors | None = None
 
     @property
     def orders(self) -> Orders:
@@ -104,6 +106,8 @@ class Quantize(NamedTuple):
         return codes, layouts.laid_out(xp, scaling.scales, self.layout.name), *more
 
     def _scaling(self, xp: Any, x: Array, extents: Array, tensor: Array | None) -> scale_rules.Scaling:
+        if self.search:
+            extents = search.best_extents(xp, x, extents, self.scheme, self.search, tensor)
         return scale_rules.scaling_for(xp, extents, self.scheme, self.floor, tensor)
 
     def _draws(self, xp: Any, inputs: Arrays, shape: Shape) -> Array | None:
@@ -126,6 +130,8 @@ class Quantize(NamedTuple):
             operands["out.zero_points"] = scales
         if rule_of(self.scheme).two_levels:
             operands["out.tensor_scale"], spanned = axes[:-2] if self.stacked else (), axes
+        elif self.search:  # a block's errors are summed on one device
+            multiples, spanned = [None if axis in spanned else m for axis, m in enumerate(multiples)], ()
         if self.scale is not None or TENSOR_SCALE.name in inputs:
             spanned = ()
         return Partitioning(tuple(multiples), operands, spanned, (FirstPass(self), self))

@@ -97,6 +97,7 @@ class WriteRows(NamedTuple):
         per_entry = prod(cache.shape[1:-2])
         config = {
             "Rule": f"rules::{cast.scheme.scale}",
+            "Factors": None,
             "SOURCE": f"ScaleSource::{source}",
             "SCALE_RUN": run,
             "Row": rows.dtype,

@@ -7,6 +7,9 @@ inline float subtract(float a, float b) { return a - b; }
 inline float canonical(float a) { return a != a ? __uint_as_float(0x7fffffff) : a; }  // a GPU has one NaN
 inline float multiply(float a, float b) { return canonical(a * b); }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float multiply_add_clipped(float a, float b, float c) {
+  return fminf(fmaxf(multiply_add(a, b, c), 0), 1);
+}
 inline void accumulate(float& sum, float a, float b) { sum = multiply_add(a, b, sum); }
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 inline float divide(float a, float b) { return a / b; }

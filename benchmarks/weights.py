@@ -1,0 +1,59 @@
+"""Prints each scheme's error on a model's linear layers, as the table in docs/formats.md. It needs no GPU."""
+
+import argparse
+import math
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+
+import cuquant
+from cuquant._formats.schemes import element_of
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROTATION = cuquant.Rotation("auto", seed=0)
+COLUMNS = {
+    "plain": {},
+    "search": {"search": True},
+    "rotation": {"rotation": ROTATION},
+    "both": {"search": True, "rotation": ROTATION},
+}
+
+
+def linear_layers(model, every):
+    tensors = cuquant.load(hf_hub_download(model, "model.safetensors"))
+    names = [name for name in tensors if name.endswith("_proj.weight")]
+    return [tensors[name].astype(np.float32) for name in names if int(name.split(".")[2]) % every == 0]
+
+
+def sum_of_squares(arrays):
+    return sum(np.square(array, dtype=np.float64).sum() for array in arrays)
+
+
+def relative_error(weights, scheme, **options):
+    errors = (cuquant.fake_quantize(w, scheme, **options) - w for w in weights)
+    return math.sqrt(sum_of_squares(errors) / sum_of_squares(weights))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="on Hugging Face, in one file, with Llama's names")
+    parser.add_argument("--every", type=int, default=10, help="take one decoder layer in so many")
+    arguments = parser.parse_args()
+    weights = linear_layers(arguments.model, arguments.every)
+    count = sum(w.size for w in weights)
+    print(f"{arguments.model}: {len(weights)} matrices, {count} values\n")
+    print("| scheme | bits a value |", " | ".join(COLUMNS), "|")
+    print("|---" * (2 + len(COLUMNS)) + "|")
+    for name, scheme in cuquant.SCHEMES.items():
+        bits = 8 * sum(cuquant.quantize(w, scheme).nbytes for w in weights) / count
+        cells = [
+            f"{relative_error(weights, scheme, **options):.2%}"
+            if element_of(scheme).search or "search" not in options
+            else ""
+            for options in COLUMNS.values()
+        ]
+        print(f"| `{name}` | {bits:.2f} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
