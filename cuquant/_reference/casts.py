@@ -27,9 +27,8 @@ def extents(xp: Any, x: Array, scheme: Scheme) -> Array:
     """Along a new first axis: each block's amax or, for a zero point, its reach above 0 and below."""
     if not element_of(scheme).has_zero_point:
         return amax(xp, x, scheme.block)[None]
-    bits = x.astype(np.float32).view(np.int32)
-    sides = (xp.where(side, bits, 0).view(np.float32) for side in (bits >= 0, bits < 0))
-    return xp.stack([amax(xp, side, scheme.block) for side in sides])
+    below, zero = x.astype(np.float32).view(np.int32) < 0, xp.zeros((), x.dtype)
+    return xp.stack([amax(xp, xp.where(side, x, zero), scheme.block) for side in (~below, below)])
 
 
 def by_blocks(xp: Any, reduce: Callable[..., Array], a: Array, block: Block) -> Array:

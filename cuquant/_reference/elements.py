@@ -14,14 +14,15 @@ def encode(
     xp: Any, values: Array, element: Element, draws: Array | None = None, zero_points: Array | None = None
 ) -> Array:
     """Saturate, and round to nearest even or by 16 random bits each. `zero_points` broadcast."""
-    zero = np.float32(0) if zero_points is None else zero_points.astype(np.float32)
-    lowest, highest = (np.float32(bound) - zero for bound in element.bounds)
-    values = xp.clip(values, lowest, highest)
+    lowest, highest = map(np.float32, element.bounds)
+    values = xp.clip(values, lowest if zero_points is None else lowest - highest, highest)
     if draws is not None:
         values = _stochastic(xp, values, element, draws)
     if element.is_integer:
         values = xp.where(xp.isnan(values), highest if element.nan_saturates else np.float32(0), values)
-        codes = (xp.rint(values) + zero).astype(np.int8)
+        codes = xp.rint(values).astype(np.int8)
+        if zero_points is not None:
+            codes = xp.clip(codes + zero_points.view(np.int8), *element.bounds)
     else:
         codes = values.astype(element.type) if element.has_nan else _by_midpoints(xp, values, element)
     if element.per_byte == 1:
@@ -35,7 +36,7 @@ def decode(xp: Any, codes: Array, element: Element, width: int, zero_points: Arr
         return codes.astype(np.float32)
     halves = xp.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
     values = xp.asarray(_values(element))[halves[..., :width]]
-    return values if zero_points is None else values - zero_points.astype(np.float32)
+    return values if zero_points is None else values - zero_points
 
 
 def _values(element: Element) -> Array:

@@ -8,10 +8,10 @@
 template <class Config>
 struct Errors : Regions<Config> {
   using Base = Regions<Config>;
+  using Block = Base::Block;
   using Blocks = Base::Blocks;
   using Code = Config::Code;
-  using Search = ::Search<typename Base::Tile, typename Base::Block, typename Config::Rule, Code,
-                          typename Config::Factors>;
+  using Search = ::Search<typename Base::Tile, Block, typename Config::Rule, Code, typename Config::Factors>;
 
   Maxima<const u32> maxima;
 
@@ -21,7 +21,7 @@ struct Errors : Regions<Config> {
 
     typename Search::Extents extents = {};
     Blocks::each([&](int r, int i) {
-      if (typename Base::Block block(this->origin(share.region), r, i); block.exists(this->shape)) {
+      if (Block block(this->origin(share.region), r, i); block.exists(this->shape)) {
         UNROLL
         for (int side = 0; side < SIDES_OF<Code>; side++)
           extents(r, i).sides[side] = read<u32>(maxima.address(0, side, block.index()));

@@ -16,7 +16,7 @@ from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import assert_equal
 
 from ..support.checks import BF16, assert_same_bits, assert_same_quantized, check_round_trip, normal
-from ..support.strategies import FLOATS, SIDES, VIEWS, laid_out
+from ..support.strategies import FLOATS, SIDES, SYMMETRIC, VIEWS, laid_out
 
 
 def f32(values):
@@ -37,7 +37,7 @@ def test_ties_go_to_even(anywhere, element, values, codes):
     assert_equal(f32(codes), q.codes)
 
 
-@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("element", SYMMETRIC)
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
 def test_every_16_bit_value_encodes_as_the_reference_does(kernels, element, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(dtype)
@@ -48,9 +48,11 @@ def test_every_16_bit_value_encodes_as_the_reference_does(kernels, element, dtyp
 def test_every_code_decodes_as_the_reference_does(kernels, element):
     codes = np.tile(np.arange(256, dtype=np.uint8).view(ELEMENTS[element].dtype), (6, 1))
     scales, scheme = f32([[1], [0.3], [2**-126], [2**-140], [3e36], [0]]), Scheme(element, (1, None))
+    zeros = {} if element in SYMMETRIC else {"zero_points": np.uint8([[0], [7], [15], [8], [255], [1]])}
+    there = {name: kernels.put(array) for name, array in zeros.items()}
     for dtype in FLOATS:
-        got = dequantize(Quantized(kernels.put(codes), kernels.put(scales), scheme), dtype)
-        assert_same_bits(dequantize(Quantized(codes, scales, scheme), dtype), got)
+        got = dequantize(Quantized(kernels.put(codes), kernels.put(scales), scheme, **there), dtype)
+        assert_same_bits(dequantize(Quantized(codes, scales, scheme, **zeros), dtype), got)
 
 
 @pytest.mark.sampled("cpu75")
@@ -136,9 +138,11 @@ def test_a_non_finite_value_spoils_its_own_block_only(anywhere, element, poison)
     x[1, 200] = poison
     spoiled = np.zeros(x.shape, bool)
     spoiled[1, 128:256] = True
-    y = to_numpy(dequantize(quantize(anywhere.put(x), Scheme(element, scale="pow2")), np.float32))
+    scheme = SCHEMES[element] if ELEMENTS[element].rules else Scheme(element, scale="pow2")
+    y = to_numpy(dequantize(quantize(anywhere.put(x), scheme), np.float32))
     assert_equal(spoiled, np.isnan(y))
-    assert_equal(1, y[~spoiled])
+    # 7 and 15 times a scale that is rounded to bfloat16.
+    assert_equal({"int4": 7 * 137 / 1024, "uint4": 15 * 137 / 2048}.get(element, 1), y[~spoiled])
 
 
 def test_power_of_two_scales_round_up_by_one_bit(anywhere):

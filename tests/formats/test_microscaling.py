@@ -13,9 +13,10 @@ from cuquant.testing import assert_equal
 
 from ..support.checks import BF16, E4M3, assert_same_bits, assert_same_quantized, check_round_trip, normal
 from ..support.properties import for_all
-from ..support.strategies import arrays
+from ..support.strategies import SYMMETRIC, arrays
 
 FP4 = np.dtype(ml_dtypes.float4_e2m1fn)
+HALVES = {"e2m1": FP4, "int4": np.dtype(ml_dtypes.int4)}
 ONE_BYTE = [
     "mxfp8",
     "mxfp8_up",
@@ -33,27 +34,27 @@ def halves(codes):
 
 @pytest.mark.with_jax
 @pytest.mark.parametrize("dtype", [BF16, np.dtype(np.float16)], ids=str)
-@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("element", SYMMETRIC)
 def test_every_16_bit_value_encodes_as_in_ml_dtypes(kernels, element, dtype):
     x = np.arange(65536, dtype=np.uint16).view(dtype)
     codes = to_numpy(quantize(kernels.put(x), Scheme(element, None), tensor_scale=1.0).codes)
     with np.errstate(invalid="ignore"):
-        clipped = np.clip(x.astype(np.float32), -ELEMENTS[element].max, ELEMENTS[element].max)
-        expected = (np.rint(clipped) if element == "int8" else clipped).astype(
-            FP4 if element == "e2m1" else codes.dtype
+        clipped = np.clip(x.astype(np.float32), *ELEMENTS[element].bounds)
+        expected = (np.rint(clipped) if "int" in element else clipped).astype(
+            HALVES.get(element, codes.dtype)
         )
-    if element == "e2m1":
-        codes, expected = halves(codes), expected.view(np.uint8)
+    if element in HALVES:
+        codes, expected = halves(codes), expected.view(np.uint8) & 15
     has_a_code = ~np.isnan(clipped) | (element in ("e4m3", "e5m2"))
     assert_same_bits(expected[has_a_code], codes[has_a_code])
 
 
 @pytest.mark.with_jax
-@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("element", SYMMETRIC)
 def test_every_code_decodes_as_in_ml_dtypes(kernels, element):
     codes = np.arange(256, dtype=np.uint8).view(ELEMENTS[element].dtype)
     q = Quantized(kernels.put(codes), kernels.put(np.ones((), np.float32)), Scheme(element, None))
-    values = (halves(codes).view(FP4) if element == "e2m1" else codes).astype(np.float32)
+    values = (halves(codes).view(HALVES[element]) if element in HALVES else codes).astype(np.float32)
     assert_same_bits(np.clip(values, *(np.finfo(np.float32).max * np.float32([-1, 1]))), dequantize(q))
 
 

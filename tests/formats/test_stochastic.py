@@ -12,14 +12,14 @@ from cuquant.testing import assert_equal
 
 from ..support.checks import assert_same_bits, assert_same_quantized, check_round_trip, normal
 from ..support.properties import for_all
-from ..support.strategies import arrays, schemes
+from ..support.strategies import SYMMETRIC, arrays, schemes
 
 
 def grid(element):
     """Every finite value of a format, in order."""
     codes = np.arange(256, dtype=np.uint8).view(ELEMENTS[element].dtype)
     values = dequantize(Quantized(codes, np.ones((), np.float32), Scheme(element, None)))
-    return np.unique(values[abs(values) <= ELEMENTS[element].max])
+    return np.unique(values[values == values.clip(*ELEMENTS[element].bounds)])
 
 
 def rounded(target, x, element, seed):
@@ -62,15 +62,15 @@ def test_indices_have_64_bits():
     assert_equal(noise.draws(np, before, 25)[5:], noise.draws(np, after, 20))
 
 
-@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("element", SYMMETRIC)
 def test_exact_values_stay_and_large_ones_saturate(anywhere, element):
     values = np.tile(grid(element), 64)
     assert_equal(values, rounded(anywhere, values, element, 3))
     beyond = np.tile(np.float32([1.001, -2, 1e30, -np.inf]), 64) * values.max()
-    assert_equal(np.sign(beyond) * values.max(), rounded(anywhere, beyond, element, 3))
+    assert_equal(np.where(beyond > 0, values.max(), values.min()), rounded(anywhere, beyond, element, 3))
 
 
-@pytest.mark.parametrize("element", ELEMENTS)
+@pytest.mark.parametrize("element", SYMMETRIC)
 def test_it_picks_the_two_neighbours_without_bias(anywhere, element):
     values, samples = grid(element), 2048
     low, high = values[:-1], values[1:]

@@ -83,9 +83,14 @@ def covering_launches(gpu):
     yield from launches(gpu, down_columns(32), dense((64, 64), BF16, order=(1, 0)))
     yield from launches(gpu, CEIL_TO_POW2, dense((4, 64), FLOAT32))
     yield from launches(gpu, COPY, dense((4, 64), BF16))
-    cast, x = Quantize(SCHEMES["fp8"]), dense((4, 8, 128), BF16)
-    cache = {name.replace("out", "cache"): spec for name, spec in cast.results({"x": x}).items()}
-    yield from launches(gpu, WriteRows(cast), x, rows=dense((4,), np.dtype(np.int32)), **cache)
+    yield from round_trip(gpu, SCHEMES["uint4"], dense((4, 1024), FLOAT32), block=32, seed=1)
+    x, rows = dense((4, 8, 128), BF16), dense((4,), np.dtype(np.int32))
+    for cast in Quantize(SCHEMES["fp8"]), Quantize(SCHEMES["uint4"]):
+        cache = {name.replace("out", "cache"): spec for name, spec in cast.results({"x": x}).items()}
+        yield from launches(gpu, WriteRows(cast), x, rows=rows, **cache)
+    given = {"tensor_scale": dense((), FLOAT32), "tensor_zero_point": dense((), np.dtype(np.uint8))}
+    cache = {"cache.codes": cache["cache.codes"]}
+    yield from launches(gpu, WriteRows(Quantize(Scheme("uint4", None))), x, rows=rows, **given, **cache)
     for order, width, dtype in [(1, 137, FLOAT16), (12, 48, FLOAT32), (40, 1280, BF16), (1, 65536, BF16)]:
         yield from launches(gpu, Hadamard(Transform(order, 0), 1.0), dense((4, width), dtype))
     yield from product(gpu, Scheme("e5m2"), "fp8_block", 4096)

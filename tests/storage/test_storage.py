@@ -3,8 +3,8 @@
 import copy
 import errno
 import json
-import pickle
 import os
+import pickle
 import subprocess
 import sys
 import zlib

@@ -16,6 +16,9 @@ __all__ = ["FINITE", "FLOATS", "VIEWS", "awkward_values", "laid_out", "shapes"]
 
 SIDES = [1, 16, 32, 64, 128, 256, None]
 
+# These take a given scale.
+SYMMETRIC = [name for name, element in ELEMENTS.items() if not element.has_zero_point]
+
 blocks = st.tuples(st.sampled_from([1, 1, *SIDES]), st.sampled_from(SIDES)) | st.sampled_from(
     [(1, 128), None]
 )

@@ -25,6 +25,8 @@ def test_each_kind_of_values(kind, dtype):
     assert {
         "outliers": lambda: x.max() > 100 * np.median(x),
         "ties": lambda: x.max() in (127, 448) and (x % 1 == 0.5).mean() > 0.3,
+        "4-bit ties": lambda: (values.min(1) == -7.5).all() and (values.max(1) == 7.5).all(),
+        "one-sided": lambda: set(np.signbit(values).mean(1)) == {0, 1},
         "binades": lambda: peaks.min() < float(info.tiny) and peaks.max() > float(info.max) / 32,
         "zeros": lambda: (peaks == 0).mean() > 0.9 and np.signbit(values[x == 0]).any(),
         "tiny": lambda: 0 < x.max() < float(info.smallest_subnormal) * 2**22,

@@ -1,5 +1,6 @@
 """Dequantizing, and undoing a rotation with it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,10 +74,8 @@ class Dequantize(NamedTuple):
         if (tensor := inputs.get(TENSOR_SCALE.name)) is not None:
             scales = floats.as_is(xp, scales * tensor.reshape((*shape[:-2], 1, 1) if self.stacked else ()))
         codes, element = inputs["codes"], element_of(self.scheme)
-        zero_points = casts.spread(xp, inputs.get(ZERO_POINTS), block, shape)
-        y = elements.decode(xp, codes, element, shape[-1], zero_points) * casts.spread(
-            xp, scales, block, shape
-        )
+        spread = partial(casts.spread, xp, block=block, shape=shape)
+        y = elements.decode(xp, codes, element, shape[-1], spread(inputs.get(ZERO_POINTS))) * spread(scales)
         if self.transform:
             y = transforms.hadamard(xp, y, self.transform, self.transform.width**-0.5, FLOAT32)
         y = casts.saturated(xp, y, self.dtype)

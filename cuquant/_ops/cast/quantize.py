@@ -1,5 +1,6 @@
 """Quantizing, and its first pass on its own. Their plans are in passes.py."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,9 +101,9 @@ class Quantize(NamedTuple):
         if scaling.zero_points is not None:
             more.append(scaling.zero_points)
 
-        inverses, zero_points = (casts.spread(xp, a, scheme.block, x.shape) for a in scaling[1:])
-        draws = self._draws(xp, inputs, x.shape)
-        codes = elements.encode(xp, x * inverses, element_of(scheme), draws, zero_points)
+        spread = partial(casts.spread, xp, block=scheme.block, shape=x.shape)
+        element, draws = element_of(scheme), self._draws(xp, inputs, x.shape)
+        codes = elements.encode(xp, x * spread(scaling.inverses), element, draws, spread(scaling.zero_points))
         return codes, layouts.laid_out(xp, scaling.scales, self.layout.name), *more
 
     def _scaling(self, xp: Any, x: Array, extents: Array, tensor: Array | None) -> scale_rules.Scaling:
