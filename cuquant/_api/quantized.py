@@ -218,8 +218,8 @@ class Quantized:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_shares")}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+    def __setstate__(self, state: dict[str, Any] | tuple[None, dict[str, Any]]) -> None:
+        vars(self).update(state[1] if isinstance(state, tuple) else state)  # the oldest pickles hold slots
         # JAX's tree functions put anything in the place of an array, and vmap may have added an axis.
         layout = LAYOUTS[self.layout]
         if layout.by_columns and hasattr(self.scales, "strides") and getattr(self.codes, "ndim", 0) > 0:
