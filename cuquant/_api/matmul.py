@@ -9,6 +9,7 @@ from .._backends.base import Backend
 from .._backends.dlpack import keeps_type
 from .._formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, float_dtype
 from .._ops import Dequantize, Matmul
+from .._ops.cast.dequantize import ZERO_POINTS
 from .._ops.cast.options import MASK
 from .._spec import Array, DType, Shape
 from .axes import inverse, run_and_move_back, to_last
@@ -134,7 +135,9 @@ def _reader(name: str, x: Quantized | Array, inputs: dict[str, Array]) -> Dequan
         inputs[name] = x if x.ndim > 1 else x[None]
         return None
     reader, arrays = dequantizing(x, FLOAT32)
-    per_row = ("codes", "scales")[: 1 + bool(reader.scheme.block and not reader.layout.is_tiled)]
+    per_row = (
+        {"codes", "scales", ZERO_POINTS} if reader.scheme.block and not reader.layout.is_tiled else {"codes"}
+    )
     for key, array in arrays.items():
         if key != MASK.name:  # the results for rows beyond it are unspecified
             inputs[f"{name}.{key}"] = array[None] if x.ndim == 1 and key in per_row else array

@@ -11,7 +11,7 @@ from .files import Entry, Stored
 VERSION = 3
 KEY = "cuquant"
 _FIELDS = {"version", "quantized", "crc32"}  # of version 1; version 2 adds "header_crc32"
-# Version 3 only adds to these. A file that keeps to them is of version 2, which earlier releases can read.
+# Version 3 only adds to these. A file that keeps to them is of version 2.
 _VERSION_2 = {
     "element": {"e4m3", "e5m2", "int8", "e2m1"},
     "scale": {"float32", "pow2", "mx", "mx_up", "nvfp4"},

@@ -71,6 +71,43 @@ DEVICE u32 and_or(u32 a, u32 mask, u32 b) {
   return a;
 }
 
+DEVICE u32 and_xor(u32 a, u32 mask, u32 b) {
+  u32 r;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(r) : "r"(a), "r"(mask), "r"(b));
+  return r;
+}
+
+// As __byte_perm, but a choice of 8 or more fills its byte with the sign of the one chosen.
+DEVICE u32 permute(u32 low, u32 high, u32 choices) {
+  u32 r;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(low), "r"(high), "r"(choices));
+  return r;
+}
+
+// A constant that stays in a register. The compiler would make it afresh for each instruction that has two.
+DEVICE u32 held(u32 constant) {
+  u32 zero;
+  asm("mov.u32 %0, %%tid.y;" : "=r"(zero));
+  return constant + zero;
+}
+
+// In a form that the next instruction absorbs.
+DEVICE u32 both_halves(u32 pair, bool high) {
+  u32 r;
+  if (high) asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(r) : "r"(pair));
+  if (!high) asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(r) : "r"(pair));
+  return r;
+}
+
+// Of two float16 or, from compute capability 8.0, two bfloat16. Subnormals are kept.
+template <class T>
+DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  u32 r;
+  if constexpr (SAME<T, float16>) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c));
+  if constexpr (SAME<T, bfloat16>) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c));
+  return r;
+}
+
 DEVICE float f64_to_f32(double a) {
   float r;
   asm("cvt.rn.f32.f64 %0, %1;" : "=f"(r) : "d"(a));

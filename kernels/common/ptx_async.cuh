@@ -71,9 +71,10 @@ struct Mbarrier {
                  : "memory");
   }
 
-  // The phase also waits for this thread's cp.async copies so far. This is no arrival.
-  DEVICE void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  // When this thread's cp.async copies so far have landed. Without .noinc, synccheck miscounts it.
+  DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
   }
 
   DEVICE bool has_ended(u32 parity) {

@@ -25,6 +25,26 @@ constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
 
+template <bool FIRST>
+DEVICE auto& either(auto& first, auto& second) {
+  if constexpr (FIRST) {
+    return first;
+  } else {
+    return second;
+  }
+}
+
+template <bool FIRST, class A, class B>
+struct Choice {
+  using Type = B;
+};
+template <class A, class B>
+struct Choice<true, A, B> {
+  using Type = A;
+};
+template <bool FIRST, class A, class B>
+using Either = Choice<FIRST, A, B>::Type;
+
 constexpr u32 MAGNITUDE = 0x7fffffff, EXPONENT = 0x7f800000, QUIET_NAN = 0x7fc00000;  // of float32
 
 // A Config has void for an option that a call does not use.

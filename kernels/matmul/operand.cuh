@@ -13,11 +13,20 @@ constexpr i64 BLOCK_COLS = Scales::Block::COLS;
 template <>
 constexpr i64 BLOCK_COLS<void> = WHOLE;
 
+// Which of an array's batches serves each of the result's.
+struct Broadcast {
+  u32 repeats, count;
+
+  DEVICE int operator()(u32 batch) const { return batch / repeats % count; }
+};
+
 template <class Config>
 struct Operand {
   using Element = Config::Element;
   using Scales = Config::Scales;
   static constexpr int ROWS = Config::ROWS;  // of a tile
+
+  static constexpr int PANELS = 1;  // of a, for each of this operand's as b
 
   // Inner scales change along the sum, and multiply each step's part of it. Outer ones multiply the total.
   static constexpr bool INNER = BLOCK_COLS<Scales> != WHOLE, OUTER = USED<Scales> && !INNER;
@@ -31,13 +40,14 @@ struct Operand {
   const u8* data;
   Strides strides;  // in bytes
   TensorMap map;
-  int rows;
+  Broadcast own;
+  int rows, bytes;  // in a row
   ScaleReader<Scales> scales;
 
   // A row beyond the last gets the last one's. Its sums are never stored.
   DEVICE Coord block(int batch, int row, int step) const {
     u64 last = u32(smaller(row, rows - 1)), col = u32(step * STEP_BYTES);
-    return {batch, i64(last / BLOCK_ROWS<Scales>), i64(col / BLOCK_COLS<Scales>)};
+    return {own(batch), i64(last / BLOCK_ROWS<Scales>), i64(col / BLOCK_COLS<Scales>)};
   }
 
   DEVICE float scale(int batch, int row, int step) const {
@@ -46,7 +56,4 @@ struct Operand {
     else
       return 1;
   }
-
-  // An operand that serves every batch is mapped as one.
-  DEVICE int mapped(int batch) const { return strides.batch ? batch : 0; }
 };

@@ -7,10 +7,12 @@ template <class Config>
 struct Bias {
   const Config::Element* data;
   Strides strides;
+  Broadcast own;
 
   DEVICE float load(int batch, int col) const {
     return decode(
-        Pack<Held<typename Config::Element>, 1>{{read_element(data + strides.offset(batch, 0, col))}}, 0);
+        Pack<Held<typename Config::Element>, 1>{{read_element(data + strides.offset(own(batch), 0, col))}},
+        0);
   }
 };
 

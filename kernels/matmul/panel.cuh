@@ -13,6 +13,20 @@ struct alignas(8 * STEP_BYTES) Panel {
   DEVICE void* from_row(int row) { return chunks[row]; }
 };
 
+// A lane's place in a row, in one of several panels. Moving along the row then takes one instruction.
+struct RowCursor {
+  const u8* panels;
+  u32 offset;
+
+  DEVICE RowCursor(const void* panels, u32 skipped_bytes, u32 row)
+      : panels(static_cast<const u8*>(panels)), offset(skipped_bytes + row * STEP_BYTES + row % 8 * 16) {}
+
+  // `down` is a multiple of 8 rows.
+  DEVICE const Vector<4>* at(int chunk, int down = 0) const {
+    return reinterpret_cast<const Vector<4>*>(panels + (offset ^ 16 * chunk) + down * STEP_BYTES);
+  }
+};
+
 template <class Tall, class Wide>
 struct Panels {
   Panel<Tall::ROWS> tall;

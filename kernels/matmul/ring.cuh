@@ -2,6 +2,19 @@
 #pragma once
 #include "common/ptx_async.cuh"
 
+constexpr int MULTIPLIERS = 8, SCALE_FETCHERS = 3;  // warps
+
+// A CTA's share of each tile's steps, and the CTAs of its cluster that fill its stages too.
+struct Share {
+  int first_step, end_step;
+  u32 sharers, first_sharer;
+
+  // Every sharer waits for this warp before it refills the stage.
+  DEVICE void release(Mbarrier& empty) const {
+    if (threadIdx.x % 32 < sharers) empty.arrive_in_cta(first_sharer + threadIdx.x % 32);
+  }
+};
+
 template <int STAGES>
 struct RingBarriers {
   Mbarrier full[STAGES], empty[STAGES];
@@ -32,6 +45,16 @@ struct Ring {
 
   DEVICE void advance() {
     if (++index == STAGES) index = 0, lap ^= 1;
+  }
+
+  DEVICE void await_all_empty() {
+    for (int i = 0; i < STAGES; i++, advance()) await_empty();
+  }
+
+  // For stages that threads fill. racecheck does not let one lane arrive for the others.
+  DEVICE void leave_by_lanes(Mbarrier& barrier) {
+    barrier.arrive();
+    advance();
   }
 
   // For barriers that count warps: the whole warp is done with the stage.

@@ -2,6 +2,7 @@
 // shared memory the same warp of every other writes to.
 #pragma once
 #include "common/ptx_async.cuh"
+#include "matmul/sums.cuh"
 
 template <int SUMS>
 struct SplitSums {
@@ -34,14 +35,11 @@ struct SplitSums {
       for (int i = 0; i < SUMS; i += 4) {
         Vector<4> four = read_shared(&slots[first + other][i / 4][lane]);
         UNROLL
-        for (int j = 0; j < 4; j++) sums[i + j] = plus(sums[i + j], bits_as<Sum>(four.words[j ^ 1]));
+        for (int j = 0; j < 4; j++) sums[i + j] = add(sums[i + j], bits_as<Sum>(four.words[j ^ 1]));
       }
     }
     return true;
   }
-
-  static DEVICE float plus(float x, float y) { return add(x, y); }
-  static DEVICE int plus(int x, int y) { return x + y; }
 
   template <class To, class From>
   static DEVICE To bits_as(From value) {

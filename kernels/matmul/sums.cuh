@@ -7,25 +7,7 @@
 DEVICE int tall_row(int i) { return threadIdx.x % 32 / 4 + (i & 2) * 4; }
 DEVICE int wide_row(int i) { return threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2; }
 
-template <bool FIRST>
-DEVICE auto& either(auto& first, auto& second) {
-  if constexpr (FIRST) {
-    return first;
-  } else {
-    return second;
-  }
-}
-
-template <bool FIRST, class A, class B>
-struct Choice {
-  using Type = B;
-};
-template <class A, class B>
-struct Choice<true, A, B> {
-  using Type = A;
-};
-template <bool FIRST, class A, class B>
-using Either = Choice<FIRST, A, B>::Type;
+DEVICE int add(int a, int b) { return a + b; }
 
 // How a pair of operands is summed. With EXACT, int32 cannot overflow over the whole depth.
 template <class A, class B, bool EXACT>
@@ -78,7 +60,7 @@ DEVICE void promote(float* sums, const Part (&parts)[N], const TallFactors<Tall>
     } else if constexpr (Tall::INNER || Wide::INNER) {
       accumulate(sums[i], parts[i], either<Tall::INNER>(tall, wide).of_sum(i));
     } else {
-      sums[i] = add(sums[i], parts[i]);
+      sums[i] = add(sums[i], float(parts[i]));
     }
   }
 }

@@ -1,7 +1,9 @@
 // One step of a warp's product from panels, with the best instructions that a GPU has for the elements.
+//
+// A step loads its scales when it is made, and `add`s to STRIPS strips once its panels have landed.
 #pragma once
 #include "common/ptx_mma.cuh"
-#include "matmul/sums.cuh"
+#include "matmul/decoder.cuh"
 
 // The FP8 codes in a word's odd bytes, as two float16 that are GAIN times too small.
 template <class Code>
@@ -15,42 +17,107 @@ struct Widened {
   }
 };
 
-// Adds to STRIPS strips. Without NATIVE, FP8 is widened to float16, and wider floats take no tensor core.
-template <class Tall, class Wide, bool NATIVE, int STRIPS, int N>
-struct WarpStep {
+// 32 bytes of each row, from `chunk` on. `a` has the tall operand's, and `mma(c, a, b)` multiplies 16 rows
+// by 8.
+template <class Sum, int STRIPS, int N>
+DEVICE void multiply_strips(Sum (&sums)[STRIPS][N], auto a, auto& wide, int left, int chunk, auto mma) {
+  u32 b[N / 8][4];
+  UNROLL
+  for (int j = 0; j < N / 8; j++) load_fragment(b[j], wide, left + 16 * j, chunk);
+  UNROLL
+  for (int s = 0; s < STRIPS; s++) {
+    UNROLL
+    for (int j = 0; j < N / 4; j++) {
+      u32 half[2] = {b[j / 2][j % 2], b[j / 2][j % 2 + 2]};
+      mma(reinterpret_cast<Sum(&)[4]>(sums[s][4 * j]), a(s), half);
+    }
+  }
+}
+
+template <class A, class B, int STRIPS, int N>
+struct DecodingStep {
+  using Decoder = ::Decoder<B>;
+  using Value = A::Element;
+
+  B::template Groups<B::GROUPS> groups[STRIPS][2];
+
+  DEVICE DecodingStep(const A&, const B& b, int batch, int top, int, int step) {
+    UNROLL
+    for (int i = 0; i < 2 * STRIPS && B::GROUPED; i++) {
+      groups[i / 2][i % 2] = b.template groups<B::GROUPS>(batch, top + 8 * i + tall_row(0), step * B::GROUPS);
+    }
+  }
+
+  DEVICE void add(float (&sums)[STRIPS][N], auto& codes, int top, auto& wide, int left) const {
+    UNROLL
+    for (int p = 0; p < B::PANELS; p++) {
+      u32 operands[STRIPS][4][4];
+      UNROLL
+      for (int s = 0; s < STRIPS; s++) {
+        auto factors = [&](int lower) {
+          return Decoder::template factors<Decoder::PANEL_GROUPS>(groups[s][lower], 64 * p / B::GROUP);
+        };
+        Decoder::decode_rows(operands[s],
+                             Decoder::load(RowCursor(&codes, 0, top + 16 * s + tall_row(0)), 64 * p),
+                             {factors(0), factors(1)});
+      }
+      UNROLL
+      for (int k = 0; k < 4; k++) {
+        multiply_strips(
+            sums, [&](int s) -> auto& { return operands[s][k]; }, wide[p], left, 2 * k,
+            [](auto& c, auto& a, auto& b) { warp_mma<Value, Value>(c, a, b); });
+      }
+    }
+  }
+};
+
+// Without NATIVE, FP8 is widened to float16, and wider floats take no tensor core.
+template <class A, class B, bool NATIVE, int STRIPS, int N>
+struct DirectStep {
+  using Tall = B::Element;
+  using Wide = A::Element;
   using Part = Either<SAME<Tall, int8>, int, float>;
 
-  static DEVICE void add(Part (&sums)[STRIPS][N], auto& tall, int top, auto& wide, int left) {
+  TallFactors<B> tall_factors[STRIPS];
+  WideFactors<A, N> wide_factors;
+
+  DEVICE DirectStep(const A& a, const B& b, int batch, int top, int left, int step) {
+    UNROLL
+    for (int s = 0; s < STRIPS; s++)
+      tall_factors[s].load([&](int row) { return b.scale(batch, top + 16 * s + row, step); });
+    wide_factors.load([&](int row) { return a.scale(batch, left + row, step); });
+  }
+
+  template <class Sum>
+  DEVICE void add(Sum (&sums)[STRIPS][N], auto& tall, int top, auto& wide, int left) const {
+    if constexpr (sizeof(Tall) == 1 && SAME<Sum, float>) {
+      Part parts[STRIPS][N] = {};
+      add_unscaled(parts, tall, top, wide[0], left);
+      UNROLL
+      for (int s = 0; s < STRIPS; s++) {
+        UNROLL
+        for (int i = 0; i < N && !NATIVE; i++)
+          parts[s][i] = multiply(parts[s][i], Widened<Tall>::GAIN * Widened<Wide>::GAIN);
+        promote(sums[s], parts[s], tall_factors[s], wide_factors);
+      }
+    } else {
+      add_unscaled(sums, tall, top, wide[0], left);
+    }
+  }
+
+  static DEVICE void add_unscaled(Part (&sums)[STRIPS][N], auto& tall, int top, auto& wide, int left) {
     if constexpr (!NATIVE && sizeof(Tall) > 1) {
       ROLLED
       for (int chunk = 0; chunk < 8; chunk++) add_by_lanes(sums, tall, top, wide, left, chunk);
     } else {
       UNROLL
-      for (int chunk = 0; chunk < 8; chunk += 2) add_by_tensor_cores(sums, tall, top, wide, left, chunk);
-    }
-  }
-
-  // What `add` leaves out. FP8 is promoted after each step, so this applies to one step's part.
-  static DEVICE void finish(Part (&parts)[N]) {
-    if constexpr (!NATIVE && sizeof(Tall) == 1) {
-      UNROLL
-      for (int i = 0; i < N; i++) parts[i] = multiply(parts[i], Widened<Tall>::GAIN * Widened<Wide>::GAIN);
-    }
-  }
-
-  static DEVICE void add_by_tensor_cores(Part (&sums)[STRIPS][N], auto& tall, int top, auto& wide, int left,
-                                         int chunk) {
-    u32 a[STRIPS][4], b[N / 8][4];
-    UNROLL
-    for (int s = 0; s < STRIPS; s++) load_fragment(a[s], tall, top + 16 * s, chunk);
-    UNROLL
-    for (int j = 0; j < N / 8; j++) load_fragment(b[j], wide, left + 16 * j, chunk);
-    UNROLL
-    for (int s = 0; s < STRIPS; s++) {
-      UNROLL
-      for (int j = 0; j < N / 4; j++) {
-        multiply_words(reinterpret_cast<Part(&)[4]>(sums[s][4 * j]), a[s],
-                       {b[j / 2][j % 2], b[j / 2][j % 2 + 2]});
+      for (int chunk = 0; chunk < 8; chunk += 2) {
+        u32 a[STRIPS][4];
+        UNROLL
+        for (int s = 0; s < STRIPS; s++) load_fragment(a[s], tall, top + 16 * s, chunk);
+        multiply_strips(
+            sums, [&](int s) -> auto& { return a[s]; }, wide, left, chunk,
+            [](auto& c, auto& a, auto& b) { multiply_words(c, a, b); });
       }
     }
   }

@@ -47,7 +47,8 @@ def test_any_axis_may_be_the_quantized_one(library, axes):
 def test_each_matrix_of_a_stack_has_its_own_scale(anywhere, scheme):
     a, b = (
         placed(
-            anywhere, cuquant.stack([quantize(normal((rows, 128), np.float32) * s, scheme) for s in (1, 9)])
+            anywhere,
+            cuquant.stack([quantize(normal((rows, 128), np.float32, rows) * s, scheme) for s in (1, 9)]),
         )
         for rows in (3, 20)
     )

@@ -108,6 +108,17 @@ def test_a_gradient_has_its_operands_dtype():
     np.testing.assert_array_equal(dbias, np.full(4, 3, np.float16), strict=True)
 
 
+def test_gradients_keep_the_range_of_float32(in_jax):
+    x, w = (
+        in_jax.put(np.ones((4096, 32), np.float16)),
+        quantize(in_jax.put(np.full((2, 32), 2**-7, np.float32))),
+    )
+    dbias = jax.grad(lambda bias: 32 * matmul(x, w.T, bias=bias).astype(np.float32).sum())(jnp.zeros(2))
+    np.testing.assert_array_equal(dbias, 2**17)
+    dx = jax.grad(lambda x: 2**17 * matmul(x, w.T, dtype=np.float32).sum())(x[:1])
+    np.testing.assert_array_equal(dx, 2**11)
+
+
 def test_codes_have_no_derivative():
     w = quantize(jnp.ones((4, 32)))
     with pytest.raises(TypeError, match="rounding has no derivative"):
@@ -161,6 +172,13 @@ def test_a_sharded_gradient_gathers_no_weight(mesh):  # noqa: F811
         dx, took = sharded(jax.grad(lambda x, w: (x @ w.T).sum()), mesh, (x, P("b")), (w, P("a")))
     close(np.ones((8, 512)) @ exact(w), dx)
     assert took == ["all-reduce"]
+
+
+def test_a_weights_gradient_takes_a_sharded_sequence(mesh):  # noqa: F811
+    x, w = normal((2, 8, 32), np.float32), normal((32, 4), np.float32)
+    with jax.set_mesh(mesh):
+        dw, _ = sharded(jax.grad(lambda x, w: matmul(x, w).sum(), 1), mesh, (x, P(None, "b")), (w, P()))
+    close(x.reshape(-1, 32).T @ np.ones((16, 4)), dw)
 
 
 def test_the_gpu_program_is_two_kernels():

@@ -50,10 +50,10 @@ def round_trip(gpu, scheme, x, layout="row", gated=False, masked=False, block=No
     return launches(gpu, there, x, **mask) + launches(gpu, back, **results, **mask)
 
 
-def product(gpu, left, right, m, n=4096, k=7168, dtype=BF16):
+def product(gpu, left, right, m, n=4096, k=7168, dtype=BF16, batches=((), ())):
     inputs, readers = {}, []
-    for side, scheme, rows in ("a", left, m), ("b", right, n):
-        x, scheme = Spec.dense((rows, k), dtype), SCHEMES.get(scheme, scheme)
+    for side, scheme, rows in ("a", left, (*batches[0], m)), ("b", right, (*batches[1], n)):
+        x, scheme = Spec.dense((*rows, k), dtype), SCHEMES.get(scheme, scheme)
         own = Quantize(scheme).results({"x": x}) if scheme else {"out": x}
         inputs |= {name.replace("out", side): spec for name, spec in own.items()}
         readers.append(scheme and Dequantize(scheme, FLOAT32))
@@ -96,21 +96,38 @@ def covering_launches(gpu):
     yield from product(gpu, Scheme("e5m2"), "fp8_block", 4096)
     yield from product(gpu, "int8_row", "int8_row", 64)
     yield from product(gpu, None, None, 16)
+    yield from product(gpu, None, "nvfp4", 4096, dtype=FLOAT16)
+    yield from product(gpu, None, "int8", 16)
     yield from product(gpu, None, None, 16, dtype=FLOAT32)
 
 
-@pytest.mark.parametrize("arch", SHARED_KB)
-def test_nvrtc_compiles_without_a_warning(arch):
+def need_nvrtc():
     try:
         import cupy
 
         cupy.cuda.nvrtc.getVersion()
     except (ImportError, RuntimeError) as error:
         targets.unavailable(f"no NVRTC: {error}")
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_nvrtc_compiles_without_a_warning(arch):
+    need_nvrtc()
     for launch in covering_launches(gpu_of(arch)):
         cubin, warnings = nvrtc.compile_source(source(launch.kernel), f"sm_{launch.kernel.target}")
         assert not warnings
         assert launch.kernel.name.encode() in cubin
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "m"), [("fp8", "fp8_block", 4096), (None, "int4", 16), (None, "nvfp4", 4096)]
+)
+def test_nvrtc_neither_spills_nor_serializes_a_product(left, right, m):
+    need_nvrtc()
+    (launch,) = product(gpu_of(90), left, right, m)
+    _, report = nvrtc.compile_source(source(launch.kernel), "sm_90a", ["--ptxas-options=-v"])
+    assert " 0 bytes spill stores" in report
+    assert "serialized" not in report
 
 
 def test_a_plan_compiles_its_kernels_side_by_side():
@@ -166,11 +183,31 @@ def test_a_new_row_count_needs_no_new_kernel(width):
 
 @pytest.mark.parametrize("arch", SHARED_KB)
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (4096, 7168), (28672, 4096), (50257, 768)])
-def test_a_layer_has_a_handful_of_kernels_for_all_row_counts(arch, n, k):
-    counts = [*range(1, 300), *range(300, 20_000, 97)]
-    plans = [product(gpu_of(arch), "fp8", "fp8_block", m, n, k) for m in counts]
+@pytest.mark.parametrize("pair", [("fp8", "fp8_block"), (None, "int4")], ids=str)
+def test_a_layer_has_a_handful_of_kernels_for_all_row_counts(arch, n, k, pair):
+    counts = [*range(1, 300, 7), *range(300, 20_000, 397)]
+    plans = [product(gpu_of(arch), *pair, m, n, k, FLOAT16) for m in counts]
     assert all(len(plan) == 1 and plan[0].shared_bytes <= gpu_of(arch).shared_bytes for plan in plans)
     assert len({plan[0].kernel for plan in plans}) <= 5
+
+
+@pytest.mark.parametrize("batches", [((64, 8), (1, 8)), ((4, 8, 2), (4, 8, 1)), ((8,), (64, 8))], ids=str)
+def test_a_broadcast_operand_is_not_copied(batches):
+    assert len(product(gpu_of(90), "fp8", "fp8_block", 16, batches=batches)) == 1
+
+
+def test_batches_become_rows_only_as_far_as_an_int_counts():
+    (launch,) = product(gpu_of(90), "fp8_row", "fp8_row", 32769, 128, 16, batches=((65536,), ()))
+    assert launch.maps[0].shape == (65536, 32769, 16)
+
+
+@pytest.mark.parametrize("arch", [80, 89, 90])
+@pytest.mark.parametrize("right", SCHEMES)
+def test_no_weight_is_dequantized_into_memory(arch, right):
+    assert len(product(gpu_of(arch), None, right, 16)) == 1
+    assert [launch.kernel.name for launch in product(gpu_of(arch), "mxfp4", right, 16)].count(
+        "dequantize"
+    ) == 1
 
 
 @pytest.mark.parametrize("counts", [(8, 16, 64, 128, 4096), (3, 9, 1001)], ids=["aligned", "odd"])

@@ -1,13 +1,15 @@
 """The products' kernels against float64."""
 
+from contextlib import contextmanager
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 from cuquant import Quantized, Scheme, matmul, quantize, to_numpy
-from cuquant._ops.matmul import hopper
+from cuquant._ops.matmul import tilings
 
 from ..support import strategies, targets
 from ..support.checks import BF16, E4M3, assert_same_bits, normal
@@ -20,8 +22,16 @@ E5M2, POW2 = Scheme("e5m2"), Scheme(scale="pow2")
 PAIRS = [
     *(("fp8", "fp8_block"), ("fp8", "fp8"), ("fp8_row", "fp8_row"), ("fp8_tensor", "fp8_tensor")),
     *(("int8_row", "int8_row"), ("int8", "int8_row"), (E5M2, "fp8_row"), ("fp8_block", E5M2)),
-    *((None, None), ("mxfp8", "nvfp4")),
+    *((None, None), ("mxfp8", "nvfp4"), ("fp8", None), ("int8", "fp8_block")),
 ]
+WEIGHTS = ["int4", "uint4", "mxfp4", "nvfp4", "mxfp8", "fp8_block", "fp8_row", "int8_row", "int8", E5M2]
+WEIGHTS += [
+    Scheme("int4", (1, 32), "float16"),
+    Scheme("uint4", (1, 16)),
+    Scheme("uint4", (1, None), "float16"),
+]
+WEIGHTS += [Scheme("int4", (1, None), "bfloat16"), Scheme("uint4", (16, 256), "bfloat16")]
+WEIGHTS += [Scheme("e2m1", (1, 64)), Scheme("e2m1", (16, 16), "nvfp4"), Scheme("e2m1", None)]
 
 
 @pytest.mark.sampled("cpu90", "cpu89", "cpu75", "gpu89", "gpu80", "gpu75")
@@ -30,6 +40,39 @@ PAIRS = [
 def test_partial_tiles(kernels, left, right, m, n, k):
     a, b = operand(kernels, (m, k), left), operand(kernels, (n, k), right, seed=1)
     check_product(a, b.T, bias=kernels.put(normal(n) * 10), dtype=np.float32 if m % 4 else BF16)
+
+
+@pytest.mark.sampled("cpu90", "cpu89", "cpu75", "gpu89", "gpu80", "gpu75")
+@pytest.mark.parametrize(("m", "n", "k"), [(3, 136, 4608), (70, 130, 1100)])
+@pytest.mark.parametrize("dtype", [BF16, np.float16], ids=str)
+@pytest.mark.parametrize("scheme", WEIGHTS, ids=str)
+def test_weights_alone_are_decoded(kernels, scheme, dtype, m, n, k):
+    x, w = operand(kernels, (m, k), None, dtype), operand(kernels, (n, k), scheme, seed=1)
+    check_product(x, w.T, bias=kernels.put(normal(n) * 10))
+
+
+@pytest.mark.sampled("cpu89", "cpu75", "gpu89", "gpu80", "gpu75")
+@pytest.mark.parametrize("dtype", [BF16, np.float16], ids=str)
+@pytest.mark.parametrize("scheme", WEIGHTS, ids=str)
+def test_every_code_is_decoded_as_dequantize_does(kernels, scheme, dtype):
+    """Each row of the identity picks out one weight, which must have been rounded once."""
+    q = quantize(uneven((16, 256)), scheme)
+    codes = np.arange(q.codes.size).astype(np.uint8).view(q.codes.dtype).reshape(q.codes.shape)
+    q.codes = np.where(np.isfinite(codes.astype(np.float32)), codes, codes.flat[0])
+    got = matmul(kernels.put(np.eye(256, dtype=dtype)), placed(kernels, q).T, dtype=np.float32)
+    np.testing.assert_allclose(
+        exact(got), exact(q).T, rtol=float(ml_dtypes.finfo(dtype).eps) * 0.51, atol=2**-21
+    )
+
+
+@contextmanager
+def tiled(place, tiling):
+    with targets.get(place).active() as target, mock.patch.object(tilings, "choose", return_value=tiling):
+        if target.backend.gpu.arch != 90:
+            pytest.skip("not Hopper")
+        target.backend._program.cache_clear()
+        yield target
+        target.backend._program.cache_clear()
 
 
 @pytest.mark.parametrize("place", ["cpu90", "gpu"])
@@ -51,15 +94,21 @@ def test_partial_tiles(kernels, left, right, m, n, k):
     ids=str,
 )
 def test_any_tiling_of_hoppers_gives_the_product(place, scheme, tiling):
-    with targets.get(place).active() as target:
-        if target.backend.gpu.arch != 90:
-            pytest.skip("not Hopper")
-        target.backend._program.cache_clear()
+    with tiled(place, tilings.Tiling(tiling[0], tiling[0] < 128, *tiling[1:])) as target:
         a = operand(target, (2, min(tiling[0], 128) + 3, 1400), scheme)
         b = operand(target, (2, 264, 1400), scheme.replace("fp8", "fp8_block"))
-        with mock.patch.object(hopper, "choose", return_value=hopper.Tiling(*tiling)):
-            check_product(a, b.mT, bias=target.put(normal(264)))
-        target.backend._program.cache_clear()
+        check_product(a, b.mT, bias=target.put(normal(264)))
+
+
+@pytest.mark.parametrize("place", ["cpu90", "gpu"])
+@pytest.mark.parametrize("scheme", ["nvfp4", "uint4", "int8"])
+@pytest.mark.parametrize(
+    "tiling", [(16, 1, 1), (32, 1, 3), (64, 2, 2, True), (128, 1, 8), (256, 2, 1, True)], ids=str
+)
+def test_any_tiling_of_hoppers_decodes_weights(place, scheme, tiling):
+    with tiled(place, tilings.Tiling(tiling[0], True, *tiling[1:])) as target:
+        x, w = operand(target, (2, tiling[0] + 3, 2304), None), operand(target, (2, 136, 2304), scheme)
+        check_product(x, w.mT, bias=target.put(normal(136)))
 
 
 @st.composite
@@ -122,13 +171,14 @@ def test_nan_beside_the_operands_does_not_leak(kernels, m):
     check_product(framed(quantize(uneven((m, 263)))), framed(quantize(uneven((136, 263)), "fp8_block")).T)
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "fp8_tensor", None])
-def test_nan_stays_in_its_row_and_column(kernels, scheme):
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("scheme", ["fp8", "fp8_tensor", "mxfp4", None])
+def test_nan_stays_in_its_row_and_column(kernels, scheme, plain):
     x, w = normal((9, 256)), normal((40, 256))
     x[4, 200] = w[33, 3] = np.nan
     given = {"tensor_scale": 0.01} if scheme == "fp8_tensor" else {}  # so the NaN is a code, and no scale
     a, b = (placed(kernels, quantize(y, scheme, **given) if scheme else y) for y in (x, w))
-    nans = np.isnan(exact(matmul(a, b.T)))
+    nans = np.isnan(exact(matmul(kernels.put(x) if plain else a, b.T)))
     np.testing.assert_array_equal(nans, (np.arange(9) == 4)[:, None] | (np.arange(40) == 33))
 
 
@@ -144,6 +194,14 @@ def test_a_long_sum_of_positive_terms_keeps_its_bits(kernels, scheme):
 def test_int32_does_not_overflow(kernels, k):
     q = placed(kernels, Quantized(np.full((1, k), -128, np.int8), np.ones((1, 1), np.float32), "int8_row"))
     assert to_numpy(q @ q.T).item() == k * 128**2
+
+
+def test_int32_sums_are_exact(kernels):
+    a, b = np.full((2, 1, 16384), 127, np.int8)
+    a[0, :2], a[0, -2:], b[0, :2] = 1, 0, 1
+    b[0, np.arange(16384) // 128 % 2 == 1] = -127
+    a, b = (placed(kernels, Quantized(codes, np.ones((1, 1), np.float32), "int8_row")) for codes in (a, b))
+    assert to_numpy(a @ b.T).item() == 2
 
 
 def test_tiny_scales_are_not_flushed_and_huge_results_overflow(kernels):
@@ -166,11 +224,12 @@ def test_out_may_be_any_view_and_nothing_else_is_written(kernels, m, cut):
     assert_same_bits(expected, frame)
 
 
-@pytest.mark.parametrize("m", [1, 64, 300, 2100])
-def test_a_replayed_graph_gives_the_same_bits_beside_other_work(cupy, m):
+@pytest.mark.parametrize("m", [1, 16, 64, 300, 2100])
+@pytest.mark.parametrize("scheme", ["fp8_block", "uint4", "nvfp4"])
+def test_a_replayed_graph_gives_the_same_bits_beside_other_work(cupy, scheme, m):
     """A race in a pipeline is rare, so this runs thousands of them."""
     target, other = targets.get("gpu"), cupy.cuda.Stream(non_blocking=True)
-    x, w = target.put(uneven((m, 2176))), operand(target, (2200, 2176), "fp8_block")
+    x, w = target.put(uneven((m, 2176))), operand(target, (2200, 2176), scheme)
     expected, noise = check_product(quantize(x), w.T).view("u2"), cupy.zeros(2**24)
     a, outs = quantize(x), target.empty((20, m, 2200), BF16)
     cupy.cuda.Device().synchronize()

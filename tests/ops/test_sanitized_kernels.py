@@ -37,7 +37,7 @@ def casts():
         yield gated, scheme, {"activation": "silu_and_mul", "masked_m": np.arange(40) % 11}
 
 
-def run_every_family():
+def run_casts_and_rotations():
     for x, scheme, options in casts():
         there = {k: to_device(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
         y = dequantize(quantize(to_device(x), scheme, **there))
@@ -74,6 +74,11 @@ def run_every_family():
         check_fused(get("gpu"), normal((5, max(block, 384))), scheme, Rotation(block, 1), stochastic_seed=1)
     check_fused(get("gpu"), normal((40, 30, 1792)), "fp8", Rotation(), masked_m=np.arange(40))
     check_fused(get("gpu"), normal((128, 40)), "fp8_block", Rotation(), axis=0)
+    with get("gpu75").active() as turing:
+        check_transform(turing, normal((2, 32768)), 1)  # in two passes
+
+
+def run_products():
     for name in "gpu", "gpu89":
         with get(name).active() as target:
             for left, right, m, n, k in [
@@ -81,13 +86,15 @@ def run_every_family():
                 ("fp8_row", "fp8_row", 40, 129, 1024),
                 ("int8_row", "int8_row", 300, 264, 1024),
                 ("fp8", "fp8", 1100, 4200, 256),
+                (None, "uint4", 9, 200, 2304),
+                (None, "nvfp4", 140, 136, 1100),
             ]:
                 a, b = operand(target, (m, k), left), operand(target, (n, k), right)
-                check_product(a, b.T, bias=target.put(normal(n)))
-    with get("gpu75").active() as turing:
-        check_transform(turing, normal((2, 32768)), 1)  # in two passes
+                out = target.put(normal((m, n)))  # initcheck takes what TMA stores for unwritten
+                check_product(a, b.T, bias=target.put(normal(n)), out=out)
 
 
 @pytest.mark.parametrize("tool", ComputeSanitizerTool)
-def test_the_kernels_are_clean(cupy, tool, request):
-    compute_sanitizer(tools_to_check=[tool])(run_every_family)(request=request)
+@pytest.mark.parametrize("run", [run_casts_and_rotations, run_products])
+def test_the_kernels_are_clean(cupy, run, tool, request):
+    compute_sanitizer(tools_to_check=[tool])(run)(request=request)

@@ -63,16 +63,18 @@ def _jvp(primals: Any, tangents: Any, *, operation: Operation, **params: Any) ->
     (y,) = _bind(*primals, operation=operation, **params)
     inputs = dict(zip(names, primals, strict=True))
     terms = derivatives.tangent_terms(partial(_run, params["interpret"]), operation, inputs, moving)
-    return [y], [
-        reduce(add, (sharding.placed_as(jnp.broadcast_to(t, y.shape), jax.typeof(y)) for t in terms))
-    ]
+    placed = (sharding.placed_as(jnp.broadcast_to(term, y.shape), jax.typeof(y)) for term in terms)
+    return [y], [reduce(add, (term.astype(y.dtype) for term in placed))]
 
 
 def _transpose(cotangents: Any, *inputs: Any, operation: Operation, **params: Any) -> Sequence[Any]:
     dy, named = ad.instantiate_zeros(*cotangents), dict(zip(params["names"], inputs, strict=True))
     ((name, like),) = ((name, x.aval) for name, x in named.items() if ad.is_undefined_primal(x))
     if isinstance(operation, Matmul):
-        result = derivatives.cotangent(partial(_run, params["interpret"]), operation, named, name, like, dy)
+        merges = not any(jax.typeof(dy).sharding.spec[1:-1])
+        result = derivatives.cotangent(
+            partial(_run, params["interpret"]), operation, named, name, like, dy, merges
+        )
     else:
         (result,) = _bind(dy, operation=operation.transpose, **params)
     return [sharding.placed_as(result.astype(like.dtype), like) if n == name else None for n in named]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, TypeAlias
 
-from ..._formats.dtypes import FLOAT32
+from ..._formats.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..._spec import Array, Arrays
 from ..base import Operation
 from .product import Matmul, inputs_of
@@ -13,30 +13,35 @@ Run: TypeAlias = Callable[[Operation, Arrays], Sequence[Array]]
 
 
 def tangent_terms(run: Run, product: Matmul, inputs: Arrays, tangents: Arrays) -> list[Array]:
-    """Their sum broadcasts to the result's tangent."""
+    """The result's tangent is their sum, once each has its shape and then its dtype."""
     factors = {name: array for name, array in inputs.items() if name != "bias"}
     return [
-        tangent.astype(product.dtype)[..., None, :]
+        tangent.astype(FLOAT32)[..., None, :]
         if name == "bias"
         else run(product, {**factors, name: tangent})[0]
         for name, tangent in tangents.items()
     ]
 
 
-def cotangent(run: Run, product: Matmul, inputs: Arrays, side: str, like: Any, dy: Array) -> Array:
-    """Of the operand on this side, which has the shape and dtype of `like`."""
+def cotangent(
+    run: Run, product: Matmul, inputs: Arrays, side: str, like: Any, dy: Array, merges: bool
+) -> Array:
+    """Of the operand on this side, with the type of `like`. With `merges`, batches may become rows."""
+    # A wider result's cotangent may lie outside float16's range.
+    working = BFLOAT16 if product.working == FLOAT16 != dy.dtype else product.working
     name = "b" if side == "a" else "a"
     if reader := product.readers[name]:
         own = inputs_of(name, inputs)
         *batch, rows, cols = range(own["codes"].ndim)
-        (other,) = run(reader._replace(dtype=product.working, order=(*batch, cols, rows)), own)
+        (other,) = run(reader._replace(dtype=working, order=(*batch, cols, rows)), own)
     else:
         other = inputs[name]
-    if side == "b" and prod(like.shape[:-2]) == 1:  # one sum over all the rows, and not a result a batch
+    if side == "b" and merges and prod(like.shape[:-2]) == 1:
+        # One sum over all the rows, and not a result a batch.
         dy, other = (x.reshape(prod(x.shape[:-1]), x.shape[-1]) for x in (dy, other))
     dy = dy if side == "a" else dy.mT
     shape = (*[1] * (dy.ndim - like.ndim), *like.shape)[-dy.ndim :]
     broadcast = tuple(axis for axis in range(dy.ndim - 2) if shape[axis] != dy.shape[axis])
-    backward = Matmul(None, None, product.working, FLOAT32 if broadcast else like.dtype)
+    backward = Matmul(None, None, working, FLOAT32 if broadcast else like.dtype)
     (result,) = run(backward, {"a": dy, "b": other.mT})
     return (result.sum(broadcast) if broadcast else result).astype(like.dtype).reshape(like.shape)

@@ -13,7 +13,7 @@ from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
 from ..base import Axes, Buffers, Orders, Partitioning, Stack, Sum
 from ..cast.dequantize import Dequantize
 from . import hopper, portable
-from .operands import Operand, arranged
+from .operands import MOST_ROWS, Operand, arranged
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Matmul(NamedTuple):
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
         (*a_batch, m, k), (*b_batch, n, _) = self._values("a", inputs), self._values("b", inputs)
-        if max(m, n, 4 * k) >= 2**31 - 2**10:
+        if max(m, n, 4 * k) > MOST_ROWS:
             raise ValueError(f"a product takes M and N under 2^31 and K under 2^29, got {m}, {n} and {k}")
         bias = inputs["bias"].shape[:-1] if "bias" in inputs else ()
         return {"out": Spec.dense((*np.broadcast_shapes(a_batch, b_batch, bias), m, n), self.dtype)}
@@ -69,7 +69,7 @@ class Matmul(NamedTuple):
     def plan(self, plan: Plan, operands: Buffers) -> None:
         if operands["out"].spec.size:
             a, b = (
-                Operand(inputs_of(side, operands) if reader else {"out": operands[side]}, reader)
+                Operand(inputs_of(side, operands) if reader else {"codes": operands[side]}, reader)
                 for side, reader in self.readers.items()
             )
             with arranged(plan, a, b, operands.get("bias"), operands["out"], self.working) as product:

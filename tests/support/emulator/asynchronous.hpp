@@ -22,11 +22,16 @@ struct Barrier {
     if (!missing && !bytes && landings.empty()) missing = arrivals, phase++, ended = open;
   }
 
-  void arrive() {
+  // An arrival that orders none of its thread's stores.
+  void count() {
     if (!missing--) fail("one arrival too many at a barrier");
+    settle();
+  }
+
+  void arrive() {
     warp_arrivals()++;
     open.join(warp_clock());
-    settle();
+    count();
   }
 
   void await(unsigned parity) {
@@ -137,6 +142,7 @@ void land_copies_at(void* barrier) {
   for (Group& group : std::exchange(current().queues[int(Queue::Copies)], {})) {
     std::ranges::move(group, std::back_inserter(barrier_at(barrier).landings));
   }
+  barrier_at(barrier).count();
 }
 
 void send_later(void* to, const void* bytes, unsigned size, void* barrier) {

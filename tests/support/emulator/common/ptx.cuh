@@ -65,12 +65,35 @@ inline u32 max_s16x2(u32 a, u32 b) {
 }
 inline u32 max_u16x2(u32 a, u32 b) { return larger<u16>(a, b) | larger(a >> 16, b >> 16) << 16; }
 
+inline u32 and_xor(u32 a, u32 mask, u32 b) { return (a & mask) ^ b; }
+inline u32 held(u32 constant) { return constant; }
+inline u32 both_halves(u32 pair, bool high) { return (pair >> 16 * high & 0xffff) * 0x10001; }
+
+inline u32 permute(u32 low, u32 high, u32 choices) {
+  u32 bytes = __byte_perm(low, high, choices);
+  for (int i = 0; i < 4; i++) {
+    if (choices >> 4 * i & 8)
+      bytes = bytes >> 8 * i & 0x80 ? bytes | 0xff << 8 * i : bytes & ~(0xff << 8 * i);
+  }
+  return bytes;
+}
+
+template <class T>
+float half_of(u32 pair, int i) {
+  return SAME<T, float16> ? f16_to_f32(pair >> 16 * i) : __uint_as_float(pair >> 16 * i << 16);
+}
+
+template <class T>
+u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  static_assert(SAME<T, float16> || __CUDA_ARCH__ >= 800);
+  auto sum = [&](int i) { return multiply_add(half_of<T>(a, i), half_of<T>(b, i), half_of<T>(c, i)); };
+  return SAME<T, float16> ? f32_to_f16x2(sum(0), sum(1)) : f32_to_bf16x2(sum(0), sum(1));
+}
+
 #if __CUDA_ARCH__ >= 800
 template <class T>
 void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  auto value = [](u32 pair, int i) {
-    return SAME<T, float16> ? f16_to_f32(pair >> 16 * i) : __uint_as_float(pair >> 16 * i << 16);
-  };
+  auto value = half_of<T>;
   u32 words[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
   const Offer* lanes = exchange(words, 6);
   for (int i = 0; i < 4; i++) {

@@ -23,7 +23,7 @@ struct Mbarrier {
   void arrive() { arrive_at_barrier(this, 0); }
   void arrive_in_cta(u32 rank) { arrive_at_barrier(in_cta(this, rank), 0); }
   void arrive_expecting(u32 bytes) { arrive_at_barrier(this, bytes); }
-  void expect_copies() { land_copies_at(this); }
+  void arrive_after_copies() { land_copies_at(this); }
   bool has_ended(u32 parity) { return test_barrier(this, parity); }
   void await(u32 parity) { await_barrier(this, parity); }
 };

@@ -1,0 +1,90 @@
+"""How Hopper's kernel divides a product: the way that a model of its time expects to be fastest."""
+
+from collections.abc import Iterator
+from itertools import product as combinations
+from math import prod
+from typing import NamedTuple
+
+from ..._integers import ceil_div
+from ..._launch import Gpu
+from .arguments import Product
+
+_TALL, _MOST_CTAS = 128, 8  # a tile's tall rows, and a cluster's CTAs
+_SPLITS = 1, 2, 3, 4, 8  # for which kernels/matmul/splits.cuh has room
+
+
+class Tiling(NamedTuple):
+    """Only the first two are compiled in. kernels/matmul/schedule.cuh explains the rest."""
+
+    wide: int
+    swapped: bool
+    sharers: int = 1
+    splits: int = 1
+    share_a: bool = False
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return (self.wide, _TALL) if self.swapped else (_TALL, self.wide)
+
+    @property
+    def ways(self) -> tuple[int, int]:
+        """Among how many CTAs the fetching of a is divided, and that of b."""
+        return (self.sharers, 1) if self.share_a else (1, self.sharers)
+
+    @property
+    def cluster_tile(self) -> tuple[int, int]:
+        return self.tile[0] * self.ways[1], self.tile[1] * self.ways[0]
+
+    @property
+    def cluster_size(self) -> int:
+        return self.sharers * self.splits
+
+    def waves(self, gpu: Gpu, clusters: int) -> int:
+        # A cluster lies within one group of multiprocessors, and those divide evenly only into pairs.
+        usable = gpu.multiprocessors * (
+            1 if self.cluster_size <= 2 else 0.87 if self.cluster_size <= 4 else 0.78
+        )
+        return ceil_div(clusters, max(int(usable) // self.cluster_size, 1))
+
+
+def choose(gpu: Gpu, product: Product) -> Tiling:
+    return min(_candidates(product), key=lambda tiling: _microseconds(gpu, product, tiling))
+
+
+def _widths(product: Product) -> list[int]:
+    """A layer has five for all row counts, and so five kernels."""
+    m = product.a.rows
+    if product.decoding:
+        return [wide for wide in (16, 32, 64, 128, 256) if min(m, 512) / 4 <= wide < 2 * max(m, 16)]
+    wider = [128, 160 if product.b.rows % 160 == 0 else 192, 256]
+    return [16] if m <= 16 else [64] if m <= 64 else [64, *wider] if m <= 320 else wider
+
+
+def _candidates(product: Product) -> Iterator[Tiling]:
+    sharing = [(1, False), (2, True)] + [(2, False)] * (not product.decoding)
+    for wide, (sharers, share_a), splits in combinations(_widths(product), sharing, _SPLITS):
+        fits = splits <= max(product.steps // 2, 1) and sharers * splits <= _MOST_CTAS
+        if fits and (sharers == 1 or wide >= 64):
+            yield Tiling(wide, wide < _TALL or bool(product.decoding), sharers, splits, share_a)
+
+
+def _microseconds(gpu: Gpu, product: Product, tiling: Tiling) -> float:
+    """Fitted to an H100's times for 23 layers at 3 to 3000 rows, where it chooses within 3% of the best."""
+    a, b, wide = product.a, product.b, tiling.wide
+    clusters = prod(product.tiles(*tiling.cluster_tile))
+    waves = tiling.waves(gpu, clusters)
+    # A step waits for its panels to be decoded or to come in, or for the tensor cores.
+    if product.decoding:
+        step = product.panels * max(0.157 + 0.001 * wide, 0.002 * wide)
+    else:
+        step = max(0.0016 * (_TALL + wide), 0.0025 * wide)
+    busy = clusters * tiling.cluster_size / waves / gpu.multiprocessors
+    fetched = sum(rows / ways for rows, ways in zip(tiling.tile, tiling.ways, strict=True)) / (_TALL + wide)
+    step *= 1 + 0.17 * busy * fetched  # the cache is shared
+
+    store, is_split = 0.0137 * wide, tiling.splits > 1
+    between = store + 3.2 * is_split  # a wave of split tiles is new CTAs
+    summing = waves * ceil_div(product.steps, tiling.splits) * step + (waves - 1) * between
+    reading = product.out.shape[0] * (a.rows * a.bytes + b.rows * b.bytes) / 3e6
+    slower: float = (summing**5 + reading**5) ** 0.2  # they overlap, though not perfectly
+    return slower + is_split * (0.73 + 0.0046 * wide * tiling.splits) + store + 0.2 * (tiling.sharers > 1)
