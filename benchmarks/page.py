@@ -17,12 +17,40 @@ CHARTED = [
 SLOW = [
     *("rotate 29568 (order 924)", "FP8, rotation of 11008", "NVFP4, stochastic"),
     *("rotate 65536, in two passes", "rotate in blocks of 4096, axis=0", "FP8 128 x 1, odd width"),
+    "INT4, search",
 ]
+
+
+def products(pair, shape, *row_counts):
+    return [f"{pair}, {shape}, M = {rows}" for rows in row_counts]
+
+
 # For each heading: a pattern for its tables' titles, and the first cells of the rows to show.
 HEADLINES = {
-    "Share of copy": (SHARES, [*CHARTED, "dequantize 1 x 128"]),
+    "Products": (
+        "Products .*",
+        [
+            *products("fp8 x fp8_block", "A", 16, 4096),
+            *products("fp8 x fp8_block", "B", 1, 16, 64, 256, 4096),
+            *products("fp8_row x fp8_row", "B", 16, 4096),
+            *products("int8_row x int8_row", "B", 16, 4096),
+            *products("fp8 x fp8", "B", 4096),
+            *products("bfloat16 x int4", "A", 16),
+            *products("bfloat16 x int4", "B", 16, 64, 256, 4096),
+            *products("bfloat16 x mxfp4", "B", 16),
+            *products("bfloat16 x nvfp4", "B", 16),
+            *products("bfloat16 x fp8_block", "B", 16),
+        ],
+    ),
+    "Products with the portable kernel": (
+        "The portable kernel.*",
+        [*products("fp8 x fp8_block", "B", 16, 64, 4096), *products("bfloat16 x int4", "B", 16, 64, 4096)],
+    ),
+    "A layer in JAX": ("A layer in JAX.*", ["B, M = 16", "B, M = 4096"]),
+    "Share of copy": (SHARES, [*CHARTED, "INT4", "dequantize 1 x 128"]),
     "Share of copy in the slow cases": (SHARES, SLOW),
     "Microseconds for M rows": ("Microseconds.*", ["FP8 1 x 128", "Hadamard 4096", "FP8, rotation of 128"]),
+    "Writing into a KV cache": ("Writing into.*", ["fp8", "nvfp4"]),
     "Host time of a warm call": ("Host time.*", ["CuPy's a + 1", "quantize, fp8", "hadamard_transform"]),
 }
 
@@ -67,7 +95,8 @@ def page(tables):
     ]
     for heading, rows in chosen.items():
         notes = [{"run": runs.index(row["run"]) + 1} if len(runs) > 1 else {} for row in rows]
-        lines = [cells(row, rows) | note for row, note in zip(rows, notes, strict=True)]
+        blank = {column: "" for row in rows for column in cells(row, rows)}  # so that the run comes last
+        lines = [blank | cells(row, rows) | note for row, note in zip(rows, notes, strict=True)]
         parts += [f"### {heading}", markdown(lines)]
     before, rest = (DOCS / "speed.md").read_text("utf-8").split(BEGIN)
     _, after = rest.split(END)

@@ -44,13 +44,18 @@ MODELS = {
 }
 MODEL_ROW_COUNTS = [3, 100, 777, 3000]
 PAIRS = [("fp8", "fp8_block"), ("fp8", "fp8"), *((s, s) for s in ("fp8_row", "fp8_tensor", "int8_row"))]
+INT4_IN_32S = cuquant.Scheme("int4", (1, 32), "bfloat16")
+FLOAT16 = "float16"  # in a scheme's place: plain activations of that dtype
+WEIGHTS = ["int4", "uint4", INT4_IN_32S, "mxfp4", "nvfp4", "mxfp8", "fp8_block", "fp8_row", "int8_row"]
+DECODED = [*((None, scheme) for scheme in WEIGHTS), (FLOAT16, "int4")]
+DECODED += [("nvfp4", "nvfp4"), ("mxfp8", "mxfp4"), ("fp8", "int4")]
 _REST = 0.02  # seconds
 
 
 def rested_seconds(replay, calls, stream):
     """A product at full speed soon meets the card's power limit, so each sample starts after a rest."""
     samples = []
-    for _ in range(5):
+    for _ in range(3):
         start, end = cupy.cuda.Event(), cupy.cuda.Event()
         time.sleep(_REST)
         replay()
@@ -67,7 +72,19 @@ def _matrices(rows, width):
 
 
 def _operand(x, scheme):
-    return cuquant.quantize(x, scheme) if scheme else x
+    return x.astype(scheme) if scheme == FLOAT16 else cuquant.quantize(x, scheme) if scheme else x
+
+
+def _name(scheme):
+    return "int4 in 32s" if scheme == INT4_IN_32S else scheme or "bfloat16"
+
+
+def compile_for(left, right):
+    """In a worker process, so that the kernels compile side by side. Timing finds them in CuPy's cache."""
+    for n, k in SHAPES.values():
+        w = _operand(cupy.zeros((n, k), BF16), right)
+        for m in ROW_COUNTS:
+            _operand(cupy.zeros((m, k), BF16), left) @ w.T
 
 
 def _corner(x, rows):
@@ -127,7 +144,7 @@ def _rows(left, right, copy, rival=None):
         weight = _operand(_matrices(n, k)[0], right).nbytes
         for m, t in zip(ROW_COUNTS, ours(left, right, (n, k), ROW_COUNTS), strict=True):
             yield {
-                "case": f"{left or 'bfloat16'} x {right}, {name}, M = {m}",
+                "case": f"{_name(left)} x {_name(right)}, {name}, M = {m}",
                 "us": f"{t * 1e6:.1f}",
                 "weights, of copy": f"{weight / t / copy:.0%}" if m <= 64 else "",
                 "TFLOPS": f"{2e-12 * m * n * k / t:.0f}" if m > 64 else "",
@@ -141,14 +158,19 @@ def eight_bits(copy):
         yield from _rows(*pair, copy, deepgemm if pair == PAIRS[0] else None)
 
 
-def models():
+def decoded(copy):
+    for pair in DECODED:
+        yield from _rows(*pair, copy)
+
+
+def models(left, right, row_counts):
     for name, shape in MODELS.items():
-        for m, t in zip(MODEL_ROW_COUNTS, ours(*PAIRS[0], shape, MODEL_ROW_COUNTS), strict=True):
+        for m, t in zip(row_counts, ours(left, right, shape, row_counts), strict=True):
             yield {
                 "case": f"{name}, {shape[0]} x {shape[1]}, M = {m}",
                 "us": f"{t * 1e6:.1f}",
                 "times bfloat16": _speed_up(bfloat16, shape, m, t),
-                "times DeepGEMM": _speed_up(deepgemm, shape, m, t),
+                "times DeepGEMM": _speed_up(deepgemm, shape, m, t) if left else "",
             }
 
 
@@ -164,7 +186,7 @@ class _AsAda(Cuda):
 def portable(copy):
     ada = _AsAda(0, _backends.cuda_backend(0).gpu._replace(arch=89, shared_bytes=99 * 1024))
     with mock.patch.dict(_backends._CUDA, {0: ada}):
-        return list(_rows(*PAIRS[0], copy))
+        return [*_rows(*PAIRS[0], copy), *_rows(*DECODED[0], copy)]
 
 
 def from_jax():

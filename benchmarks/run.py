@@ -26,7 +26,18 @@ GROUPS = {
     "integers": cases.integers,
     "awkward": cases.awkward,
 }
-OTHERS = ["products", "layers", "portable", "jax-products", "experts", "caches", "consumers", "jax", "host"]
+OTHERS = [
+    "products",
+    "weights",
+    "layers",
+    "portable",
+    "jax-products",
+    "experts",
+    "caches",
+    "consumers",
+    "jax",
+    "host",
+]
 BY_ROWS = ["casts", "serving", "transforms", "fused"]
 ROW_COUNTS = [1, 16, 1024, 16384]
 
@@ -126,6 +137,8 @@ def main():
         workers.map(
             check, [(group, i, dtype) for group in chosen for i in chosen[group] for dtype in DTYPES], 1
         )
+        pairs = products.PAIRS * ("products" in wanted) + products.DECODED * ("weights" in wanted)
+        workers.starmap(products.compile_for, pairs, 1)
 
     rivals = {} if options.no_peers else peers.installed()
     copy, card = timing.copy_bytes_per_second(), cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
@@ -147,8 +160,14 @@ def main():
     table("Microseconds for M rows", (times(case, bool(rivals)) for case in keyed), whole)
     if "products" in wanted:
         table("Products of 8-bit codes", products.eight_bits(copy))
+    if "weights" in wanted:
+        table("Products that decode their weights", products.decoded(copy))
     if "layers" in wanted:
-        table("Real models' layers, fp8 x fp8_block", products.models())
+        table(
+            "Real models' layers, fp8 x fp8_block",
+            products.models(*products.PAIRS[0], products.MODEL_ROW_COUNTS),
+        )
+        table("Real models' layers, bfloat16 x int4", products.models(None, "int4", [1, 16]))
     if "portable" in wanted and int(cupy.cuda.Device().compute_capability) >= 89:
         table("The portable kernel, compiled for 8.9", products.portable(copy))
     if "jax-products" in wanted and "jax.jit" in peers.installed():

@@ -1,4 +1,4 @@
-"""Prints each scheme's error on a model's linear layers, as the table in docs/formats.md. It needs no GPU."""
+"""Prints each scheme's error on a model's linear layers beside its stored speed, for docs/formats.md."""
 
 import argparse
 import math
@@ -8,6 +8,8 @@ from huggingface_hub import hf_hub_download
 
 import cuquant
 from cuquant._formats.schemes import element_of
+
+from . import results
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROTATION = cuquant.Rotation("auto", seed=0)
@@ -34,6 +36,16 @@ def relative_error(weights, scheme, **options):
     return math.sqrt(sum_of_squares(errors) / sum_of_squares(weights))
 
 
+def speeds(scheme):
+    """The activations that these weights are first measured with, and their speed-ups on shape B."""
+    tables = [table for title, table in results.load().items() if title.startswith("Products")]
+    speed_ups = {row["case"]: row["times bfloat16"] for table in tables for row in table["rows"]}
+    for case in speed_ups:
+        if case.endswith(f" x {scheme}, B, M = 16"):
+            return [f"`{case.split()[0]}`", *(f"{speed_ups[case[:-2] + m]:.1f}x" for m in ("16", "4096"))]
+    return [""] * 3
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="on Hugging Face, in one file, with Llama's names")
@@ -42,8 +54,8 @@ def main():
     weights = linear_layers(arguments.model, arguments.every)
     count = sum(w.size for w in weights)
     print(f"{arguments.model}: {len(weights)} matrices, {count} values\n")
-    print("| scheme | bits a value |", " | ".join(COLUMNS), "|")
-    print("|---" * (2 + len(COLUMNS)) + "|")
+    print("| scheme | bits a value |", " | ".join(COLUMNS), "| activations | 16 rows | 4096 rows |")
+    print("|---" * (5 + len(COLUMNS)) + "|")
     for name, scheme in cuquant.SCHEMES.items():
         bits = 8 * sum(cuquant.quantize(w, scheme).nbytes for w in weights) / count
         cells = [
@@ -52,7 +64,7 @@ def main():
             else ""
             for options in COLUMNS.values()
         ]
-        print(f"| `{name}` | {bits:.2f} |", " | ".join(cells), "|", flush=True)
+        print(f"| `{name}` | {bits:.2f} |", " | ".join(cells + speeds(name)), "|", flush=True)
 
 
 if __name__ == "__main__":
