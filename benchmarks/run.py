@@ -116,7 +116,7 @@ def main():
     parser.add_argument(
         "pattern", nargs="?", default="", help="measure the operations whose name matches this"
     )
-    parser.add_argument("--no-peers", action="store_true", help="measure cuquant alone")
+    parser.add_argument("--no-peers", action="store_true", help="measure casts and rotations alone")
     parser.add_argument("--only", nargs="+", choices=[*GROUPS, *OTHERS], help="print these tables alone")
     parser.add_argument(
         "--save",
