@@ -4,7 +4,6 @@ import copy
 import operator
 import pickle
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -322,12 +321,6 @@ def test_a_stack_of_vectors_that_is_no_matrix_is_refused(scheme, layout):
     want = jax.vmap(dequantize)(q)
     assert_same_bits(want[1], values(jax.tree.map(lambda a: a[1], q)))
     assert_same_bits(want[:, 128:], jax.vmap(lambda entry: dequantize(entry[128:]))(q))
-
-
-def test_stored_stacks_open():
-    stored = cuquant.load(Path(__file__).parents[1] / "storage/stored/version-2-stacks.safetensors")
-    for scheme in "nvfp4", "fp8_tensor":
-        assert_same_bits(stored[f"{scheme} values"], values(stored[scheme]))
 
 
 def test_indices_may_be_traced(in_jax):

@@ -25,7 +25,7 @@ from cuquant._formats.schemes import SCHEMES
 from cuquant._storage.files import DTYPES
 from cuquant.testing import assert_close
 
-from ..support.checks import normal
+from ..support.checks import assert_same_bits, normal, values
 from ..support.properties import THOROUGH
 
 STORED = Path(__file__).with_name("stored")
@@ -218,6 +218,12 @@ def test_every_version_opens_for_ever(version):
             else:  # the order of a rotation's sums is free
                 assert_close(expected[name], dequantize(value, np.float32), 1e-5, 1e-6, verbose=False)
     assert (loaded["rotated"].dtype, loaded["rotated"].rotation) == (np.float16, ROTATION)
+
+
+def test_stored_stacks_open():
+    stored = load(STORED / "version-2-stacks.safetensors")
+    for scheme in "nvfp4", "fp8_tensor":
+        assert_same_bits(stored[f"{scheme} values"], values(stored[scheme]))
 
 
 def test_version_3_and_its_pickles_open_for_ever():
