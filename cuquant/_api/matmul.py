@@ -11,6 +11,8 @@ from .._formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, float_dtype
 from .._ops import Dequantize, Matmul
 from .._ops.cast.dequantize import ZERO_POINTS
 from .._ops.cast.options import MASK
+from .._ops.matmul import experts
+from .._ops.matmul.experts import GROUP_SIZES
 from .._spec import Array, DType, Shape
 from .axes import inverse, run_and_move_back, to_last
 from .quantized import Quantized, dequantizing
@@ -23,6 +25,8 @@ def matmul(
     b: Quantized | Array,
     *,
     bias: Array | None = None,
+    masked_m: Array | None = None,
+    group_sizes: Array | None = None,
     dtype: Any = None,
     out: Array | None = None,
 ) -> Array:
@@ -36,7 +40,14 @@ def matmul(
         Of shapes ``(..., M, K)`` and ``(..., K, N)``, or ``(K,)``, on one device. A plain array is float16,
         bfloat16 or float32.
     bias : array, optional
-        Of shape ``(N,)``. It is added in float32, before the one rounding.
+        Of shape ``(N,)``, or with experts ``(experts, N)``. It is added in float32, before the one rounding.
+    masked_m : array, optional
+        For `a` of ``(experts, capacity, K)``, an int32 or int64 count of each expert's live rows; by default
+        ``a.masked_m``. The result's other rows have unspecified contents.
+    group_sizes : array, optional
+        For `a` of ``(M, K)`` sorted by expert and `b` of ``(experts, K, N)``, each expert's count of rows, as
+        int32 or int64. The result is ``(M, N)``, with zeros beyond their total. A negative size counts as 0,
+        and groups end at row M.
     dtype : dtype, optional
         float16, bfloat16 or float32; by default ``a.dtype``. Results overflow to infinity.
     out : array, optional
@@ -53,14 +64,27 @@ def matmul(
     >>> cuquant.quantize(np.array([[7, 1]], np.float32)) @ w.T
     array([[ 9., -4.]], dtype=float32)
     """
-    backend = _checked_backend(a=a, b=b, bias=bias, out=out)
+    if (
+        masked_m is None
+        and group_sizes is None
+        and isinstance(a, Quantized)
+        and a.axis % a.ndim == a.ndim - 1
+    ):
+        masked_m = a.masked_m
+    counts = {name: x for name, x in ((MASK.name, masked_m), (GROUP_SIZES, group_sizes)) if x is not None}
+    backend = _checked_backend(a=a, b=b, bias=bias, **counts, out=out)
     a_shape, b_shape = a.shape, b.shape
     shape = _result_shape(a_shape, b_shape)
+    if counts:
+        experts.check(counts, a_shape, b_shape)
+        shape = shape if group_sizes is None else shape[1:]
     working, dtype = _working_dtype(a, b), float_dtype(a.dtype if dtype is None else dtype, "dtype")
     if bias is not None:
         float_dtype(bias.dtype, "bias")
-        if bias.shape != (wanted := b_shape[-1:] if len(b_shape) > 1 else (1,)):
-            raise ValueError(f"bias must have shape {wanted}, a value for each column, got {bias.shape}")
+        cols = b_shape[-1:] if len(b_shape) > 1 else (1,)
+        if bias.shape not in (wanted := [cols, *((*x.shape, *cols) for x in counts.values() if x.shape)]):
+            shapes = " or ".join(map(str, wanted))
+            raise ValueError(f"bias must have shape {shapes}, a value for each column, got {bias.shape}")
     if out is not None and out.shape != shape:
         raise ValueError(f"out must have shape {shape}, got {out.shape}")
     if out is not None and out.dtype != dtype:
@@ -71,6 +95,7 @@ def matmul(
         backend.keep_for_graphs(left, right)
     inputs: dict[str, Array] = {}
     operation = Matmul(_reader("a", left, inputs), _reader("b", right, inputs), working, dtype)
+    inputs |= counts
     if bias is not None:
         inputs["bias"] = bias
     ranks = len(a_shape), len(b_shape)
@@ -139,7 +164,7 @@ def _reader(name: str, x: Quantized | Array, inputs: dict[str, Array]) -> Dequan
         {"codes", "scales", ZERO_POINTS} if reader.scheme.block and not reader.layout.is_tiled else {"codes"}
     )
     for key, array in arrays.items():
-        if key != MASK.name:  # the results for rows beyond it are unspecified
+        if key != MASK.name:  # which is the product's own
             inputs[f"{name}.{key}"] = array[None] if x.ndim == 1 and key in per_row else array
     return reader
 

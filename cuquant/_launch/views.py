@@ -90,6 +90,13 @@ class View(NamedTuple):
     def is_aligned(self, pack: int) -> bool:
         return self.access(pack) == "Aligned"
 
+    @property
+    def aligned_run(self) -> int:
+        """The most elements that can move at once, all through every row, or 0 if they lie apart."""
+        size = self.dtype.itemsize
+        lengths = (n * size for n in (*self.strides[:2], self.shape[2]))
+        return max(gcd(VECTOR_BYTES, self.misalignment, *lengths) // size, 1) if self.strides[2] == 1 else 0
+
     def part(self, pointer: Callable[[int], Pointer], access: str, **constants: Any) -> Part:
         """As one of a kernel's arrays, which it `reads` or `writes`."""
         config = {"Element": self.dtype, "ACCESS": f"Access::{access}", **constants}

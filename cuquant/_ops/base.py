@@ -11,13 +11,13 @@ Buffers: TypeAlias = Mapping[str, Buffer]
 Orders: TypeAlias = Mapping[str, Shape | None]
 
 
-class Sum(NamedTuple):
-    """Shards along this dimension each compute a `part`. Those are added, and then finished."""
+class Shard(NamedTuple):
+    """What one device knows of the others."""
 
-    dimension: int
-    part: "Computation"
-    later: tuple[str, ...]  # the inputs that only `finish` takes
-    finish: Callable[[Arrays, Array], Sequence[Array]]  # array code, of the inputs and the total
+    xp: Any
+    run: Callable[["Computation", Arrays], Sequence[Array]]
+    places: Sequence[Any]  # for each dimension, its number among the shards, or None if that is not cut
+    add: Callable[[Array, int], Array]  # over the shards along a dimension
 
 
 class Partitioning(NamedTuple):
@@ -33,7 +33,8 @@ class Partitioning(NamedTuple):
     spanned: Shape = ()
     passes: tuple["Computation", ...] = ()
     also_cut_by: tuple[str, ...] = ()  # inputs whose cuts count where the first has none
-    sum: Sum | None = None
+    summed: Shape = ()  # dimensions along which the shards' results are added
+    on_shard: Callable[[Shard, Arrays], Sequence[Array]] | None = None  # if that is not just the operation
 
 
 class Stack(NamedTuple):

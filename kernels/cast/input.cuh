@@ -17,6 +17,9 @@ struct Input {
 
   TileReader<Tile, typename Config::X> x;
 
+  // Into L2, which is safe whatever the previous kernel still writes.
+  DEVICE void prefetch(Coord at, Shape shape) const { x.prefetch(shape, at); }
+
   DEVICE void each_fragment(Coord at, Shape shape, auto f) const {
     auto fragment = x.load(shape, at);
     if constexpr (USED<Gate>) {
@@ -53,6 +56,8 @@ struct Input<Tile, Config> {
 
   TileReader<Tile, typename Config::X> x;
   Rotation rotation;
+
+  DEVICE void prefetch(Coord, Shape) const {}  // a tile prefetches for a later one
 
   DEVICE void each_fragment(Coord at, Shape shape, auto f) const {
     constexpr Access ACCESS = Config::X::ACCESS;
@@ -103,8 +108,8 @@ DEVICE void each_live_tile(const auto& mask, Shape whole, FastDivmod across, aut
     u32 down = (larger<u32>(rows, Block::ROWS == WHOLE) + Tile::ROWS - 1) / Tile::ROWS;
     return u32((u64(down) * u32(across.value) + Tile::PER_CTA - 1) / Tile::PER_CTA);
   };
-  mask.each_job(whole, jobs_for, [&](i64 batch, u32 job, Shape shape) {
+  mask.each_job(whole, blockIdx.x, gridDim.x, jobs_for, [&](LiveRows live, u32 job) {
     typename Tile::Index row = Tile::index(job), col = across.divmod(row);
-    f(Tile::origin({batch, i64(row), i64(col)}), shape);
+    f(Tile::origin({live.batch, i64(row), i64(col)}), Shape{whole.batches, live.rows, whole.cols});
   });
 }

@@ -136,6 +136,28 @@ DEVICE Pack<Held<T>, N> load(Line<const T> line, i64 at) {
   return pack;
 }
 
+// In aligned runs of up to RUN elements, each wholly inside the line or outside; 0 if they lie apart. That
+// takes more instructions than a Shifted load but no branch, so several packs' loads are in flight at once.
+template <int RUN, int N, class T>
+DEVICE Pack<T, N> load_runs(Line<const T> line, int at) {
+  constexpr int COUNT = larger(smaller(RUN, N), 1), BYTES = COUNT * sizeof(T);
+  Pack<T, N> pack = {};
+  UNROLL
+  for (int i = 0; i < N; i += COUNT) {
+    const T* from = RUN ? line.start + at + i : line.start + (at + i) * line.step;
+    bool inside = at + i < int(line.length);
+    if constexpr (BYTES < 4) {
+      using Run = Either<BYTES == 1, u8, u16>;
+      pack.words[i / pack.PER_WORD] |= (inside ? u32(read<Run>(from)) : 0) << i % pack.PER_WORD * pack.BITS;
+    } else {
+      auto run = inside ? read<Vector<BYTES / 4>>(from) : Vector<BYTES / 4>{};
+      UNROLL
+      for (int w = 0; w < BYTES / 4; w++) pack.words[i / pack.PER_WORD + w] = run.words[w];
+    }
+  }
+  return pack;
+}
+
 // A run of lanes that starts off a vector's boundary has one vector's worth of elements left over: the
 // first `head` of its first pack, and the end of its last. Its lanes share them out.
 template <int RUN, class T, int N>

@@ -80,16 +80,19 @@ struct TileReader : TiledArray<Config, const typename Config::Element> {
   static constexpr Access ACCESS = Config::ACCESS;
   static constexpr int PACK = Tile::PACK, ROWS = Tile::THREAD_ROWS, PACKS = Tile::THREAD_PACKS;
 
-  DEVICE Fragment<Tile, Held<Element>> load(Shape shape, Coord at) const {
-    if constexpr (ACCESS == Access::Shifted) {
-      // Shifted loads wait for one another. This has the later ones wait for the L2 cache only.
-      UNROLL
-      for (int i = 1; i < ROWS * PACKS; i++) {
-        auto line = this->row(shape, at.batch, at.row + i % ROWS);
-        i64 col = at.col + i / ROWS * Tile::PACK_STRIDE;
-        if (col < line.length) prefetch(line.start + col / PER_ADDRESS<Element>);
-      }
+  // A thread's packs from the `first` on, into L2.
+  DEVICE void prefetch(Shape shape, Coord at, int first = 0) const {
+    UNROLL
+    for (int i = first; i < ROWS * PACKS; i++) {
+      auto line = this->row(shape, at.batch, at.row + i % ROWS);
+      i64 col = at.col + i / ROWS * Tile::PACK_STRIDE;
+      if (ACCESS != Access::Strided && col < line.length) ::prefetch(line.start + col / PER_ADDRESS<Element>);
     }
+  }
+
+  DEVICE Fragment<Tile, Held<Element>> load(Shape shape, Coord at) const {
+    // Shifted loads wait for one another. This has the later ones wait for the L2 cache only.
+    if constexpr (ACCESS == Access::Shifted) prefetch(shape, at, 1);
     Fragment<Tile, Held<Element>> fragment = {};
     UNROLL
     for (int p = 0; p < PACKS; p++) {

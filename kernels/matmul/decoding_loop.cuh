@@ -61,7 +61,7 @@ struct DecodingLoop {
         tables(buffers.tables, barriers.tables),
         begun(&barriers.begun) {}
 
-  DEVICE void fetch_step(int step, auto fetch_a, auto fetch_b) {
+  DEVICE void fetch_step(int step, int a_rows, auto fetch_a, auto fetch_b) {
     // Behind a whole ring of codes, the first scales would take microseconds to come.
     if (B::GROUPED && fetched++ == 2) begun->await(0);
     Codes& panel = codes.await_empty();
@@ -71,11 +71,17 @@ struct DecodingLoop {
     ROLLED
     for (int substep = 0; substep < SUBSTEPS; substep++, values.advance()) {
       Values& panels = values.await_empty();
-      values.full().arrive_expecting(sizeof(Values));
+      values.full().arrive_expecting(PANELS * a_rows * STEP_BYTES);
       UNROLL
       for (int p = 0; p < PANELS; p++)
         fetch_a(panels[p], step * B::PANELS + substep * PANELS + p, values.full());
     }
+  }
+
+  // By a whole warp, before a tile's turn: a short row's scales have no earlier table to prefetch them.
+  DEVICE void prefetch_scales(const B& b, Tile tile) const {
+    for (int i = threadIdx.x % 32; B::GROUPED && i < B::ROWS; i += 32)
+      b.prefetch_group(tile.batch, tile.col + i, 0);
   }
 
   DEVICE void await_sharers() { values.await_all_empty(); }
@@ -95,14 +101,17 @@ struct DecodingLoop {
     auto previous = values;
     pin(sums);
     if constexpr (B::GROUPED) tables.await_full();
+    int whole = share.end_step - (B::LAST_PANELS < B::PANELS && share.is_last);
     ROLLED  // and not nested, where the compiler would wait for every wgmma
-    for (int step = share.first_step; step < share.end_step; step++) {
-      add_step(sums, operands, previous, tables.stages[tables.index], warp, step);
+    for (int step = share.first_step; step < whole; step++) {
+      add_step<B::PANELS>(sums, operands, previous, tables.stages[tables.index], warp, step);
       if (B::GROUPED && (step + 1) % Table::STEPS == 0 && step + 1 < share.end_step) {
         tables.leave_by_lanes(tables.empty());
         tables.await_full();
       }
     }
+    if (whole < share.end_step)
+      add_step<B::LAST_PANELS>(sums, operands, previous, tables.stages[tables.index], warp, whole);
     if constexpr (B::GROUPED) tables.leave_by_lanes(tables.empty());
     await_wgmmas<0>();
     pin(sums);
@@ -110,6 +119,8 @@ struct DecodingLoop {
   }
 
   // One panel is decoded while the one before it is multiplied, so a stage of a is released a panel late.
+  // Panels beyond the LIVE ones only pass through the ring.
+  template <int LIVE>
   DEVICE void add_step(Sum (&sums)[SUMS], u32 (&operands)[2][4][4], auto& previous, const Table& table,
                        int warp, u32 step) {
     typename Decoder::Codes loaded;
@@ -127,10 +138,11 @@ struct DecodingLoop {
     load(0);
     UNROLL
     for (int p = 0; p < B::PANELS; p++) {
-      Decoder::decode_rows(operands[p % 2], loaded, factors);
-      if (p + 1 < B::PANELS) load(p + 1);
+      if (p < LIVE) Decoder::decode_rows(operands[p % 2], loaded, factors);
+      if (p + 1 < LIVE) load(p + 1);
       if (p % PANELS == 0) values.await_full();
-      start_multiplying(sums, operands[p % 2], p % PANELS);
+      if (p < LIVE) start_multiplying(sums, operands[p % 2], p % PANELS);
+      commit_wgmmas();
       if (p == B::PANELS - 1) codes.leave(codes.empty());
       await_wgmmas<1>();
       if (p % PANELS == 0 && (p > 0 || step > share.first_step)) share.release(previous.empty());
@@ -146,6 +158,5 @@ struct DecodingLoop {
     begin_wgmmas();
     UNROLL
     for (int k = 0; k < 4; k++) wgmma<Value, Value>(sums, operands[k], wide + 2 * k, true);
-    commit_wgmmas();
   }
 };

@@ -55,9 +55,9 @@ struct DirectLoop {
   DEVICE DirectLoop(Share share, Buffers& buffers, Barriers& barriers)
       : share(share), ring(buffers.panels, barriers.panels), tables(buffers.tables, barriers.tables) {}
 
-  DEVICE void fetch_step(int step, auto fetch_a, auto fetch_b) {
+  DEVICE void fetch_step(int step, int a_rows, auto fetch_a, auto fetch_b) {
     Panels& panels = ring.await_empty();
-    ring.full().arrive_expecting(sizeof(Panels));
+    ring.full().arrive_expecting((a_rows + B::ROWS) * STEP_BYTES);
     fetch_b(either<SWAPPED>(panels.tall, panels.wide), step, ring.full());
     fetch_a(either<SWAPPED>(panels.wide, panels.tall), step, ring.full());
     ring.advance();
@@ -66,12 +66,11 @@ struct DirectLoop {
   DEVICE void await_sharers() { ring.await_all_empty(); }
 
   DEVICE void fetch_scales(const A& a, const B& b, Tile tile, u32 thread) {
-    constexpr int THREADS = 32 * SCALE_FETCHERS;
     int end = share.end_step;
     for (int step = share.first_step & -TABLE_STEPS; Summing::INNER && step < end; step += TABLE_STEPS) {
       Tables& scales = tables.await_empty();
-      either<SWAPPED>(scales.wide, scales.tall).fetch(a, tile.batch, tile.row, step, end, thread, THREADS);
-      either<SWAPPED>(scales.tall, scales.wide).fetch(b, tile.batch, tile.col, step, end, thread, THREADS);
+      either<SWAPPED>(scales.wide, scales.tall).fetch(a, tile.batch, tile.row, tile.end, step, end, thread);
+      either<SWAPPED>(scales.tall, scales.wide).fetch(b, tile.batch, tile.col, b.rows, step, end, thread);
       tables.full().arrive_after_copies();
       tables.leave_by_lanes(tables.full());
     }

@@ -47,9 +47,11 @@ struct FactorTable {
     typename B::template Groups<PIECE> loaded[COUNT];
     UNROLL
     for (int i = 0; i < COUNT; i++) {
-      if (row(i) >= B::ROWS) break;
-      loaded[i] = b.template groups<PIECE>(tile.batch, tile.col + row(i), first);
-      if (group == 0) b.prefetch_group(tile.batch, tile.col + row(i), first + 2 * GROUPS);
+      loaded[i] = b.template groups<PIECE>(tile.batch, tile.col + smaller(row(i), B::ROWS - 1), first);
+    }
+    UNROLL
+    for (int i = 0; i < COUNT; i++) {
+      if (group == 0 && row(i) < B::ROWS) b.prefetch_group(tile.batch, tile.col + row(i), first + 2 * GROUPS);
     }
     FactorTable& table = await_table();
     UNROLL

@@ -6,11 +6,12 @@
 //
 // Rings of stages in shared memory join its warps:
 //   warps 0-7       multiply and store
-//   warp 8          has the copy engine fetch panels
+//   warp 8          has the copy engine fetch panels, and deals experts' tiles
 //   warps 9-11      fetch scales, and the bias
 //
 // What the stages hold, and how it is multiplied, is up to a Loop: direct_loop.cuh or decoding_loop.cuh. A
 // CTA goes from tile to tile, unless its cluster divides one tile's steps. schedule.cuh deals them.
+#include "matmul/dealer.cuh"
 #include "matmul/decoding_loop.cuh"
 #include "matmul/direct_loop.cuh"
 #include "matmul/splits.cuh"
@@ -22,6 +23,8 @@ struct Hopper {
   using B = OperandOrWeights<typename Config::B>;
   using Out = Output<typename Config::Out>;
   using Epilogue = ::Epilogue<A, B, USED<typename Config::Bias>>;
+  using Schedule = ::Schedule<A::ROWS, B::ROWS, typename Config::Schedule::Mask>;
+  using Dealer = ::Dealer<Schedule>;
   static constexpr bool SWAPPED = Config::SWAPPED, DECODED = Config::B::DECODED;
   static constexpr int TALL = SWAPPED ? B::ROWS : A::ROWS, WIDE = SWAPPED ? A::ROWS : B::ROWS;
   static_assert(Config::THREADS == 32 * (MULTIPLIERS + 1 + SCALE_FETCHERS) && TALL == 16 * MULTIPLIERS);
@@ -43,8 +46,8 @@ struct Hopper {
   }
 
   // The loop gets the shared memory that the rest leaves.
-  using Staging = ::Staging<Out, WIDE, SWAPPED, staged_boxes()>;
-  static constexpr int BARRIER_BYTES = 400;
+  using Staging = ::Staging<Out, WIDE, SWAPPED, Schedule::COUNTED, staged_boxes()>;
+  static constexpr int BARRIER_BYTES = 400 + sizeof(Dealt);
   static constexpr int BYTES =
       (Config::SHARED_BYTES - MULTIPLIERS * sizeof(Staging) - sizeof(Epilogue) - BARRIER_BYTES) / 1024 * 1024;
   using Loop = Either<DECODED, DecodingLoop<A, B, BYTES>, DirectLoop<A, B, SWAPPED, Config::EXACT, BYTES>>;
@@ -56,6 +59,7 @@ struct Hopper {
     };
     Staging staging[MULTIPLIERS];
     Epilogue epilogue[1];
+    Dealt dealt;
     Loop::Barriers barriers;
     RingBarriers<1> epilogue_barriers;
     Mbarrier split_barriers[MULTIPLIERS];
@@ -66,7 +70,7 @@ struct Hopper {
   B b;
   Bias<typename Config::Bias> bias;
   Out out;
-  Schedule<A::ROWS, B::ROWS> schedule;
+  Schedule schedule;
 
   DEVICE void run() const {
     Shared& shared = *shared_memory<Shared>();
@@ -79,90 +83,112 @@ struct Hopper {
       shared.barriers.init(schedule.sharers);
       shared.epilogue_barriers.init(32 * SCALE_FETCHERS, 32 * MULTIPLIERS);
       for (Mbarrier& barrier : shared.split_barriers) barrier.init(1);
+      if constexpr (Schedule::COUNTED) shared.dealt.init();
       publish_barriers();
     }
     __syncthreads();
     if (schedule.sharers > 1) meet_cluster();
 
     Share share = {schedule.first_step(), schedule.end_step(), schedule.sharers,
-                   schedule.rank_of(schedule.split(), 0)};
+                   schedule.rank_of(schedule.split(), 0), schedule.end_step() == schedule.steps};
     Loop loop(share, shared.buffers, shared.barriers);
     Ring<Epilogue, 1> epilogues(shared.epilogue, shared.epilogue_barriers);
+    Dealer dealer(schedule, shared.dealt);
     if (warp >= MULTIPLIERS) {
       shrink_registers<FEW_REGISTERS>();
       if (warp > MULTIPLIERS) {
-        fetch_scales(loop, epilogues);
-      } else if (is_elected()) {
-        fetch_panels(loop);
+        fetch_scales(dealer, loop, epilogues);
+      } else {
+        fetch_panels(dealer, loop);
       }
     } else {
       grow_registers<MANY_REGISTERS>();
-      multiply_tiles(shared, loop, epilogues, warp);
+      multiply_tiles(shared, dealer, loop, epilogues, warp);
     }
   }
 
-  DEVICE void fetch_panels(Loop& loop) const {
+  // Of a. Dead rows would cost as much as live ones, so an expert's come in boxes of a few. The rest of a
+  // panel keeps what it held, which reaches only sums that are never stored.
+  static DEVICE int fetched_rows(Tile tile) {
+    constexpr int EACH = Config::LIVE_BOX;
+    return Schedule::COUNTED ? (larger(smaller(tile.end - tile.row, A::ROWS), 0) + EACH - 1) / EACH * EACH
+                             : A::ROWS;
+  }
+
+  DEVICE void fetch_panels(Dealer& dealer, Loop& loop) const {
     Boxes a_boxes(a.map), b_boxes(b.map, schedule.down == 1);
-    auto [first, end, sharers, first_sharer] = loop.share;
+    int first = loop.share.first_step, end = loop.share.end_step, sharers = loop.share.sharers;
     // Of the operand that they share, each sharer fetches its share of the rows for all of them.
-    u16 ranks = sharers > 1 ? ((1 << sharers) - 1) << first_sharer : 0;
+    u16 ranks = sharers > 1 ? ((1 << sharers) - 1) << loop.share.first_sharer : 0;
     u16 a_ranks = schedule.share_a ? ranks : 0, b_ranks = ranks - a_ranks;
-    int a_top = a_ranks ? A::ROWS / sharers * schedule.sharer() : 0;
+    int a_share = a_ranks ? A::ROWS / sharers : A::ROWS, a_top = a_ranks ? a_share * schedule.sharer() : 0;
     int b_top = b_ranks ? B::ROWS / sharers * schedule.sharer() : 0;
 
-    Tile tile = schedule[schedule.first_job()];
-    int a_batch, b_batch = b.own(tile.batch);
-    auto fetch_a = [&](auto& panel, int step, Mbarrier& landed) {
-      a_boxes.load(panel.from_row(a_top), {a_batch, tile.row + a_top, step * STEP_BYTES}, landed, a_ranks);
-    };
-    auto fetch_b = [&](auto& panel, int step, Mbarrier& landed) {
-      b_boxes.load(panel.from_row(b_top), {b_batch, tile.col + b_top, step * STEP_BYTES}, landed, b_ranks);
-    };
-    ROLLED
-    for (int step = first; step < smaller(first + PREFETCHED, end); step++) {
-      b_boxes.prefetch({b_batch, tile.col + b_top, step * STEP_BYTES});
-    }
-    await_previous_kernel(false);
-    for (u32 job = schedule.first_job(); job < schedule.jobs; tile = schedule[job += schedule.stride()]) {
-      a_batch = a.own(tile.batch), b_batch = b.own(tile.batch);
+    if (Tile tile = schedule[schedule.first_job()]; !Schedule::COUNTED && is_elected()) {
       ROLLED
-      for (int step = first; step < end; step++) loop.fetch_step(step, fetch_a, fetch_b);
+      for (int step = first; step < smaller(first + PREFETCHED, end); step++) {
+        b_boxes.prefetch({b.own(tile.batch), tile.col + b_top, step * STEP_BYTES});
+      }
     }
-    let_next_kernel_start();  // any sooner, and b would push what that one prefetches out of the cache
-    if (sharers > 1)
-      loop.await_sharers();  // which arrive at this CTA's barriers, so it must outlive their steps
+    auto fetch_tile = [&](Tile tile) {
+      int a_batch = a.own(tile.batch), b_batch = b.own(tile.batch);
+      int a_rows = fetched_rows(tile), a_end = smaller(a_top + a_share, a_rows);
+      auto fetch_a = [&](auto& panel, int step, Mbarrier& landed) {
+        auto fetch_box = [&](int top) {
+          a_boxes.load(panel.from_row(top), {a_batch, tile.row + top, step * STEP_BYTES}, landed, a_ranks);
+        };
+        if constexpr (Schedule::COUNTED) {
+          ROLLED
+          for (int top = a_top; top < a_end; top += Config::LIVE_BOX) fetch_box(top);
+        } else {
+          fetch_box(a_top);
+        }
+      };
+      auto fetch_b = [&](auto& panel, int step, Mbarrier& landed) {
+        b_boxes.load(panel.from_row(b_top), {b_batch, tile.col + b_top, step * STEP_BYTES}, landed, b_ranks);
+      };
+      ROLLED
+      for (int step = first; step < end; step++) loop.fetch_step(step, a_rows, fetch_a, fetch_b);
+    };
+    await_previous_kernel(false);
+    auto prefetch_scales = [&](Tile tile) {
+      if constexpr (DECODED) loop.prefetch_scales(b, tile);
+    };
+    dealer.deal(prefetch_scales, fetch_tile, [&] {
+      let_next_kernel_start();  // any sooner, and b would push what that one prefetches out of the cache
+      if (sharers > 1) loop.await_sharers();  // they arrive at this CTA's barriers, so it must outlive them
+    });
   }
 
-  DEVICE void fetch_scales(Loop& loop, auto& epilogues) const {
+  DEVICE void fetch_scales(Dealer& dealer, Loop& loop, auto& epilogues) const {
     u32 thread = threadIdx.x - 32 * (MULTIPLIERS + 1);
     await_previous_kernel(false);
-    for (u32 job = schedule.first_job(); job < schedule.jobs; job += schedule.stride()) {
-      Tile tile = schedule[job];
+    dealer.each_tile([&](Tile tile) {
       loop.fetch_scales(a, b, tile, thread);
       if constexpr (!Epilogue::IS_EMPTY) {
         epilogues.await_empty().fill(a, b, bias, tile, thread, 32 * SCALE_FETCHERS);
         epilogues.leave_by_lanes(epilogues.full());
       }
-    }
+    });
     commit_copies();
     await_copies<0>();
   }
 
-  DEVICE void multiply_tiles(Shared& shared, Loop& loop, auto& epilogues, int warp) const {
+  DEVICE void multiply_tiles(Shared& shared, Dealer& dealer, Loop& loop, auto& epilogues, int warp) const {
     Boxes boxes(Out::MAPPED ? out.map : a.map);
     await_previous_kernel(false);
-    for (u32 job = schedule.first_job(); job < schedule.jobs; job += schedule.stride()) {
+    Rows covered = dealer.each_tile([&](Tile tile) {
       typename Loop::Sum sums[WIDE / 2] = {};
-      Tile tile = schedule[job];
       loop.sum(sums, warp);
       if (schedule.splits > 1) {  // and so this is the only tile
         meet_cluster();           // every CTA is done with its buffers
         if (!shared.split_sums.gather(sums, shared.split_barriers[warp], schedule, warp)) return;
       }
       if constexpr (!Epilogue::IS_EMPTY) epilogues.await_full();
-      shared.staging[warp].store(sums, 16 * warp, shared.epilogue[0], out, boxes, tile, a.rows, b.rows);
+      shared.staging[warp].store(sums, 16 * warp, shared.epilogue[0], out, boxes, tile, b.rows);
       if constexpr (!Epilogue::IS_EMPTY) epilogues.leave_by_lanes(epilogues.empty());
-    }
+    });
+    if constexpr (Schedule::COUNTED) out.zero_outside(covered, a.rows, b.rows, 32 * MULTIPLIERS);
     if constexpr (Out::MAPPED) await_stores<0>();
   }
 };

@@ -31,7 +31,10 @@ struct Operand {
   // Inner scales change along the sum, and multiply each step's part of it. Outer ones multiply the total.
   static constexpr bool INNER = BLOCK_COLS<Scales> != WHOLE, OUTER = USED<Scales> && !INNER;
   // So many rows of any tile share a scale. The lanes of a warp all have the same ones if that is UNIFORM.
-  static constexpr int SPACING = BLOCK_ROWS<Scales> < 16 ? 1 : smaller<i64>(BLOCK_ROWS<Scales>, ROWS & -ROWS);
+  // PACKED experts' tiles begin at any row.
+  static constexpr int SPACING = BLOCK_ROWS<Scales> < 16 || (Config::PACKED && BLOCK_ROWS<Scales> != WHOLE)
+                                     ? 1
+                                     : smaller<i64>(BLOCK_ROWS<Scales>, ROWS & -ROWS);
   static constexpr bool UNIFORM = SPACING > 1;
   static constexpr bool SCALES_IN_FOURS = Config::SCALES_IN_FOURS;  // four steps' are an aligned vector
   static_assert(!INNER || (sizeof(Element) == 1 && BLOCK_COLS<Scales> % STEP_BYTES == 0),

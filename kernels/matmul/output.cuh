@@ -32,6 +32,17 @@ struct Output {
   DEVICE Line<Element> line(int batch, int row, int cols) const {
     return {data + strides.offset(batch, row), strides.col, cols};
   }
+
+  // The rows of no expert. So many threads of every CTA call this, and a warp takes a row at a time.
+  DEVICE void zero_outside(Rows covered, u32 rows, int cols, u32 threads) const {
+    constexpr int PACK = 16 / sizeof(Element);
+    u32 live = covered.end - covered.first, warps = threads / 32;
+    for (u64 i = u64(blockIdx.x) * warps + threadIdx.x / 32; i < rows - live; i += u64(gridDim.x) * warps) {
+      for (int col = threadIdx.x % 32 * PACK; col < cols; col += 32 * PACK) {
+        store<ACCESS, 1>(line(0, i < covered.first ? i : i + live, cols), col, Pack<Element, PACK>{});
+      }
+    }
+  }
 };
 
 // In shared memory: what is applied to a tile's sums once they are whole.

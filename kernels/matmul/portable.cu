@@ -4,6 +4,7 @@
 // tile of A::ROWS x B::ROWS, with b as the tall operand. Its warps lie along b's rows (TALL_WARPS), a's
 // (WIDE_WARPS), and DEEP along the sum: a stage holds a step for each of those, so that a small tile still
 // has many bytes in flight.
+#include "matmul/chunks.cuh"
 #include "matmul/output.cuh"
 #include "matmul/warp_step.cuh"
 
@@ -41,30 +42,59 @@ struct Portable {
   B b;
   Bias<typename Config::Bias> bias;
   Out out;
-  Schedule<A::ROWS, B::ROWS> schedule;
+  Schedule<A::ROWS, B::ROWS, typename Config::Schedule::Mask> schedule;
 
   DEVICE void run() const {
     Shared& shared = *shared_memory<Shared>();
-    Tile tile = schedule[blockIdx.x];
-    int warp = threadIdx.x / 32, layer = warp / (TALL_WARPS * WIDE_WARPS),
-        rounds = (schedule.steps + DEEP - 1) / DEEP;
-    int top = warp % TALL_WARPS * 16 * STRIPS, left = warp / TALL_WARPS % WIDE_WARPS * 2 * SUMS;
     await_previous_kernel();
-    for (int round = 0; round < STAGES - 1; round++) fetch(shared, tile, round, rounds);
-    shared.epilogue.fill(a, b, bias, tile, threadIdx.x, THREADS);
+    if constexpr (USED<typename Config::Schedule::Mask>) {
+      Rows covered = schedule.each_tile([&](Tile tile) { multiply_tile(shared, tile), __syncthreads(); });
+      out.zero_outside(covered, a.rows, b.rows, THREADS);
+    } else {
+      multiply_tile(shared, schedule[blockIdx.x]);
+    }
+  }
 
+  DEVICE void multiply_tile(Shared& shared, Tile tile) const {
+    int warp = threadIdx.x / 32, layer = warp / (TALL_WARPS * WIDE_WARPS);
+    int top = warp % TALL_WARPS * 16 * STRIPS, left = warp / TALL_WARPS % WIDE_WARPS * 2 * SUMS;
+    int steps = schedule.steps, rounds = (steps + DEEP - 1) / DEEP;
+
+    Chunks<A::ROWS, THREADS, DEEP> of_a(a, tile.batch, tile.row, tile.end);
+    Chunks<B::ROWS, THREADS, DEEP> of_b(b, tile.batch, tile.col, b.rows);
+    auto fetch = [&](int round, int stage) {
+      if (round < rounds) {
+        int step = round * DEEP + of_a.layer();
+        Panels& panels = shared.stages[stage][of_a.layer()];
+        of_b.fetch(panels.tall, step);
+        UNROLL
+        for (int p = 0; p < B::PANELS; p++) of_a.fetch(panels.wide[p], step * B::PANELS + p);
+      }
+#if __CUDA_ARCH__ >= 800
+      commit_copies();
+#endif
+    };
+    // A step loads its scales a round ahead.
+    auto step_of = [&](int round) {
+      return Step(a, b, tile.batch, tile.col + top, tile.row + left,
+                  smaller(round * DEEP + layer, steps - 1));
+    };
+
+    Step next = step_of(0);
+    ROLLED
+    for (int round = 0; round < STAGES - 1; round++) fetch(round, round);
+    shared.epilogue.fill(a, b, bias, tile, threadIdx.x, THREADS);
     typename Summing::Sum sums[STRIPS][SUMS] = {};
     for (int round = 0; round < rounds; round++) {
-      // The scales travel while the codes land.
-      int number = round * DEEP + layer;
-      Step step(a, b, tile.batch, tile.col + top, tile.row + left, smaller<int>(number, schedule.steps - 1));
+      Step step = next;
 #if __CUDA_ARCH__ >= 800
       await_copies<STAGES - 2>();
 #endif
       __syncthreads();
-      fetch(shared, tile, round + STAGES - 1, rounds);
-      Panels& panels = shared.stages[round % STAGES][layer];
-      if (number < schedule.steps) step.add(sums, panels.tall, top, panels.wide, left);
+      fetch(round + STAGES - 1, u32(round + STAGES - 1) % STAGES);
+      next = step_of(round + 1);
+      Panels& panels = shared.stages[u32(round) % STAGES][layer];
+      if (round * DEEP + layer < steps) step.add(sums, panels.tall, top, panels.wide, left);
     }
 
     __syncthreads();
@@ -81,7 +111,7 @@ struct Portable {
   // The layers' sums, always in the same order. A thread takes 16 bytes of the result.
   DEVICE void add_and_store(Shared& shared, Tile tile) const {
     constexpr int PACK = 16 / sizeof(typename Out::Element), PER_ROW = B::ROWS / PACK;
-    for (int i = threadIdx.x; i < smaller(A::ROWS, a.rows - tile.row) * PER_ROW; i += THREADS) {
+    for (int i = threadIdx.x; i < smaller(A::ROWS, tile.end - tile.row) * PER_ROW; i += THREADS) {
       int row = i / PER_ROW, col = i % PER_ROW * PACK;
       float totals[PACK];
       UNROLL
@@ -93,43 +123,6 @@ struct Portable {
       }
       store<Out::ACCESS, 1>(out.line(tile.batch, tile.row + row, b.rows), tile.col + col,
                             encode<typename Out::Element, PACK>(totals));
-    }
-  }
-
-  DEVICE void fetch(Shared& shared, Tile tile, int round, int rounds) const {
-    if (round < rounds) {
-      // Neighbouring threads take neighbouring chunks of a row, through all the stage's steps.
-      int layer = threadIdx.x / 8 % DEEP, step = round * DEEP + layer;
-      Panels& panels = shared.stages[round % STAGES][layer];
-      fetch_rows(panels.tall, b, tile.batch, tile.col, step);
-      UNROLL
-      for (int p = 0; p < B::PANELS; p++)
-        fetch_rows(panels.wide[p], a, tile.batch, tile.row, step * B::PANELS + p);
-    }
-#if __CUDA_ARCH__ >= 800
-    commit_copies();
-#endif
-  }
-
-  template <int ROWS>
-  DEVICE void fetch_rows(Panel<ROWS>& panel, const auto& operand, int batch, int top, int step) const {
-    constexpr int APART = THREADS / (8 * DEEP);
-    int byte = step * STEP_BYTES + threadIdx.x % 8 * 16;
-    UNROLL
-    for (int i = 0; i < larger(ROWS / APART, 1); i++) {
-      int row = threadIdx.x / (8 * DEEP) + i * APART;
-      if (ROWS < APART && row >= ROWS) break;
-      int bytes = top + row < operand.rows ? larger(smaller(operand.bytes - byte, 16), 0) : 0;
-      const u8* from =
-          operand.data + (bytes ? operand.strides.offset(operand.own(batch), top + row) + byte : 0);
-#if __CUDA_ARCH__ >= 800
-      copy_async(panel.chunk(row, threadIdx.x % 8), from, bytes);
-#else
-      Line<const u8> line = {from, 1, bytes};
-      auto chunk = bytes % 16 ? load<Access::Singly, 16>(line, 0) : load<Access::Aligned, 16>(line, 0);
-      write_shared(panel.chunk(row, threadIdx.x % 8),
-                   {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]});
-#endif
     }
   }
 };

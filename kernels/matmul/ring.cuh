@@ -8,6 +8,7 @@ constexpr int MULTIPLIERS = 8, SCALE_FETCHERS = 3;  // warps
 struct Share {
   int first_step, end_step;
   u32 sharers, first_sharer;
+  bool is_last;  // its steps reach the rows' end
 
   // Every sharer waits for this warp before it refills the stage.
   DEVICE void release(Mbarrier& empty) const {

@@ -3,7 +3,7 @@
 // The copy engine cannot fetch a column of four-byte scales from an array in C order, so warps do. Their
 // lanes lie along the steps, which are neighbours there.
 #pragma once
-#include "common/ptx_async.cuh"
+#include "matmul/ring.cuh"
 #include "matmul/sums.cuh"
 
 constexpr int TABLE_STEPS = 8;  // a sector of each row. A table begins at a multiple
@@ -44,14 +44,15 @@ struct alignas(16) ScaleTable {
     }
   }
 
-  // float32 goes by cp.async, which the caller must wait for.
-  DEVICE void fetch(const Operand& operand, int batch, int top, int first_step, int end_step, u32 thread,
-                    u32 threads) {
+  // Of the rows from `top` to `end`. float32 goes by cp.async, which the caller must wait for.
+  DEVICE void fetch(const Operand& operand, int batch, int top, int end, int first_step, int end_step,
+                    u32 thread) {
     constexpr int AT_ONCE = BY_ROWS && Operand::SCALES_IN_FOURS ? 4 : 1, LANES = TABLE_STEPS / AT_ONCE;
     int step = thread % LANES * AT_ONCE;
+    int rows = first_step + step < end_step ? smaller(end - top, Operand::ROWS) : 0;
     if constexpr (Operand::INNER) {
       ROLLED
-      for (int i = thread / LANES; i < ENTRIES && first_step + step < end_step; i += threads / LANES) {
+      for (int i = thread / LANES; i * SPACING < rows; i += 32 * SCALE_FETCHERS / LANES) {
         Coord block = operand.block(batch, top + i * SPACING, first_step + step);
         float* to = scales + place(step, i);
         if constexpr (SAME<typename Operand::Scales::Element, float32>) {

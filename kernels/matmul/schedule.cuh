@@ -1,20 +1,32 @@
 // Deals the result's tiles, and the steps of their sums, to CTAs.
 #pragma once
-#include "common/types.cuh"
+#include "common/mask.cuh"
 
-// By its first element.
+// By its first element. Its rows from `end` on lie beyond the array, or beyond their expert's.
 struct Tile {
-  int batch, row, col;
+  int batch, row, col, end;
 };
 
-// A cluster works on `sharers` tiles, which share their rows of a or else those of b.
+// Rows from `first` to `end`.
+struct Rows {
+  u32 first, end;
+};
+
+// A cluster works on one or two tiles (`sharers`), which share their rows of a or else those of b.
 // It divides the steps of each among `splits` CTAs.
-template <int ROWS, int COLS>
+//
+// With Counts, a batch is an expert, and only its live rows have tiles. The first begins where they do.
+template <int ROWS, int COLS, class Counts>
 struct Schedule {
-  u32 jobs, down, across;  // clusters' worth of tiles: in all, and along each side of a batch
-  u32 band;                // how far they go down before they go across
+  static constexpr bool COUNTED = USED<Counts>;
+
+  u32 batches, rows;
+  u32 down, across;  // clusters' worth of tiles along each side of a batch, if all its rows are live
+  u32 band;          // how far they go down before they go across
   u32 sharers, splits, steps;
   bool share_a;
+  Mask<Counts> mask;
+  const int* first_row;  // of packed experts, on a device that has only some
 
   DEVICE u32 cluster_size() const { return sharers * splits; }
   DEVICE u32 sharer() const { return blockIdx.x & (sharers - 1); }
@@ -26,13 +38,35 @@ struct Schedule {
   DEVICE u32 first_job() const { return blockIdx.x / cluster_size(); }
   DEVICE u32 stride() const { return gridDim.x / cluster_size(); }
 
+  // Calls `f(tile)` for this CTA's, and returns the rows that any CTA's cover. Counts need the whole warp.
+  DEVICE Rows each_tile(auto f) const {
+    if constexpr (COUNTED) {
+      u32 top = first_row ? read<int>(first_row) : 0;
+      auto down_for = [&](u32 live) {
+        return share_a || sharers == 1 ? (live + ROWS - 1) / ROWS : (live + 2 * ROWS - 1) / (2 * ROWS);
+      };
+      auto jobs_for = [&](u32 live) { return down_for(live) * across; };
+      auto work = [&](LiveRows live, u32 job) { f(tile(live, job, down_for(live.rows))); };
+      u32 end = mask.each_job({batches, rows}, first_job(), stride(), jobs_for, work, top);
+      return {top, Counts::PACKED ? end : rows};
+    } else {
+      u32 job = first_job();  // whose tile may have been found before the previous kernel ended
+      for (Tile tile = (*this)[job]; job < batches * down * across; tile = (*this)[job += stride()]) f(tile);
+      return {0, rows};
+    }
+  }
+
+  // If all rows are live.
   DEVICE Tile operator[](u32 job) const {
-    u32 batch = job / (down * across), place = job % (down * across);
+    return tile({job / (down * across), 0, rows}, job % (down * across), down);
+  }
+
+  DEVICE Tile tile(LiveRows live, u32 place, u32 down) const {
     u32 top = place / (band * across) * band, height = smaller(band, down - top);
     place -= top * across;
     u32 row = top + place % height, col = place / height;
     if (share_a) col = col * sharers + sharer();
     if (!share_a) row = row * sharers + sharer();
-    return {int(batch), int(row) * ROWS, int(col) * COLS};
+    return {int(live.batch), int(live.first + row * ROWS), int(col) * COLS, int(live.first + live.rows)};
   }
 };

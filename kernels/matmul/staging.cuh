@@ -4,7 +4,8 @@
 #include "common/ptx_async.cuh"
 #include "matmul/output.cuh"
 
-template <class Out, int WIDE, bool SWAPPED, int SLOTS>
+// With COUNTED rows, a tile may end before the array does.
+template <class Out, int WIDE, bool SWAPPED, bool COUNTED, int SLOTS>
 struct Staging {
   using Element = Out::Element;
   static constexpr int SIZE = sizeof(Element), PACK = 16 / SIZE;
@@ -15,10 +16,12 @@ struct Staging {
   using Box = Panel<SWAPPED ? 8 : 16>;
   Box boxes[SLOTS];
 
-  // The strip begins at the tile's tall row `top`. The result has `rows` x `cols`.
+  // The strip begins at the tile's tall row `top`. The result has so many `cols`.
   template <class Sum>
   DEVICE void store(const Sum (&sums)[WIDE / 2], int top, const auto& epilogue, const Out& out, Boxes engine,
-                    Tile tile, int rows, int cols) {
+                    Tile tile, int cols) {
+    if (COUNTED && !SWAPPED && tile.row + top >= tile.end) return;
+    bool by_engine = Out::MAPPED && (!COUNTED || tile.row + top + 16 <= tile.end);
     constexpr int COUNT = WIDE / SPAN;
     auto corner = [&](int box) { return Tile{0, SWAPPED ? box * SPAN : top, SWAPPED ? top : box * SPAN}; };
     UNROLL
@@ -33,15 +36,16 @@ struct Staging {
       }
       if constexpr (Out::MAPPED) fence_for_copy_engine();
       __syncwarp();
-      if (Out::MAPPED && !is_elected()) continue;
+      if (by_engine && !is_elected()) continue;
       UNROLL
       for (int slot = 0; slot < SLOTS; slot++) {
-        Tile at = {tile.batch, tile.row + corner(first + slot).row, tile.col + corner(first + slot).col};
+        Tile at = {tile.batch, tile.row + corner(first + slot).row, tile.col + corner(first + slot).col,
+                   tile.end};
         if (first + slot >= COUNT) break;
-        if constexpr (Out::MAPPED) {
-          engine.store(&boxes[slot], {at.batch, at.row, at.col * SIZE});
+        if (by_engine) {
+          engine.store(&boxes[slot], {COUNTED && !out.strides.batch ? 0 : at.batch, at.row, at.col * SIZE});
         } else {
-          empty_by_lanes(boxes[slot], out, at, rows, cols);
+          empty_by_lanes(boxes[slot], out, at, cols);
         }
       }
     }
@@ -73,12 +77,12 @@ struct Staging {
     }
   }
 
-  static DEVICE void empty_by_lanes(Box& box, const Out& out, Tile corner, int rows, int cols) {
+  static DEVICE void empty_by_lanes(Box& box, const Out& out, Tile corner, int cols) {
     constexpr int PER_ROW = COLS / PACK;
     _Pragma("unroll 2") for (u32 i = threadIdx.x % 32; i < 16 * SPAN / PACK; i += 32) {
       int row = i / PER_ROW, col = i % PER_ROW * PACK;
       auto pack = relabel<Element, PACK>(read_shared(reinterpret_cast<Vector<4>*>(place(box, row, col))));
-      Line<Element> line = out.line(corner.batch, corner.row + row, corner.row + row < rows ? cols : 0);
+      Line<Element> line = out.line(corner.batch, corner.row + row, corner.row + row < corner.end ? cols : 0);
       ::store<Out::ACCESS, SWAPPED ? 1 : PER_ROW>(line, corner.col + col, pack);
     }
   }

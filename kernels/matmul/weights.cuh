@@ -10,6 +10,7 @@ struct Weights {
   using Scales = Config::Scales;
   using Scale = Scales::Element;
   static constexpr int ROWS = Config::ROWS, DEPTH = 8 * STEP_BYTES / BITS_OF<Code>, PANELS = DEPTH / 64;
+  static constexpr int LAST_PANELS = Config::LAST_PANELS;  // of the last step, that begin inside a row
 
   // The decoder applies the scales of GROUPED weights, and the epilogue those of whole rows or tensors.
   static constexpr bool CENTRED = USED<typename Scales::ZeroPoints>;
@@ -50,10 +51,10 @@ struct Weights {
       auto line = [&]<class T>(const T* data, Strides strides) {
         return Line<const T>{data + strides.offset(block(batch, row, 0)), strides.col, blocks};
       };
-      found.scales = load<Config::SCALE_ACCESS, N>(line(scales.data, scales.strides), first);
+      found.scales = load_runs<Config::SCALE_RUN, N>(line(scales.data, scales.strides), first);
       if constexpr (CENTRED) {
         found.zero_points =
-            load<Config::ZERO_POINT_ACCESS, N>(line(zero_points.data, zero_points.strides), first);
+            load_runs<Config::ZERO_POINT_RUN, N>(line(zero_points.data, zero_points.strides), first);
       }
     } else {
       UNROLL

@@ -98,7 +98,7 @@ def test_the_bias_is_added_before_the_one_rounding(anywhere):
 
 
 X, W = quantize(normal((4, 256))), quantize(normal((8, 256)), "fp8_block")
-SQUARE = normal((256, 256))
+SQUARE, STACK, COUNTS = normal((256, 256)), quantize(normal((2, 8, 256))), np.int32([1, 3])
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,16 @@ SQUARE = normal((256, 256))
         (X, W.T, {"out": normal((4, 8), np.float32)}, TypeError, "out must have dtype bfloat16"),
         (X, W.T, {"out": X}, TypeError, "out must be a NumPy"),
         (SQUARE, quantize(SQUARE).T, {"out": SQUARE}, ValueError, "out must not share memory with a"),
+        (X, STACK.mT, {"group_sizes": COUNTS, "masked_m": COUNTS}, ValueError, "not both"),
+        (X, STACK.mT, {"group_sizes": [1, 3]}, TypeError, "group_sizes must be a NumPy"),
+        (X, STACK.mT, {"group_sizes": np.ones(2)}, TypeError, "group_sizes must be int32 or int64"),
+        (X, STACK.mT, {"group_sizes": COUNTS[:1]}, ValueError, r"group_sizes must have shape \(2,\)"),
+        (X, W.T, {"group_sizes": COUNTS}, ValueError, r"b of \(experts, K, N\)"),
+        (X, STACK.mT, {"group_sizes": COUNTS, "bias": normal((3, 8))}, ValueError, r"\(8,\) or \(2, 8\)"),
+        (X, STACK.mT, {"group_sizes": COUNTS, "out": normal((2, 4, 8))}, ValueError, r"shape \(4, 8\)"),
+        (STACK, STACK.mT, {"masked_m": np.ones(2)}, TypeError, "masked_m must be int32 or int64"),
+        (STACK, STACK.mT, {"masked_m": COUNTS[:1]}, ValueError, r"masked_m must have shape \(2,\)"),
+        (X, STACK.mT, {"masked_m": COUNTS}, ValueError, "masked_m needs an array of"),
     ],
 )
 def test_bad_arguments_are_named(a, b, options, error, message):

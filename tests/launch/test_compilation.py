@@ -50,8 +50,8 @@ def round_trip(gpu, scheme, x, layout="row", gated=False, masked=False, block=No
     return launches(gpu, there, x, **mask) + launches(gpu, back, **results, **mask)
 
 
-def product(gpu, left, right, m, n=4096, k=7168, dtype=BF16, batches=((), ())):
-    inputs, readers = {}, []
+def product(gpu, left, right, m, n=4096, k=7168, dtype=BF16, batches=((), ()), counts=None):
+    inputs, readers = {counts: Spec.dense(batches[1], np.dtype(np.int32))} if counts else {}, []
     for side, scheme, rows in ("a", left, (*batches[0], m)), ("b", right, (*batches[1], n)):
         x, scheme = Spec.dense((*rows, k), dtype), SCHEMES.get(scheme, scheme)
         own = Quantize(scheme).results({"x": x}) if scheme else {"out": x}
@@ -99,6 +99,8 @@ def covering_launches(gpu):
     yield from product(gpu, None, "nvfp4", 4096, dtype=FLOAT16)
     yield from product(gpu, None, "int8", 16)
     yield from product(gpu, None, None, 16, dtype=FLOAT32)
+    yield from product(gpu, "fp8", "fp8_block", 256, batches=((8,), (8,)), counts="masked_m")
+    yield from product(gpu, None, "mxfp4", 64, k=2880, batches=((), (32,)), counts="group_sizes")
 
 
 def need_nvrtc():

@@ -1,8 +1,5 @@
 """The products' kernels against float64."""
 
-from contextlib import contextmanager
-from unittest import mock
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,7 +10,7 @@ from cuquant._ops.matmul import tilings
 
 from ..support import strategies, targets
 from ..support.checks import BF16, E4M3, assert_same_bits, normal
-from ..support.products import assert_product, check_product, exact, operand, placed, uneven
+from ..support.products import assert_product, check_product, exact, mT, operand, placed, tiled, uneven
 from ..support.properties import for_all
 
 pytestmark = pytest.mark.tensor_cores
@@ -65,16 +62,6 @@ def test_every_code_is_decoded_as_dequantize_does(kernels, scheme, dtype):
     )
 
 
-@contextmanager
-def tiled(place, tiling):
-    with targets.get(place).active() as target, mock.patch.object(tilings, "choose", return_value=tiling):
-        if target.backend.gpu.arch != 90:
-            pytest.skip("not Hopper")
-        target.backend._program.cache_clear()
-        yield target
-        target.backend._program.cache_clear()
-
-
 @pytest.mark.parametrize("place", ["cpu90", "gpu"])
 @pytest.mark.parametrize("scheme", ["fp8", "int8_row"])
 @pytest.mark.parametrize(
@@ -107,7 +94,7 @@ def test_any_tiling_of_hoppers_gives_the_product(place, scheme, tiling):
 )
 def test_any_tiling_of_hoppers_decodes_weights(place, scheme, tiling):
     with tiled(place, tilings.Tiling(tiling[0], True, *tiling[1:])) as target:
-        x, w = operand(target, (2, tiling[0] + 3, 2304), None), operand(target, (2, 136, 2304), scheme)
+        x, w = operand(target, (2, tiling[0] + 3, 2368), None), operand(target, (2, 136, 2368), scheme)
         check_product(x, w.mT, bias=target.put(normal(136)))
 
 
@@ -142,7 +129,17 @@ def pairs(draw):
 def test_any_pair_gives_the_product(kernels, pair, biased, dtype):
     a, b = (placed(kernels, x) for x in pair)
     bias = kernels.put(normal(b.shape[-2], dtype)) if biased else None
-    check_product(a, b.mT if isinstance(b, Quantized) else b.swapaxes(-1, -2), bias, dtype=dtype)
+    check_product(a, mT(b), bias, dtype=dtype)
+
+
+@pytest.mark.sampled("cpu89", "cpu75", "gpu89", "gpu80", "gpu75")
+@pytest.mark.parametrize(
+    ("groups", "layout"), [(33, "row"), (38, "row"), (36, "row"), (40, "row"), (32, "column")]
+)
+def test_rows_of_scales_have_any_alignment(kernels, groups, layout):
+    """The last step is cut short too, after each count of its panels."""
+    w = operand(kernels, (130, 32 * groups), Scheme("uint4", (1, 32), "bfloat16"), layout=layout)
+    check_product(operand(kernels, (3, 32 * groups), None), w.T)
 
 
 @pytest.mark.parametrize("layout", ["column", "packed"])

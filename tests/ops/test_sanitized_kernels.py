@@ -17,7 +17,7 @@ from ..support.checks import (
     check_transform,
     normal,
 )
-from ..support.products import check_product, operand
+from ..support.products import check_groups, check_masked, check_product, operand
 from ..support.targets import get
 from .test_write_rows import check as check_write
 
@@ -92,6 +92,12 @@ def run_products():
                 a, b = operand(target, (m, k), left), operand(target, (n, k), right)
                 out = target.put(normal((m, n)))  # initcheck takes what TMA stores for unwritten
                 check_product(a, b.T, bias=target.put(normal(n)), out=out)
+            for left, right, counts in ("fp8", "fp8_block", [0, 290, 7, 0]), (None, "mxfp4", [3, 0, 1, 9]):
+                w, m = operand(target, (4, 136, 320), right), sum(counts) + 3
+                a, out = operand(target, (m, 320), left), target.put(normal((m, 136)))
+                check_groups(target, a, w, counts, bias=normal((4, 136)), out=out)
+                a, out = operand(target, (4, m, 320), left), target.put(normal((4, m, 136)))
+                check_masked(target, a, w, counts, out=out)
 
 
 @pytest.mark.parametrize("tool", ComputeSanitizerTool)

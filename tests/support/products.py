@@ -1,10 +1,16 @@
 """Operands for products, and the check against float64."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
+import pytest
 
 from cuquant import Quantized, dequantize, matmul, quantize, to_numpy
+from cuquant._ops.matmul import tilings
 
+from . import targets
 from .checks import BF16, normal
 
 
@@ -27,6 +33,20 @@ def placed(target, x):
     result = x.__copy__()
     vars(result).update({name: target.put(a) for name, a in vars(x).items() if isinstance(a, np.ndarray)})
     return result
+
+
+def mT(x):
+    return x.mT if isinstance(x, Quantized) else x.swapaxes(-1, -2)
+
+
+@contextmanager
+def tiled(place, tiling):
+    with targets.get(place).active() as target, mock.patch.object(tilings, "choose", return_value=tiling):
+        if target.backend.gpu.arch != 90:
+            pytest.skip("not Hopper")
+        target.backend._program.cache_clear()
+        yield target
+        target.backend._program.cache_clear()
 
 
 def exact(x):
@@ -55,15 +75,54 @@ def noise_of(a, b):
 
 
 def assert_product(got, a, b, bias=None):
-    x, y = exact(a), exact(b)
-    want = x @ y + (0 if bias is None else exact(bias).reshape(bias.shape[: y.ndim - 1]))
+    y = exact(b)
+    _assert_sums(
+        to_numpy(got), a, b, exact(a), y, 0 if bias is None else exact(bias).reshape(bias.shape[: y.ndim - 1])
+    )
+
+
+def _assert_sums(got, a, b, x, y, bias):
+    """`x` and `y` are some or all of the operands' values."""
+    want = x @ y + bias
     if any(getattr(side, "rotation", None) for side in (a, b)):  # which mixes the sizes of the terms
         x, y = np.ones_like(x) * abs(x).max(initial=0), np.ones_like(y) * abs(y).mean()
-    got = to_numpy(got)
     assert got.shape == want.shape
     rounding = ml_dtypes.finfo(got.dtype).eps.astype(np.float64) / 2 * abs(want) + 2**-24
     error = abs(got.astype(np.float64) - want)
     np.testing.assert_array_less(error, 1.01 * rounding + noise_of(a, b) * np.sqrt(x**2 @ y**2))
+
+
+def assert_groups(got, a, b, sizes, bias=0):
+    """`b` is (experts, K, N)."""
+    got, x, y, first = to_numpy(got), exact(a), exact(b), 0
+    assert got.shape == (len(x), y.shape[-1])
+    for size, weights, added in zip(sizes, y, np.broadcast_to(bias, (len(y), y.shape[-1])), strict=True):
+        rows = slice(first, first := min(first + max(int(size), 0), len(x)))
+        _assert_sums(got[rows], a, b, x[rows], weights, added.astype(np.float64))
+    assert not got[first:].any()
+
+
+def assert_masked(got, a, b, counts, bias=0):
+    got, x, y, batch = to_numpy(got), exact(a), exact(b), np.shape(counts)
+    assert got.shape == (*x.shape[:-1], y.shape[-1])
+    y, bias = np.broadcast_to(y, batch + y.shape[-2:]), np.broadcast_to(bias, batch + y.shape[-1:])
+    for expert, count in np.ndenumerate(counts):
+        live = slice(max(count, 0))
+        _assert_sums(got[expert][live], a, b, x[expert][live], y[expert], bias[expert].astype(np.float64))
+
+
+def check_groups(target, a, w, sizes, bias=None, **options):
+    """`w` is (experts, N, K). The sizes and the bias are on the host."""
+    there = None if bias is None else target.put(bias)
+    got = matmul(a, mT(w), bias=there, group_sizes=target.put(np.asarray(sizes)), **options)
+    assert_groups(got, a, mT(w), sizes, 0 if bias is None else bias)
+    return got
+
+
+def check_masked(target, a, w, counts, bias=None, given=True, **options):
+    there = None if bias is None else target.put(bias)
+    got = matmul(a, mT(w), bias=there, masked_m=target.put(np.asarray(counts)) if given else None, **options)
+    assert_masked(got, a, mT(w), counts, 0 if bias is None else bias)
 
 
 def check_product(a, b, bias=None, **options):

@@ -62,7 +62,9 @@ def _jvp(primals: Any, tangents: Any, *, operation: Operation, **params: Any) ->
         )
     (y,) = _bind(*primals, operation=operation, **params)
     inputs = dict(zip(names, primals, strict=True))
-    terms = derivatives.tangent_terms(partial(_run, params["interpret"]), operation, inputs, moving)
+    terms = derivatives.tangent_terms(
+        jnp, partial(_run, params["interpret"]), operation, inputs, moving, y.shape[-2]
+    )
     placed = (sharding.placed_as(jnp.broadcast_to(term, y.shape), jax.typeof(y)) for term in terms)
     return [y], [reduce(add, (term.astype(y.dtype) for term in placed))]
 
@@ -73,7 +75,7 @@ def _transpose(cotangents: Any, *inputs: Any, operation: Operation, **params: An
     if isinstance(operation, Matmul):
         merges = not any(jax.typeof(dy).sharding.spec[1:-1])
         result = derivatives.cotangent(
-            partial(_run, params["interpret"]), operation, named, name, like, dy, merges
+            jnp, partial(_run, params["interpret"]), operation, named, name, like, dy, merges
         )
     else:
         (result,) = _bind(dy, operation=operation.transpose, **params)

@@ -18,6 +18,7 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ..._ops import Computation, Operation, Partitioning
+from ..._ops.base import Shard
 from ..._spec import Array, Arrays, Spec, Specs
 
 Run: TypeAlias = Callable[[Computation, Arrays], Sequence[Array]]  # on one device
@@ -88,10 +89,11 @@ class _Work:
             first, second = self.partitioning.passes
             shared = (jax.lax.pmax(result, sharing) for result in run(first, inputs))
             return list(run(second, inputs | dict(zip(first.results(self.inputs), shared, strict=True))))
-        if cuts and (total := self.partitioning.sum) and (adding := cuts[total.dimension]):
-            (part,) = run(total.part, {name: a for name, a in inputs.items() if name not in total.later})
-            with jax.numpy_rank_promotion("allow"):
-                return list(total.finish(inputs, jax.lax.psum(part, adding)))
+        if cuts and (on_shard := self.partitioning.on_shard):
+            places = [jax.lax.axis_index(names) if names else None for names in cuts]
+            shard = Shard(jax.numpy, run, places, lambda part, d: jax.lax.psum(part, cuts[d]))
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                return list(on_shard(shard, inputs))
         return list(run(self.operation, inputs))
 
     def rule(self) -> SdyShardingRule:
@@ -116,11 +118,11 @@ class _Work:
             mappings.append(ArrayMapping(*factors))
         plain = {factor for mapping in mappings for factor in mapping}
         sizes = {factor: size for factor, size in sizes.items() if factor not in plain}
-        total = self.partitioning.sum
+        summed = sorted(self.partitioning.summed, key=self.dimensions.__getitem__)  # as they first appear
         return SdyShardingRule(
             tuple(mappings[: len(self.inputs)]),
             tuple(mappings[len(self.inputs) :]),
-            reduction_factors=(f"a{total.dimension}",) if total and counts[total.dimension] > 1 else (),
+            reduction_factors=tuple(f"a{d}" for d in summed if counts[d] > 1),
             **sizes,
         )
 

@@ -52,10 +52,10 @@ class Mask(Option):
     def beside_array(self, buffer: Buffer) -> Buffer:
         return per_batch(buffer)
 
-    def part(self, views: Mapping[str, View]) -> Part | None:
+    def part(self, views: Mapping[str, View], packed: bool = False) -> Part | None:
         """kernels/common/mask.cuh."""
         counts = views.get(self.name)
-        return counts and Part({"Count": counts.dtype}, {"counts": counts.per_batch})
+        return counts and Part({"Count": counts.dtype, "PACKED": packed}, {"counts": counts.per_batch})
 
 
 class TensorScale(Option):

@@ -6,13 +6,15 @@ from ..._formats.dtypes import FLOAT32
 from ..._formats.elements import Element
 from ..._formats.schemes import scales_shape
 from ..._integers import align, ceil_div
-from ..._launch import Part, Plan, TensorMap, reads, writes
+from ..._launch import Buffer, Part, Plan, TensorMap, reads, writes
 from ..._launch.views import View
-from ..._spec import VECTOR_BYTES, DType, Shape
+from ..._spec import VECTOR_BYTES
 from ..cast import blocks
+from ..cast.options import MASK
 
 STEP_BYTES = 128
 _BAND_ROWS = 2048  # the tiles that run at once then cover about a square, which reads the least
+_FEW_ROWS = 16  # what a masked expert has while a model generates
 _EXACT_DEPTH = 2**31 // 128**2  # of int8 codes, which any less of cannot overflow int32
 
 
@@ -40,9 +42,9 @@ class Side(NamedTuple):
     def own(self) -> dict[str, int]:
         return {"repeats": self.repeats, "count": self.view.shape[0]}
 
-    def part(self, tile_rows: int, box_rows: int = 0, more: Part | None = None) -> Part:
+    def part(self, tile_rows: int, box_rows: int = 0, more: Part | None = None, packed: bool = False) -> Part:
         """With a tensor map, if it has `box_rows`."""
-        view, more = self.view, more or self._as_it_is()
+        view, more = self.view, more or self._as_it_is(packed)
         strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
         arguments = {"data": reads(view.slot), "strides": strides, "rows": self.rows, "bytes": self.bytes}
         mapped = {"map": tensor_map(view, box_rows)} if box_rows else {}
@@ -50,11 +52,11 @@ class Side(NamedTuple):
             {"ROWS": tile_rows, **more.config}, {**arguments, "own": self.own, **mapped, **more.arguments}
         )
 
-    def _as_it_is(self) -> Part:
+    def _as_it_is(self, packed: bool) -> Part:
         scales = self.scales
         by_steps = scales and self.block[1] == STEP_BYTES and scales.view.dtype == FLOAT32
         in_fours = bool(scales and by_steps and scales.view.is_aligned(4))
-        config = {"DECODED": False, "Element": self.view.dtype, "SCALES_IN_FOURS": in_fours}
+        config = {"DECODED": False, "Element": self.view.dtype, "SCALES_IN_FOURS": in_fours, "PACKED": packed}
         return Part(config, {"scales": scales and scales.reader(None)})
 
 
@@ -64,19 +66,41 @@ class Decoding(NamedTuple):
     element: Element
     tensor_scales: View | None
 
-    def part(self, b: Side, value: DType, run_bytes: int) -> Part:
-        """A thread loads `run_bytes` of a row's scales at once, or with 0 those of a step."""
+    @property
+    def panels(self) -> int:
+        return 2 * self.element.per_byte
+
+    def part(self, a: Side, b: Side) -> Part:
         assert b.scales
-        view, zeros, depth = b.scales.view, b.scales.zero_points, STEP_BYTES * self.element.per_byte
-        count = run_bytes // view.dtype.itemsize or max(depth // (b.block[1] or depth), 1)
+        view, zeros = b.scales.view, b.scales.zero_points
         arguments = {
             "scales": b.scales.reader(self.tensor_scales and self.tensor_scales.per_batch),
             "blocks": scales_shape(b.scales.values, b.block)[2],
         }
-        types = {"Element": self.element.type, "Value": value}
-        arrays = {"SCALE_ACCESS": view, "ZERO_POINT_ACCESS": zeros or view}
-        accesses = {name: f"Access::{array.access(count)}" for name, array in arrays.items()}
-        return Part({"DECODED": True, **types, **accesses}, arguments)
+        last_panels = (ceil_div(a.bytes, STEP_BYTES) - 1) % self.panels + 1
+        types = {"Element": self.element.type, "Value": a.view.dtype}
+        runs = {"SCALE_RUN": view.aligned_run, "ZERO_POINT_RUN": (zeros or view).aligned_run}
+        return Part({"DECODED": True, "LAST_PANELS": last_panels, **types, **runs}, arguments)
+
+
+class Counts(NamedTuple):
+    """Of experts' live rows. kernels/common/mask.cuh."""
+
+    view: View
+    packed: bool  # they are `group_sizes`
+    first_row: Buffer | None
+
+
+class Load(NamedTuple):
+    """So many batches have live rows, and have so many on average."""
+
+    batches: float
+    rows: float
+    even: bool = True
+
+    def tiles(self, rows: int) -> float:
+        """Down all the batches."""
+        return self.batches * (-(-self.rows // rows) if self.even else max(self.rows / rows + 0.5, 1))
 
 
 class Product(NamedTuple):
@@ -85,6 +109,25 @@ class Product(NamedTuple):
     bias: Side | None
     out: View
     decoding: Decoding | None
+    counts: Counts | None
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.counts and self.counts.packed)
+
+    @property
+    def batches(self) -> int:
+        return (self.counts.view if self.counts else self.out).shape[0]
+
+    @property
+    def loads(self) -> list[Load]:
+        """Those that a tiling should suit. Counts are not known until the kernel runs."""
+        batches, rows = max(self.batches, 1), self.a.rows
+        if self.packed:  # as a router that chooses at random
+            live = batches * (1 - (1 - 1 / batches) ** rows)
+            return [Load(live, rows / live, even=batches == 1)]
+        fewer = {min(rows, _FEW_ROWS * 4**i) for i in range(4)} if self.counts else ()
+        return [Load(batches, each) for each in sorted({rows, *fewer}, reverse=True)]
 
     @property
     def steps(self) -> int:
@@ -93,22 +136,34 @@ class Product(NamedTuple):
     @property
     def panels(self) -> int:
         """Of a, in a step."""
-        return 2 * self.decoding.element.per_byte if self.decoding else 1
+        return self.decoding.panels if self.decoding else 1
 
-    def b_part(self, tile_rows: int, box_rows: int = 0, run_bytes: int = 0) -> Part:
-        more = self.decoding and self.decoding.part(self.b, self.a.view.dtype, run_bytes)
+    def a_part(self, tile_rows: int, box_rows: int = 0) -> Part:
+        return self.a.part(tile_rows, box_rows, packed=self.packed)
+
+    def b_part(self, tile_rows: int, box_rows: int = 0) -> Part:
+        more = self.decoding and self.decoding.part(self.a, self.b)
         return self.b.part(tile_rows, box_rows, more)
 
-    def tiles(self, rows: int, cols: int) -> Shape:
-        batches, m, n = self.out.shape
-        return batches, ceil_div(m, rows), ceil_div(n, cols)
+    def most_tiles(self, rows: int, cols: int) -> int:
+        """Whatever the counts are."""
+        _, m, n = self.out.shape
+        spare = min(self.batches, m) * (rows - 1)  # in each group's last tile
+        down = (m + spare) // rows if self.packed else self.batches * ceil_div(m, rows)
+        return max(down, 1) * ceil_div(n, cols)
 
-    def schedule(self, rows: int, cols: int, sharers: int = 1, splits: int = 1) -> dict[str, int]:
+    def schedule(
+        self, rows: int, cols: int, sharers: int = 1, splits: int = 1, share_a: bool = False
+    ) -> Part:
         """kernels/matmul/schedule.cuh, for clusters that cover so many rows and columns."""
-        batches, down, across = self.tiles(rows, cols)
-        tiles = {"jobs": batches * down * across, "down": down, "across": across}
-        shares = {"sharers": sharers, "splits": splits, "steps": self.steps}
-        return {**tiles, "band": min(_BAND_ROWS // rows, down), **shares}
+        (_, m, n), counts = self.out.shape, self.counts
+        tiles = {"batches": self.batches, "rows": m, "down": ceil_div(m, rows), "across": ceil_div(n, cols)}
+        shares = {"sharers": sharers, "splits": splits, "steps": self.steps, "share_a": share_a}
+        arguments: dict[str, Any] = {**tiles, "band": min(_BAND_ROWS // rows, tiles["down"]), **shares}
+        arguments["mask"] = counts and MASK.part({MASK.name: counts.view}, counts.packed)
+        if counts and counts.first_row:
+            arguments["first_row"] = reads(counts.first_row.slot)
+        return Part({}, arguments)
 
     def launch(
         self,

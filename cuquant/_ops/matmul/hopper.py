@@ -7,25 +7,29 @@ from . import tilings
 from .arguments import Product, is_mappable
 
 _THREADS = 384
+_LIVE_BOX = 32
 _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 
 
 def serves(gpu: Gpu, product: Product) -> bool:
     """XLA's kernels complete their tensor maps themselves, which takes CUDA 12.3."""
-    return gpu.arch == 90 and gpu.cuda >= 12030 and product.a.view.dtype.itemsize < 4 and product.steps > 0
+    has_work = product.steps > 0 and product.batches > 0  # and a map cannot be empty
+    return gpu.arch == 90 and gpu.cuda >= 12030 and product.a.view.dtype.itemsize < 4 and has_work
 
 
 def launch(plan: Plan, product: Product) -> None:
     gpu, out, tiling = plan.gpu, product.out, tilings.choose(plan.gpu, product)
-    schedule = product.schedule(*tiling.cluster_tile, tiling.sharers, tiling.splits)
-    clusters = schedule["jobs"]
-    if tiling.splits == 1:  # the fewest that need no more waves, and so all end together
+    clusters = product.most_tiles(*tiling.cluster_tile)
+    if tiling.splits == 1 and product.counts:
+        clusters = min(clusters, tiling.resident(gpu))
+    elif tiling.splits == 1:  # the fewest that need no more waves, and so all end together
         clusters = ceil_div(clusters, tiling.waves(gpu, clusters))
     (rows, cols), (a_ways, b_ways) = tiling.tile, tiling.ways
+    live_box = min(_LIVE_BOX, rows // 2 if rows >= 64 else rows)
     arguments = {
-        "a": product.a.part(rows, rows // a_ways),
-        "b": product.b_part(cols, cols // b_ways, VECTOR_BYTES),
-        "schedule": schedule | {"share_a": tiling.share_a},
+        "a": product.a_part(rows, live_box if product.counts else rows // a_ways),
+        "b": product.b_part(cols, cols // b_ways),
+        "schedule": product.schedule(*tiling.cluster_tile, tiling.sharers, tiling.splits, tiling.share_a),
     }
     whole_vectors = out.shape[2] * out.dtype.itemsize % VECTOR_BYTES == 0 and out.shape[2] < 2**28
     mapped = not tiling.swapped and tiling.wide % 64 == 0 and is_mappable(out) and whole_vectors
@@ -34,7 +38,7 @@ def launch(plan: Plan, product: Product) -> None:
     product.launch(
         plan,
         "hopper",
-        {"SWAPPED": tiling.swapped},
+        {"SWAPPED": tiling.swapped, "LIVE_BOX": live_box},
         arguments,
         mapped,
         ctas=clusters * tiling.cluster_size,

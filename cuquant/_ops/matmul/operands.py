@@ -15,7 +15,9 @@ from .. import elementwise
 from ..base import Buffers
 from ..cast import blocks
 from ..cast.dequantize import ZERO_POINTS, Dequantize
-from .arguments import STEP_BYTES, Decoding, Product, Side, is_mappable
+from ..cast.options import MASK
+from .arguments import STEP_BYTES, Counts, Decoding, Product, Side, is_mappable
+from .experts import FIRST_ROW, GROUP_SIZES
 
 MOST_ROWS = 2**31 - 2**10  # so that a tile's rows are all counted by an int
 
@@ -67,11 +69,12 @@ def _decodes(gpu: Gpu, b: Dequantize | None, working: DType) -> bool:
 
 
 @contextmanager
-def arranged(
-    plan: Plan, a: Operand, b: Operand, bias: Buffer | None, out: Buffer, working: DType
-) -> Iterator[Product]:
+def arranged(plan: Plan, a: Operand, b: Operand, buffers: Buffers, working: DType) -> Iterator[Product]:
     """Launch the kernel inside the block."""
+    bias, out = buffers.get("bias"), buffers["out"]
     has_depth, (*batch, m, _) = a.shape[-1] > 0, out.spec.shape
+    counts = _counts(plan, buffers, batch)
+    b_batch = [*b.shape[:1]] if counts and counts.packed else batch
     if not (has_depth and multiplies_codes(a.reader, b.reader)):
         a = _dequantized(plan, a, working)
         b = b if has_depth and _decodes(plan.gpu, b.reader, working) else _dequantized(plan, b, working)
@@ -79,13 +82,13 @@ def arranged(
 
     # Against one matrix of b, a's batches are just more rows.
     is_shared = all(prod(each.shape[:-2]) == 1 for each in (b, biases) if each)
-    joins = is_shared and not a.keeps_rows and prod(batch) * m <= MOST_ROWS
+    joins = is_shared and not (counts or a.keeps_rows) and prod(batch) * m <= MOST_ROWS
     with folded(plan, a.foldable() if joins else {}, {"out": out}, keep_rows=not joins) as joined:
         of_a, a_repeats = (joined, 1) if joins else _folded_alone(plan, a, batch)
-        of_b, b_repeats = _folded_alone(plan, b, batch)
+        of_b, b_repeats = _folded_alone(plan, b, b_batch)
         added = decoding = None
         if biases:
-            of_bias, repeats = _folded_alone(plan, biases, batch)
+            of_bias, repeats = _folded_alone(plan, biases, b_batch)
             added = Side(of_bias["codes"], repeats)
         if b.reader and not a.reader:
             decoding = Decoding(element_of(b.reader.scheme), of_b.get("tensor_scale"))
@@ -93,7 +96,18 @@ def arranged(
             _side(plan, of_a, a_repeats, a.reader, working),
             _side(plan, of_b, b_repeats, b.reader, working),
         )
-        yield Product(*sides, added, joined["out"], decoding)
+        yield Product(*sides, added, joined["out"], decoding, counts)
+
+
+def _counts(plan: Plan, buffers: Buffers, batch: list[int]) -> Counts | None:
+    if sizes := buffers.get(GROUP_SIZES):
+        counts = per_batch(sizes)
+    elif mask := buffers.get(MASK.name):
+        counts = _broadcast(per_batch(mask), batch)
+    else:
+        return None
+    with folded(plan, {"counts": counts}, {}, keep_rows=True) as views:
+        return Counts(views["counts"], bool(sizes), buffers.get(FIRST_ROW))
 
 
 def _dequantized(plan: Plan, operand: Operand, dtype: DType) -> Operand:

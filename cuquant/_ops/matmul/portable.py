@@ -1,15 +1,14 @@
 """Launches kernels/matmul/portable.cu."""
 
-from math import prod
 from typing import NamedTuple
 
 from ..._formats.dtypes import BFLOAT16
+from ..._integers import ceil_div
 from ..._launch import Gpu, Plan
 from ..._spec import DType
 from .arguments import STEP_BYTES, Product
 
-_WARPS, _MOST_STAGES = 8, 3
-_EPILOGUE_BYTES = 2048
+_WARPS, _MOST_STAGES, _EPILOGUE_BYTES = 8, 3, 2048
 
 
 class Tiling(NamedTuple):
@@ -19,30 +18,27 @@ class Tiling(NamedTuple):
     wide_warps: int  # along the rows. Any that these two leave over go along the sum
 
     def stage_bytes(self, product: Product) -> int:
-        return (
-            (self.rows * product.panels + self.cols)
-            * STEP_BYTES
-            * _WARPS
-            // (self.tall_warps * self.wide_warps)
-        )
+        deep = _WARPS // (self.tall_warps * self.wide_warps)
+        return (self.rows * product.panels + self.cols) * STEP_BYTES * deep
 
     def stages(self, gpu: Gpu, product: Product) -> int:
         return min((gpu.shared_bytes - _EPILOGUE_BYTES) // self.stage_bytes(product), _MOST_STAGES)
 
 
-_FEW, _SOME, _MANY = Tiling(16, 32, 2, 1), Tiling(64, 32, 1, 4), Tiling(128, 128, 2, 4)
-# No two warps decode the same weights.
-_DECODING_FEW, _DECODING_MANY, _DECODING_SMALL = (
-    Tiling(16, 64, 4, 1),
-    Tiling(64, 128, 8, 1),
-    Tiling(16, 128, 8, 1),
-)
+# From the largest down. No two warps decode the same weights.
+_DIRECT = Tiling(128, 128, 2, 4), Tiling(64, 64, 2, 2), Tiling(64, 32, 1, 4), Tiling(16, 32, 2, 1)
+_DECODING = Tiling(64, 128, 8, 1), Tiling(32, 64, 4, 1), Tiling(16, 32, 2, 1)
+_DECODING_IN_64_KB = Tiling(16, 128, 8, 1)
 
 
 def launch(plan: Plan, product: Product) -> None:
     tiling = choose(plan.gpu, product)
     stages, native = tiling.stages(plan.gpu, product), _has_instruction(plan.gpu, product.a.view.dtype)
-    schedule = product.schedule(tiling.rows, tiling.cols)
+    schedule, ctas = product.schedule(tiling.rows, tiling.cols), product.most_tiles(tiling.rows, tiling.cols)
+    if product.counts:
+        ctas = plan.persistent_ctas(
+            ctas, 32 * _WARPS, plan.gpu.shared_bytes // (stages * tiling.stage_bytes(product))
+        )
     product.launch(
         plan,
         "portable",
@@ -52,23 +48,22 @@ def launch(plan: Plan, product: Product) -> None:
             "STAGES": stages,
             "NATIVE": native,
         },
-        {"a": product.a.part(tiling.rows), "b": product.b_part(tiling.cols), "schedule": schedule},
-        ctas=schedule["jobs"],
+        {"a": product.a_part(tiling.rows), "b": product.b_part(tiling.cols), "schedule": schedule},
+        ctas=ctas,
         threads=32 * _WARPS,
         shared_bytes=stages * tiling.stage_bytes(product) + _EPILOGUE_BYTES,
     )
 
 
 def choose(gpu: Gpu, product: Product) -> Tiling:
-    """The largest tile that the rows fill, and of which there are enough for half the multiprocessors."""
-    m = product.a.rows
-    if product.decoding:
-        tiling = _DECODING_FEW if m <= 2 * _DECODING_FEW.rows else _DECODING_MANY
-        return tiling if tiling.stages(gpu, product) >= 2 else _DECODING_SMALL
-    if m <= _FEW.rows:
-        return _FEW
-    enough = 2 * prod(product.tiles(_MANY.rows, _MANY.cols)) >= gpu.multiprocessors
-    return _MANY if m > _SOME.rows and _MANY.stages(gpu, product) >= 2 and enough else _SOME
+    """The largest tile that the rows half fill, and of which there are enough for most multiprocessors."""
+    load = product.loads[-1]
+    fitting = [t for t in (_DECODING if product.decoding else _DIRECT) if t.stages(gpu, product) >= 2]
+    for tiling in fitting:
+        count = load.tiles(tiling.rows) * ceil_div(product.b.rows, tiling.cols)
+        if 2 * load.rows > tiling.rows and count >= 0.75 * gpu.multiprocessors:
+            return tiling
+    return fitting[-1] if fitting else _DECODING_IN_64_KB
 
 
 def _has_instruction(gpu: Gpu, dtype: DType) -> bool:

@@ -10,9 +10,11 @@ from ..._formats.dtypes import FLOAT32, float_dtype
 from ..._formats.schemes import element_of
 from ..._launch import Plan
 from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
-from ..base import Axes, Buffers, Orders, Partitioning, Stack, Sum
+from ..base import Axes, Buffers, Orders, Partitioning, Shard, Stack
 from ..cast.dequantize import Dequantize
-from . import hopper, portable
+from ..cast.options import MASK
+from . import experts, hopper, portable
+from .experts import GROUP_SIZES
 from .operands import MOST_ROWS, Operand, arranged
 
 T = TypeVar("T")
@@ -22,6 +24,7 @@ class Matmul(NamedTuple):
     """`a @ b.mT + bias`, of (..., M, K), (..., N, K) and maybe (..., N). The leading axes broadcast.
 
     A plain operand is the input "a" or "b". A quantized one has its reader's inputs: "a.codes", and so on.
+    "masked_m" has a count for each of a's matrices. With "group_sizes", the result lacks b's first axis.
     """
 
     a: Dequantize | None  # to float32
@@ -52,19 +55,21 @@ class Matmul(NamedTuple):
         if max(m, n, 4 * k) > MOST_ROWS:
             raise ValueError(f"a product takes M and N under 2^31 and K under 2^29, got {m}, {n} and {k}")
         bias = inputs["bias"].shape[:-1] if "bias" in inputs else ()
-        return {"out": Spec.dense((*np.broadcast_shapes(a_batch, b_batch, bias), m, n), self.dtype)}
+        batch = () if GROUP_SIZES in inputs else np.broadcast_shapes(a_batch, b_batch, bias)
+        return {"out": Spec.dense((*batch, m, n), self.dtype)}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
         a, b = (
             reader.reference(xp, inputs_of(side, inputs))[0] if reader else inputs[side].astype(np.float32)
             for side, reader in self.readers.items()
         )
-        return self.finish(inputs, xp.matmul(a, b.mT))
+        sums = experts.grouped_product(xp, inputs, a, b) if GROUP_SIZES in inputs else xp.matmul(a, b.mT)
+        return (self._finish(xp, inputs, sums),)
 
-    def finish(self, inputs: Arrays, sums: Array) -> tuple[Array, ...]:
+    def _finish(self, xp: Any, inputs: Arrays, sums: Array) -> Array:
         if "bias" in inputs:
-            sums = sums + inputs["bias"].astype(np.float32)[..., None, :]
-        return (sums.astype(self.dtype),)
+            sums = sums + experts.bias_of_rows(xp, inputs, inputs["bias"].astype(np.float32), sums.shape[-2])
+        return sums.astype(self.dtype)
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
         if operands["out"].spec.size:
@@ -72,12 +77,13 @@ class Matmul(NamedTuple):
                 Operand(inputs_of(side, operands) if reader else {"codes": operands[side]}, reader)
                 for side, reader in self.readers.items()
             )
-            with arranged(plan, a, b, operands.get("bias"), operands["out"], self.working) as product:
+            with arranged(plan, a, b, operands, self.working) as product:
                 (hopper if hopper.serves(plan.gpu, product) else portable).launch(plan, product)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
-        """The dimensions are the result's axes, and then the summed one."""
-        shape = self.results(inputs)["out"].shape
+        """The dimensions are any groups' experts, the result's axes, and then the summed one."""
+        groups = inputs[GROUP_SIZES].shape if GROUP_SIZES in inputs else ()
+        shape = groups + self.results(inputs)["out"].shape
         rank, axes = len(shape), dict[str, Axes]()
         multiples: list[int | None] = [1] * (rank + 1)
 
@@ -99,14 +105,37 @@ class Matmul(NamedTuple):
         multiples[rank] = (depth := multiples[rank]) and depth // _per_byte(self.a)
         if "bias" in inputs:
             axes["bias"] = (*leading(inputs["bias"].shape[:-1]), rank - 1)
+        if MASK.name in inputs:  # a shard of the rows has no more live ones than the whole
+            axes[MASK.name] = leading(inputs[MASK.name].shape)
         return Partitioning(
             tuple(multiples),
-            axes | {"out": tuple(range(rank))},
+            axes | {GROUP_SIZES: (None,), "out": tuple(range(len(groups), rank))},
             also_cut_by=("b.codes" if self.b else "b",),
-            sum=Sum(rank, self._replace(dtype=FLOAT32), ("bias",), self.finish),
+            summed=(0, rank) if groups else (rank,),
+            on_shard=self._on_shard,
         )
 
-    def stack(self, inputs: Specs) -> Stack:
+    def _on_shard(self, shard: Shard, inputs: Arrays) -> tuple[Array]:
+        *places, depth = shard.places
+        grouped = GROUP_SIZES in inputs and any(place is not None for place in places[:2])
+        if grouped:
+            shape = tuple(len(inputs.get(side, inputs.get(f"{side}.codes"))) for side in "ba")
+            inputs = {
+                **inputs,
+                **experts.of_shard(shard.xp, inputs, shape, [0 if p is None else p for p in places[:2]]),
+            }
+        if depth is None:
+            (y,) = shard.run(self, inputs)
+        else:
+            (part,) = shard.run(
+                self._replace(dtype=FLOAT32), {n: x for n, x in inputs.items() if n != "bias"}
+            )
+            y = self._finish(shard.xp, inputs, shard.add(part, len(places)))
+        return (shard.add(y, 0) if grouped else y,)  # each row is zero on all devices but one
+
+    def stack(self, inputs: Specs) -> Stack | None:
+        if GROUP_SIZES in inputs:
+            return None
         rank, shapes, readers = len(self.results(inputs)["out"].shape), dict[str, Shape](), {}
 
         def padded(spec: Spec, rank: int) -> Spec:
@@ -121,7 +150,10 @@ class Matmul(NamedTuple):
                 shapes[side] = padded(inputs[side], rank).shape
         if "bias" in inputs:
             shapes["bias"] = padded(inputs["bias"], rank - 1).shape
-        groups = [[name for name in inputs if name.partition(".")[0] == side] for side in ("a", "b", "bias")]
+        if MASK.name in inputs:
+            shapes[MASK.name] = padded(inputs[MASK.name], rank - 2).shape
+        owners = {name: "a" if name == MASK.name else name.partition(".")[0] for name in inputs}
+        groups = [[name for name in inputs if owners[name] == side] for side in ("a", "b", "bias")]
         return Stack(self._replace(**readers), shapes, groups)  # type: ignore[arg-type]
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import product as combinations
-from math import prod
+from math import ceil
+from operator import truediv
 from typing import NamedTuple
 
 from ..._integers import ceil_div
 from ..._launch import Gpu
-from .arguments import Product
+from .arguments import Load, Product
 
 _TALL, _MOST_CTAS = 128, 8  # a tile's tall rows, and a cluster's CTAs
 _SPLITS = 1, 2, 3, 4, 8  # for which kernels/matmul/splits.cuh has room
@@ -39,21 +40,27 @@ class Tiling(NamedTuple):
     def cluster_size(self) -> int:
         return self.sharers * self.splits
 
-    def waves(self, gpu: Gpu, clusters: int) -> int:
-        # A cluster lies within one group of multiprocessors, and those divide evenly only into pairs.
-        usable = gpu.multiprocessors * (
-            1 if self.cluster_size <= 2 else 0.87 if self.cluster_size <= 4 else 0.78
-        )
-        return ceil_div(clusters, max(int(usable) // self.cluster_size, 1))
+    def resident(self, gpu: Gpu) -> int:
+        """Clusters. One lies within one group of multiprocessors, and those divide evenly only into pairs."""
+        usable = 1 if self.cluster_size <= 2 else 0.87 if self.cluster_size <= 4 else 0.78
+        return max(int(gpu.multiprocessors * usable) // self.cluster_size, 1)
+
+    def waves(self, gpu: Gpu, clusters: float) -> int:
+        return ceil(clusters / self.resident(gpu))
 
 
 def choose(gpu: Gpu, product: Product) -> Tiling:
-    return min(_candidates(product), key=lambda tiling: _microseconds(gpu, product, tiling))
+    """Of several loads, it falls least behind the best for any."""
+    times = {
+        t: [_microseconds(gpu, product, t, load) for load in product.loads] for t in _candidates(product)
+    }
+    best = [min(column) for column in zip(*times.values(), strict=True)]
+    return min(times, key=lambda tiling: max(map(truediv, times[tiling], best)))
 
 
-def _widths(product: Product) -> list[int]:
+def _widths(product: Product, load: Load) -> list[int]:
     """A layer has five for all row counts, and so five kernels."""
-    m = product.a.rows
+    m = load.rows if load.even else min(1.5 * load.rows, product.a.rows)
     if product.decoding:
         return [wide for wide in (16, 32, 64, 128, 256) if min(m, 512) / 4 <= wide < 2 * max(m, 16)]
     wider = [128, 160 if product.b.rows % 160 == 0 else 192, 256]
@@ -62,16 +69,20 @@ def _widths(product: Product) -> list[int]:
 
 def _candidates(product: Product) -> Iterator[Tiling]:
     sharing = [(1, False), (2, True)] + [(2, False)] * (not product.decoding)
-    for wide, (sharers, share_a), splits in combinations(_widths(product), sharing, _SPLITS):
+    ends = [wide for load in product.loads for wide in _widths(product, load)]
+    widths = {*ends, *(wide for wide in _widths(product, Load(1, 64)) if min(ends) < wide < max(ends))}
+    for wide, (sharers, share_a), splits in combinations(sorted(widths), sharing, _SPLITS):
         fits = splits <= max(product.steps // 2, 1) and sharers * splits <= _MOST_CTAS
         if fits and (sharers == 1 or wide >= 64):
             yield Tiling(wide, wide < _TALL or bool(product.decoding), sharers, splits, share_a)
 
 
-def _microseconds(gpu: Gpu, product: Product, tiling: Tiling) -> float:
+def _microseconds(gpu: Gpu, product: Product, tiling: Tiling, load: Load) -> float:
     """Fitted to an H100's times for 23 layers at 3 to 3000 rows, where it chooses within 3% of the best."""
     a, b, wide = product.a, product.b, tiling.wide
-    clusters = prod(product.tiles(*tiling.cluster_tile))
+    rows, cols = tiling.cluster_tile
+    is_split = tiling.splits > 1  # then every tile that there may be has a cluster
+    clusters = product.most_tiles(rows, cols) if is_split else load.tiles(rows) * ceil_div(b.rows, cols)
     waves = tiling.waves(gpu, clusters)
     # A step waits for its panels to be decoded or to come in, or for the tensor cores.
     if product.decoding:
@@ -82,9 +93,9 @@ def _microseconds(gpu: Gpu, product: Product, tiling: Tiling) -> float:
     fetched = sum(rows / ways for rows, ways in zip(tiling.tile, tiling.ways, strict=True)) / (_TALL + wide)
     step *= 1 + 0.17 * busy * fetched  # the cache is shared
 
-    store, is_split = 0.0137 * wide, tiling.splits > 1
+    store = 0.0137 * wide
     between = store + 3.2 * is_split  # a wave of split tiles is new CTAs
     summing = waves * ceil_div(product.steps, tiling.splits) * step + (waves - 1) * between
-    reading = product.out.shape[0] * (a.rows * a.bytes + b.rows * b.bytes) / 3e6
+    reading = load.batches * (load.rows * a.bytes + b.rows * b.bytes) / 3e6
     slower: float = (summing**5 + reading**5) ** 0.2  # they overlap, though not perfectly
     return slower + is_split * (0.73 + 0.0046 * wide * tiling.splits) + store + 0.2 * (tiling.sharers > 1)

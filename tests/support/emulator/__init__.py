@@ -14,6 +14,7 @@ import numpy as np
 from cuquant._backends.device import Device
 from cuquant._backends.host import Host
 from cuquant._launch.source import KERNELS, source
+from cuquant._ops import Matmul
 from cuquant._spec import Spec
 
 from . import build
@@ -77,11 +78,10 @@ class Emulator(Device):
         self.regions += [Region(a, WRITABLE) for a in outs.values()]
         self.names = [*{**inputs, **written}]
         results = super().run(operation, inputs, outs)
+        of_dead_rows = ("out",) if isinstance(operation, Matmul) else ("out.scales", "out.zero_points")
         for name, region in list(zip(self.names, self.regions, strict=False))[len(inputs) :]:
             unwritten = region.elements == WRITABLE
-            if unwritten.any() and not (
-                name in ("out.scales", "out.zero_points") and "masked_m" in self.names
-            ):
+            if unwritten.any() and not (name in of_dead_rows and "masked_m" in self.names):
                 raise KernelFault(f"part of {name} was never written")
         return results
 
