@@ -208,8 +208,8 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
-// Every thread calls this before it touches global memory. No pointer is __restrict__, which would let the
-// compiler move a load above the wait.
+// Every thread calls this before it reads or writes global memory. No pointer is __restrict__, which would
+// let the compiler move a load above the wait.
 DEVICE void await_previous_kernel(bool let_next_start = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -12,6 +12,7 @@ from ..._launch.views import View, folded, per_batch, view_in_place
 from ..._reference import slots
 from ..._spec import VECTOR_BYTES, Array, Arrays, Spec, Specs
 from ..base import Buffers, Orders, Partitioning
+from ..hadamard.schedules import FEW_THREADS
 from . import blocks, inputs, passes
 from .options import TENSOR_SCALE
 from .quantize import TENSOR_ZERO_POINT, Quantize
@@ -78,8 +79,10 @@ class WriteRows(NamedTuple):
         codes = codes.as_codes(element_of(cast.scheme), x_view.shape[2])
         # With no scales to find, any tiles will do that suit a few rows.
         read = inputs.of_cast(plan, x_view, codes, None, block or (1, 128), None, cast.transform)
-        if slot_is_row and read.tiles.rows > 1:
-            read = inputs.Input.plain(read.x, read.tiles._replace(thread_rows=1))
+        by_rows = read.tiles.threads_down == 1 and not (read.tiles.span or blocks.spans_rows(block))
+        if by_rows or (slot_is_row and read.tiles.rows > 1):
+            # The kernel is short, and small CTAs end closer together.
+            read = inputs.Input.plain(read.x, read.tiles._replace(thread_rows=1, least_threads=FEW_THREADS))
 
         strides = {"codes": codes_stride}
         arguments: dict[str, Any]

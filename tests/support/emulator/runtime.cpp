@@ -235,6 +235,10 @@ const Offer* exchange(const unsigned* words, int count) {
 
 void check_access(const void* address, unsigned size, bool writing) {
   if (!current().waited) fail("an access before the previous kernel has ended");
+  check_address(address, size, writing);
+}
+
+void check_address(const void* address, unsigned size, bool writing) {
   if (reinterpret_cast<uintptr_t>(address) % size) fail("a misaligned access");
   bool allowed[16] = {};
   for (const Region& region : regions) {

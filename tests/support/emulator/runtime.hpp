@@ -12,6 +12,7 @@ void warp_barrier();
 using Offer = unsigned[6];
 const Offer* exchange(const unsigned* words, int count);  // every lane offers words, and sees all 32 offers
 void check_access(const void* address, unsigned size, bool writing);
+void check_address(const void* address, unsigned size, bool writing);  // at any time
 void check_shared(const void* address, unsigned size, bool writing);
 void note_wait();
 void* dynamic_shared();

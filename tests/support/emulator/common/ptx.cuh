@@ -123,7 +123,7 @@ void write(void* address, V value) {
   *static_cast<V*>(address) = value;
 }
 
-inline void prefetch(const void* address) { check_access(address, 1, false); }
+inline void prefetch(const void* address) { check_address(address, 1, false); }
 
 inline void prefetch_range(const void* address, u32 bytes) {
   check_access(address, 16, false);
