@@ -87,10 +87,10 @@ def compile_for(left, right):
             _operand(cupy.zeros((m, k), BF16), left) @ w.T
 
 
-def _corner(x, rows):
-    """The last rows, where a ragged tile is, in float64 on the host."""
-    values = cuquant.dequantize(x, "float32") if isinstance(x, cuquant.Quantized) else x
-    return values[-rows:].astype("float32").get().astype("float64")
+def values(x):
+    """In float64, on the host."""
+    x = cuquant.dequantize(x, "float32") if isinstance(x, cuquant.Quantized) else x
+    return x.astype("float32").get().astype("float64")
 
 
 def ours(left, right, shape, row_counts):
@@ -98,8 +98,9 @@ def ours(left, right, shape, row_counts):
     weights = [_operand(w, right) for w in _matrices(*shape)]
     for rows in row_counts:
         a = _operand(_matrices(rows, shape[1])[-1], left)
-        got = (a @ weights[0].T)[-8:, -200:]
-        assert_close(_corner(a, 8) @ _corner(weights[0], 200).T, got, verbose=False)
+        last = (shape[0] - 1) // 128 * 128  # where a ragged tile is
+        got = (a @ weights[0].T)[-8:, last:]
+        assert_close(values(a[-8:]) @ values(weights[0][last:]).T, got, verbose=False)
         yield timing.seconds(lambda w, a=a: a @ w.T, weights, rested_seconds)
 
 

@@ -13,7 +13,19 @@ from pathlib import Path
 
 import cupy
 
-from . import caches, cases, consumers, experts, jax_calls, overhead, peers, products, results, timing
+from . import (
+    caches,
+    cases,
+    consumers,
+    experts,
+    jax_calls,
+    mixtures,
+    overhead,
+    peers,
+    products,
+    results,
+    timing,
+)
 from .cases import BF16, DTYPES, arrays_of
 
 GROUPS = {
@@ -32,6 +44,7 @@ OTHERS = [
     "layers",
     "portable",
     "jax-products",
+    "mixtures",
     "experts",
     "caches",
     "consumers",
@@ -172,6 +185,11 @@ def main():
         table("The portable kernel, compiled for 8.9", products.portable(copy))
     if "jax-products" in wanted and "jax.jit" in peers.installed():
         table("A layer in JAX, under jit", products.from_jax())
+    if "mixtures" in wanted:
+        table("Experts' products", mixtures.eight_bits())
+        table("Experts of 4 bits, by tokens", mixtures.four_bits(copy))
+        if "jax.jit" in peers.installed():
+            table("An expert layer in JAX, under jit", mixtures.whole_layer())
     if "experts" in wanted:
         table("Masked experts", experts.rows(copy, bool(rivals)))
     if "caches" in wanted:
