@@ -258,24 +258,6 @@ DEVICE T* shared_memory() {
   }
 }
 
-#if __CUDA_ARCH__ >= 900
-// A cluster's CTAs run at the same time and reach one another's shared memory, until one of them ends.
-DEVICE u32 rank_in_cluster() {
-  u32 rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The same place in the shared memory of the CTA with this rank.
-template <class T>
-DEVICE T* in_cta(T* address, u32 rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(address) : "r"(rank));
-  return address;
-}
-#endif
-
 // Through these two the CPU build sees races.
 template <class V>
 DEVICE V read_shared(const V* address) {
