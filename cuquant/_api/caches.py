@@ -44,7 +44,7 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
            [1., 1.]], dtype=float32)
     """
     _check(cache)
-    _backends.backend_of(x, "x")
+    backend = _backends.backend_of(x, "x")
     if x.ndim != cache.ndim or x.shape[1:] != cache.shape[1:]:
         raise ValueError(f"x must have the cache's shape {cache.shape} but for its first axis, got {x.shape}")
     x, order = moved_last(x, cache.axis, "x")
@@ -70,18 +70,8 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
         return cache
     result = cache.__copy__()
     for (name, old), new in zip(written.items(), arrays, strict=True):
-        setattr(result, name, _placed_as(new, old))
+        setattr(result, name, backend.placed_as(new, old))
     return result
-
-
-def _placed_as(new: Array, old: Array) -> Array:
-    """A JAX loop's carry must keep its type, and explicit mesh axes are part of that."""
-    import jax
-
-    from .._backends.xla.sharding import placed_as
-
-    like = jax.typeof(old)
-    return new if like.sharding.mesh.empty else placed_as(new, like)
 
 
 def _check(cache: Quantized) -> None:

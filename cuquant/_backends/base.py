@@ -44,6 +44,10 @@ class Backend(ABC):
         """The same bits."""
         return array.view(dtype)
 
+    def placed_as(self, new: Array, old: Array) -> Array:
+        """`new`, which takes the place of `old`, spread over devices as that was."""
+        return new
+
     def current(self) -> AbstractContextManager[Any]:
         """Inside it, `xp` works on this back end's device."""
         return nullcontext()

@@ -42,6 +42,11 @@ class Xla(Backend):
     def relaid(self, array: Array, spec: Spec) -> Array:
         return array
 
+    def placed_as(self, new: Array, old: Array) -> Array:
+        """A loop's carry must keep its type, and explicit mesh axes are part of that."""
+        like = jax.typeof(old)
+        return new if like.sharding.mesh.empty else sharding.placed_as(new, like)
+
     def counters(self, seed: Any, shape: Shape) -> Array:
         if isinstance(seed, int):
             seed = noise.seed_words(np, seed)
