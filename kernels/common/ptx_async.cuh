@@ -40,7 +40,7 @@ DEVICE bool is_elected() {
   return elected;
 }
 
-// As sync_cluster, but it orders no memory, which would take a microsecond. Threads that have ended count.
+// Of all its CTAs. It orders no memory, which would take a microsecond. Threads that have ended count.
 DEVICE void meet_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
