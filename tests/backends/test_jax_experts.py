@@ -13,7 +13,7 @@ from ..support import targets
 from ..support.checks import normal
 from ..support.products import assert_groups, assert_masked, exact, mT, operand
 from .test_jax_matmul import sharded
-from .test_sharding import mesh, mesh_of  # noqa: F401
+from .test_sharding import mesh, mesh_of, run  # noqa: F401
 
 SIZES = np.int32([5, 0, 9, -3, 1, 11, 0, 2])
 
@@ -37,6 +37,14 @@ def test_vmap_is_a_loop(in_jax, layer, rows, check, axes):
     for i in range(2):
         x, w, counts, bias = (s[i * (axis == 0)] for s, axis in zip(stacks, axes, strict=True))
         check(mapped[i], x, w.mT, np.asarray(counts), np.asarray(bias))
+
+
+def test_vmap_does_not_copy_the_experts():
+    w, arguments = jnp.ones((8, 256, 256)), (jnp.ones((16, 4, 256)), jnp.ones((16, 8), np.int32))
+    jaxpr = jax.make_jaxpr(jax.vmap(lambda x, sizes, w: grouped(x, w, sizes, None), (0, 0, None)))(
+        *arguments, w
+    )
+    assert "[16,8,256,256]" not in str(jaxpr)
 
 
 def assert_gradients(ours, plain, *arguments):
@@ -72,6 +80,22 @@ def test_dead_rows_reach_no_gradient(in_jax):
 
     arguments = np.where(live, x, np.nan), normal((3, 8, 32), np.float32), normal((3, 8), np.float32)
     assert_gradients(lambda x, w, b: masked(x, w, in_jax.put(counts), b), plain, *map(in_jax.put, arguments))
+
+
+@pytest.mark.parametrize("layer", [grouped, masked])
+def test_gradients_ignore_strict_promotion(layer):
+    x, w = jnp.ones((2, 4, 8) if layer is masked else (4, 8)), jnp.ones((2, 8, 8))
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        dx, bias = jax.grad(lambda x, b: layer(x, w, jnp.int32([1, 3]), b).sum(), (0, 1))(x, w[:, 0])
+    assert (dx.sum(), bias[:, 0].tolist()) == (4 * 64, [1, 3])
+
+
+def test_sizes_and_bias_may_be_sharded_with_their_experts(mesh):  # noqa: F811
+    x, w, bias = (normal(shape, np.float32) for shape in ((32, 64), (8, 16, 64), (8, 16)))
+    slope = jax.grad(lambda *arguments: grouped(*arguments).sum(), 3)
+    with jax.set_mesh(mesh):
+        got, _ = run(slope, mesh, (x, P()), (w, P("a")), (SIZES, P("a")), (bias, P("a")))
+    np.testing.assert_array_equal(got, SIZES.clip(0)[:, None].repeat(16, 1))
 
 
 def test_plain_groups_say_that_their_experts_have_no_derivative():

@@ -14,9 +14,10 @@ from jax.interpreters import ad, batching, mlir
 
 from ..._ops import Computation, Matmul, Operation
 from ..._ops.matmul import derivatives
+from ..._ops.matmul.experts import GROUP_SIZES
 from ..._spec import Array, Arrays, Shape, Spec
 from . import calls, sharding
-from .sharding import specs_of
+from .sharding import numpy_rules, specs_of
 
 primitive = Primitive("cuquant")
 primitive.multiple_results = True
@@ -62,9 +63,12 @@ def _jvp(primals: Any, tangents: Any, *, operation: Operation, **params: Any) ->
         )
     (y,) = _bind(*primals, operation=operation, **params)
     inputs = dict(zip(names, primals, strict=True))
-    terms = derivatives.tangent_terms(
-        jnp, partial(_run, params["interpret"]), operation, inputs, moving, y.shape[-2]
-    )
+    if GROUP_SIZES in inputs and "bias" in moving:  # any row may take any expert's
+        inputs[GROUP_SIZES], moving["bias"] = map(sharding.replicated, (inputs[GROUP_SIZES], moving["bias"]))
+    with numpy_rules():
+        terms = derivatives.tangent_terms(
+            jnp, partial(_run, params["interpret"]), operation, inputs, moving, y.shape[-2]
+        )
     placed = (sharding.placed_as(jnp.broadcast_to(term, y.shape), jax.typeof(y)) for term in terms)
     return [y], [reduce(add, (term.astype(y.dtype) for term in placed))]
 
@@ -74,9 +78,10 @@ def _transpose(cotangents: Any, *inputs: Any, operation: Operation, **params: An
     ((name, like),) = ((name, x.aval) for name, x in named.items() if ad.is_undefined_primal(x))
     if isinstance(operation, Matmul):
         merges = not any(jax.typeof(dy).sharding.spec[1:-1])
-        result = derivatives.cotangent(
-            jnp, partial(_run, params["interpret"]), operation, named, name, like, dy, merges
-        )
+        with numpy_rules():
+            result = derivatives.cotangent(
+                jnp, partial(_run, params["interpret"]), operation, named, name, like, dy, merges
+            )
     else:
         (result,) = _bind(dy, operation=operation.transpose, **params)
     return [sharding.placed_as(result.astype(like.dtype), like) if n == name else None for n in named]
@@ -92,21 +97,27 @@ def _vmap(
     names = params["names"]
     count = next(a.shape[axis] for a, axis in zip(inputs, axes, strict=True) if axis is not None)
     places = dict(zip(names, axes, strict=True))
+    fixed = {name: a for name, a in zip(names, inputs, strict=True) if places[name] is None}
     inputs = [
         a[None] if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(inputs, axes, strict=True)
     ]
     each = {name: Spec.dense(a.shape[1:], a.dtype) for name, a in zip(names, inputs, strict=True)}
     results, stack = operation.results(each), operation.stack(each)
-    groups = stack.broadcast if stack else ()
-    once = {name for group in groups if all(places[name] is None for name in group) for name in group}
+    if stack is None:
+
+        def one(entry: Arrays) -> Sequence[Array]:
+            return _bind(
+                *map({**fixed, **entry}.__getitem__, names), operation=operation, orders=orders, **params
+            )
+
+        moving = {name: a for name, a in zip(names, inputs, strict=True) if name not in fixed}
+        return sharding.mapped(one, moving), [0] * len(results)
+
+    once = {name for group in stack.broadcast if fixed.keys() >= {*group} for name in group}
     inputs = [
         a if name in once else jnp.broadcast_to(a, (count, *a.shape[1:]))
         for name, a in zip(names, inputs, strict=True)
     ]
-    if stack is None:
-        one = partial(_bind, operation=operation, orders=orders, **params)
-        return sharding.mapped(one, inputs), [0] * len(results)
-
     stacked = [_as_stack(a, stack.shapes[name]) for name, a in zip(names, inputs, strict=True)]
     # An operand that keeps its shape is read or written where it lies.
     before, after = each | results, specs_of(names, stacked)
@@ -135,12 +146,7 @@ def _as_stack(array: Array, shape: Shape) -> Array:
 
 
 def _traced(computation: Computation, inputs: Arrays) -> Sequence[Array]:
-    # Whatever the caller has set for its own code.
-    with (
-        jax.default_matmul_precision("highest"),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
+    with numpy_rules():
         return computation.reference(jnp, inputs)
 
 

@@ -1,6 +1,7 @@
 """Has each device work on its own shard, wherever an operation's `Partitioning` allows the cut."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from math import prod
 from operator import attrgetter
@@ -24,6 +25,17 @@ from ..._spec import Array, Arrays, Spec, Specs
 Run: TypeAlias = Callable[[Computation, Arrays], Sequence[Array]]  # on one device
 Function: TypeAlias = Callable[..., Sequence[Array]]
 Cuts: TypeAlias = list[tuple[str, ...]]  # the mesh axes along each dimension
+
+
+@contextmanager
+def numpy_rules() -> Iterator[None]:
+    """For our array code, whatever the caller has set for its own."""
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
 
 
 def specs_of(names: Sequence[str], arrays: Sequence[Any]) -> dict[str, Spec]:
@@ -92,7 +104,7 @@ class _Work:
         if cuts and (on_shard := self.partitioning.on_shard):
             places = [jax.lax.axis_index(names) if names else None for names in cuts]
             shard = Shard(jax.numpy, run, places, lambda part, d: jax.lax.psum(part, cuts[d]))
-            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            with numpy_rules():
                 return list(on_shard(shard, inputs))
         return list(run(self.operation, inputs))
 
@@ -216,7 +228,13 @@ def placed_as(array: Array, like: Any) -> Array:
     return array if same else jax.sharding.reshard(array, like.sharding)
 
 
-def mapped(function: Function, inputs: Sequence[Array]) -> list[Array]:
+def replicated(array: Array) -> Array:
+    """Over the explicit mesh axes."""
+    placed = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, placed.update(spec=PartitionSpec())) if any(placed.spec) else array
+
+
+def mapped(function: Callable[[Arrays], Sequence[Array]], inputs: Arrays) -> list[Array]:
     """A loop over the first axis, which JAX refuses while that is cut along an explicit mesh axis."""
 
     def first_along(axes: Any, array: Array) -> Array:
@@ -227,6 +245,6 @@ def mapped(function: Function, inputs: Sequence[Array]) -> list[Array]:
             else jax.sharding.reshard(array, placed.update(spec=PartitionSpec(axes, *rest)))
         )
 
-    placed = jax.typeof(inputs[0]).sharding
-    results = jax.lax.map(lambda entry: function(*entry), [first_along(None, array) for array in inputs])
+    placed = jax.typeof(next(iter(inputs.values()))).sharding
+    results = jax.lax.map(function, {name: first_along(None, array) for name, array in inputs.items()})
     return [first_along(placed.spec[0], result) for result in results]
