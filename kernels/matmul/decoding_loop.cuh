@@ -7,7 +7,8 @@
 #include "matmul/factor_table.cuh"
 #include "matmul/ring.cuh"
 
-template <class A, class B, int BYTES>
+// Only the last step's LAST_PANELS begin inside a row.
+template <class A, class B, int LAST_PANELS, int BYTES>
 struct DecodingLoop {
   using Sum = float;
   using Value = A::Element;
@@ -101,7 +102,7 @@ struct DecodingLoop {
     auto previous = values;
     pin(sums);
     if constexpr (B::GROUPED) tables.await_full();
-    int whole = share.end_step - (B::LAST_PANELS < B::PANELS && share.is_last);
+    int whole = share.end_step - (LAST_PANELS < B::PANELS && share.is_last);
     ROLLED  // and not nested, where the compiler would wait for every wgmma
     for (int step = share.first_step; step < whole; step++) {
       add_step<B::PANELS>(sums, operands, previous, tables.stages[tables.index], warp, step);
@@ -111,7 +112,7 @@ struct DecodingLoop {
       }
     }
     if (whole < share.end_step)
-      add_step<B::LAST_PANELS>(sums, operands, previous, tables.stages[tables.index], warp, whole);
+      add_step<LAST_PANELS>(sums, operands, previous, tables.stages[tables.index], warp, whole);
     if constexpr (B::GROUPED) tables.leave_by_lanes(tables.empty());
     await_wgmmas<0>();
     pin(sums);

@@ -50,7 +50,8 @@ struct Hopper {
   static constexpr int BARRIER_BYTES = 400 + sizeof(Dealt);
   static constexpr int BYTES =
       (Config::SHARED_BYTES - MULTIPLIERS * sizeof(Staging) - sizeof(Epilogue) - BARRIER_BYTES) / 1024 * 1024;
-  using Loop = Either<DECODED, DecodingLoop<A, B, BYTES>, DirectLoop<A, B, SWAPPED, Config::EXACT, BYTES>>;
+  using Loop = Either<DECODED, DecodingLoop<A, B, Config::LAST_PANELS, BYTES>,
+                      DirectLoop<A, B, SWAPPED, Config::EXACT, BYTES>>;
 
   struct Shared {
     union {

@@ -10,7 +10,6 @@ struct Weights {
   using Scales = Config::Scales;
   using Scale = Scales::Element;
   static constexpr int ROWS = Config::ROWS, DEPTH = 8 * STEP_BYTES / BITS_OF<Code>, PANELS = DEPTH / 64;
-  static constexpr int LAST_PANELS = Config::LAST_PANELS;  // of the last step, that begin inside a row
 
   // The decoder applies the scales of GROUPED weights, and the epilogue those of whole rows or tensors.
   static constexpr bool CENTRED = USED<typename Scales::ZeroPoints>;

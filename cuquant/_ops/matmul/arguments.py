@@ -8,7 +8,7 @@ from ..._formats.schemes import scales_shape
 from ..._integers import align, ceil_div
 from ..._launch import Buffer, Part, Plan, TensorMap, reads, writes
 from ..._launch.views import View
-from ..._spec import VECTOR_BYTES
+from ..._spec import VECTOR_BYTES, DType
 from ..cast import blocks
 from ..cast.options import MASK
 
@@ -66,21 +66,16 @@ class Decoding(NamedTuple):
     element: Element
     tensor_scales: View | None
 
-    @property
-    def panels(self) -> int:
-        return 2 * self.element.per_byte
-
-    def part(self, a: Side, b: Side) -> Part:
+    def part(self, b: Side, value: DType) -> Part:
         assert b.scales
         view, zeros = b.scales.view, b.scales.zero_points
         arguments = {
             "scales": b.scales.reader(self.tensor_scales and self.tensor_scales.per_batch),
             "blocks": scales_shape(b.scales.values, b.block)[2],
         }
-        last_panels = (ceil_div(a.bytes, STEP_BYTES) - 1) % self.panels + 1
-        types = {"Element": self.element.type, "Value": a.view.dtype}
+        types = {"Element": self.element.type, "Value": value}
         runs = {"SCALE_RUN": view.aligned_run, "ZERO_POINT_RUN": (zeros or view).aligned_run}
-        return Part({"DECODED": True, "LAST_PANELS": last_panels, **types, **runs}, arguments)
+        return Part({"DECODED": True, **types, **runs}, arguments)
 
 
 class Counts(NamedTuple):
@@ -136,13 +131,13 @@ class Product(NamedTuple):
     @property
     def panels(self) -> int:
         """Of a, in a step."""
-        return self.decoding.panels if self.decoding else 1
+        return 2 * self.decoding.element.per_byte if self.decoding else 1
 
     def a_part(self, tile_rows: int, box_rows: int = 0) -> Part:
         return self.a.part(tile_rows, box_rows, packed=self.packed)
 
     def b_part(self, tile_rows: int, box_rows: int = 0) -> Part:
-        more = self.decoding and self.decoding.part(self.a, self.b)
+        more = self.decoding and self.decoding.part(self.b, self.a.view.dtype)
         return self.b.part(tile_rows, box_rows, more)
 
     def most_tiles(self, rows: int, cols: int) -> int:

@@ -4,10 +4,10 @@ from ..._integers import ceil_div
 from ..._launch import Gpu, Plan
 from ..._spec import VECTOR_BYTES
 from . import tilings
-from .arguments import Product, is_mappable
+from .arguments import STEP_BYTES, Product, is_mappable
 
 _THREADS = 384
-_LIVE_BOX = 32
+_LIVE_BOX = 32  # rows of an expert that are fetched at once
 _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 
 
@@ -25,7 +25,8 @@ def launch(plan: Plan, product: Product) -> None:
     elif tiling.splits == 1:  # the fewest that need no more waves, and so all end together
         clusters = ceil_div(clusters, tiling.waves(gpu, clusters))
     (rows, cols), (a_ways, b_ways) = tiling.tile, tiling.ways
-    live_box = min(_LIVE_BOX, rows // 2 if rows >= 64 else rows)
+    live_box = min(_LIVE_BOX, rows)
+    last_panels = ceil_div(product.a.bytes, STEP_BYTES) - (product.steps - 1) * product.panels
     arguments = {
         "a": product.a_part(rows, live_box if product.counts else rows // a_ways),
         "b": product.b_part(cols, cols // b_ways),
@@ -38,7 +39,7 @@ def launch(plan: Plan, product: Product) -> None:
     product.launch(
         plan,
         "hopper",
-        {"SWAPPED": tiling.swapped, "LIVE_BOX": live_box},
+        {"SWAPPED": tiling.swapped, "LIVE_BOX": live_box, "LAST_PANELS": last_panels},
         arguments,
         mapped,
         ctas=clusters * tiling.cluster_size,
