@@ -43,7 +43,7 @@ def matmul(
         Of shape ``(N,)``, or with experts ``(experts, N)``. It is added in float32, before the one rounding.
     masked_m : array, optional
         For `a` of ``(experts, capacity, K)``, an int32 or int64 count of each expert's live rows; by default
-        ``a.masked_m``. The result's other rows have unspecified contents.
+        ``a.masked_m``, which it must not exceed. The result's other rows have unspecified contents.
     group_sizes : array, optional
         For `a` of ``(M, K)`` sorted by expert and `b` of ``(experts, K, N)``, each expert's count of rows, as
         int32 or int64. The result is ``(M, N)``, with zeros beyond their total. A negative size counts as 0,
@@ -64,12 +64,9 @@ def matmul(
     >>> cuquant.quantize(np.array([[7, 1]], np.float32)) @ w.T
     array([[ 9., -4.]], dtype=float32)
     """
-    if (
-        masked_m is None
-        and group_sizes is None
-        and isinstance(a, Quantized)
-        and a.axis % a.ndim == a.ndim - 1
-    ):
+    if isinstance(a, Quantized) and a.masked_m is not None and group_sizes is not None:
+        raise ValueError("group_sizes needs an a with no masked_m, whose dead rows were never written")
+    if masked_m is None and isinstance(a, Quantized) and a.axis % a.ndim == a.ndim - 1:
         masked_m = a.masked_m
     counts = {name: x for name, x in ((MASK.name, masked_m), (GROUP_SIZES, group_sizes)) if x is not None}
     backend = _checked_backend(a=a, b=b, bias=bias, **counts, out=out)
@@ -82,7 +79,8 @@ def matmul(
     if bias is not None:
         float_dtype(bias.dtype, "bias")
         cols = b_shape[-1:] if len(b_shape) > 1 else (1,)
-        if bias.shape not in (wanted := [cols, *((*x.shape, *cols) for x in counts.values() if x.shape)]):
+        batches = [(), *(batch for x in counts.values() for batch in (b_shape[:-2], x.shape))]
+        if bias.shape not in (wanted := dict.fromkeys((*batch, *cols) for batch in batches)):
             shapes = " or ".join(map(str, wanted))
             raise ValueError(f"bias must have shape {shapes}, a value for each column, got {bias.shape}")
     if out is not None and out.shape != shape:
@@ -164,7 +162,7 @@ def _reader(name: str, x: Quantized | Array, inputs: dict[str, Array]) -> Dequan
         {"codes", "scales", ZERO_POINTS} if reader.scheme.block and not reader.layout.is_tiled else {"codes"}
     )
     for key, array in arrays.items():
-        if key != MASK.name:  # which is the product's own
+        if key != MASK.name:  # the product has its own
             inputs[f"{name}.{key}"] = array[None] if x.ndim == 1 and key in per_row else array
     return reader
 

@@ -125,6 +125,13 @@ SQUARE, STACK, COUNTS = normal((256, 256)), quantize(normal((2, 8, 256))), np.in
         (X, W.T, {"group_sizes": COUNTS}, ValueError, r"b of \(experts, K, N\)"),
         (X, STACK.mT, {"group_sizes": COUNTS, "bias": normal((3, 8))}, ValueError, r"\(8,\) or \(2, 8\)"),
         (X, STACK.mT, {"group_sizes": COUNTS, "out": normal((2, 4, 8))}, ValueError, r"shape \(4, 8\)"),
+        (
+            quantize(normal((2, 4, 256)), masked_m=COUNTS)[0],
+            STACK.mT,
+            {"group_sizes": COUNTS},
+            ValueError,
+            "no masked_m",
+        ),
         (STACK, STACK.mT, {"masked_m": np.ones(2)}, TypeError, "masked_m must be int32 or int64"),
         (STACK, STACK.mT, {"masked_m": COUNTS[:1]}, ValueError, r"masked_m must have shape \(2,\)"),
         (X, STACK.mT, {"masked_m": COUNTS}, ValueError, "masked_m needs an array of"),

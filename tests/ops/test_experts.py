@@ -118,6 +118,11 @@ def test_hundreds_of_experts_have_a_row_or_none(kernels):
     check_groups(kernels, x, b, sizes.astype(np.int32))
 
 
+def test_masked_batches_share_their_experts_and_bias(kernels):
+    a, b = operand(kernels, (2, 3, 6, 128), "fp8"), operand(kernels, (3, 24, 128), "fp8")
+    check_masked(kernels, a, b, [[1, 6, 0], [4, 0, 2]], bias=normal((3, 24)) * 10)
+
+
 def test_a_masked_cast_brings_its_counts(kernels):
     counts, b = np.int32([[3, 0], [20, 1]]), operand(kernels, (2, 24, 128), "fp8_block")
     a = operand(kernels, (2, 2, 20, 256), "fp8", activation="silu_and_mul", masked_m=counts, layout="column")
