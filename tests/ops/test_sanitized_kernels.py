@@ -37,7 +37,7 @@ def casts():
         yield gated, scheme, {"activation": "silu_and_mul", "masked_m": np.arange(40) % 11}
 
 
-def run_casts_and_rotations():
+def run_casts_and_rotations(tool):
     for x, scheme, options in casts():
         there = {k: to_device(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
         y = dequantize(quantize(to_device(x), scheme, **there))
@@ -78,16 +78,18 @@ def run_casts_and_rotations():
         check_transform(turing, normal((2, 32768)), 1)  # in two passes
 
 
-def run_products():
+def run_products(tool):
     for name in "gpu", "gpu89":
+        # initcheck counts all 16 bytes of a cp.async that stops short. The CPU build checks each byte.
+        ragged = 1120 if (name, tool) == ("gpu89", ComputeSanitizerTool.INITCHECK) else 1100
         with get(name).active() as target:
             for left, right, m, n, k in [
-                ("fp8", "fp8_block", 3, 200, 1100),
+                ("fp8", "fp8_block", 3, 200, ragged),
                 ("fp8_row", "fp8_row", 40, 129, 1024),
                 ("int8_row", "int8_row", 300, 264, 1024),
                 ("fp8", "fp8", 1100, 4200, 256),
                 (None, "uint4", 9, 200, 2304),
-                (None, "nvfp4", 140, 136, 1100),
+                (None, "nvfp4", 140, 136, ragged),
             ]:
                 a, b = operand(target, (m, k), left), operand(target, (n, k), right)
                 out = target.put(normal((m, n)))  # initcheck takes what TMA stores for unwritten
@@ -103,4 +105,4 @@ def run_products():
 @pytest.mark.parametrize("tool", ComputeSanitizerTool)
 @pytest.mark.parametrize("run", [run_casts_and_rotations, run_products])
 def test_the_kernels_are_clean(cupy, run, tool, request):
-    compute_sanitizer(tools_to_check=[tool])(run)(request=request)
+    compute_sanitizer(tools_to_check=[tool])(run)(tool, request=request)
