@@ -47,6 +47,19 @@ HEADLINES = {
         [*products("fp8 x fp8_block", "B", 16, 64, 4096), *products("bfloat16 x int4", "B", 16, 64, 4096)],
     ),
     "A layer in JAX": ("A layer in JAX.*", ["B, M = 16", "B, M = 4096"]),
+    "Experts": (
+        "Experts' products",
+        [
+            *(f"{w}, group_sizes, {e}" for w in ("fp8_block", "bfloat16") for e in ("8 x 4096", "32 x 256")),
+            *(f"fp8_block, masked_m, {e} of 4096" for e in ("32 x 16", "4 x 256", "128 x 4")),
+        ],
+    ),
+    "Experts of 4 bits, by tokens": (
+        "Experts of 4 bits.*",
+        [f"gpt-oss-20b {part}, mxfp4" for part in ("gate and up", "down")]
+        + [f"Qwen3-30B-A3B {part}, int4" for part in ("gate and up", "down")],
+    ),
+    "An expert layer in JAX": ("An expert layer.*", [f"Qwen3-30B-A3B, {n} tokens" for n in (16, 1024)]),
     "Share of copy": (SHARES, [*CHARTED, "INT4", "dequantize 1 x 128"]),
     "Share of copy in the slow cases": (SHARES, SLOW),
     "Microseconds for M rows": ("Microseconds.*", ["FP8 1 x 128", "Hadamard 4096", "FP8, rotation of 128"]),
