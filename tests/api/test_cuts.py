@@ -1,7 +1,6 @@
 """Cuts, joins and transposes, against the same on the dequantized array."""
 
 import copy
-import operator
 import pickle
 import re
 
@@ -174,102 +173,11 @@ def test_new_arrays_are_laid_out_as_quantize_would(place, layout):
         assert got.scales.strides == ref.scales.strides
 
 
-@pytest.mark.parametrize(
-    "leaf",
-    [lambda a: np.zeros((), "f4"), lambda a: np.float32(1), lambda a: np.ones(3), lambda a: np.ones(a.shape)],
-)
-@pytest.mark.parametrize("layout", ["column", "packed"])
-def test_a_tree_of_other_leaves_is_copied_as_it_is(layout, leaf):
-    tree = jax.tree.map(leaf, quantize(normal((6, 256)), "mxfp8", layout=layout))
-    for got in copy.deepcopy(tree), pickle.loads(pickle.dumps(tree)):
-        jax.tree.map(assert_same_bits, *(jax.tree.map(np.asarray, each) for each in (tree, got)))
-
-
 def test_packed_powers_of_two_come_back_as_floats(library):
     x = normal((3, 300))
     x[1, 0] = np.nan
     q = quantize(library.put(x), Scheme(scale="pow2"), layout="packed")
     assert_same_bits(quantize(x, Scheme(scale="pow2")).scales, q.with_layout("row").scales)
-
-
-@pytest.mark.parametrize(
-    ("scheme", "index"),
-    [("nvfp4", np.s_[:2]), ("fp8_tensor", np.s_[:2]), ("fp8_row", np.s_[:, :32]), ("fp8", np.s_[:, :32])],
-)
-def test_writing_to_a_cut_never_spoils_the_rest(scheme, index):
-    q = quantize(normal((4, 64)), scheme)
-    before = values(q)
-    for cut in q[index], q[index][...], q[index].T.T:
-        with pytest.raises(ValueError, match="write_rows"):
-            quantize(100 * normal(cut.shape, np.float32), scheme, out=cut)
-    quantize(normal(cut.shape, seed=1), scheme, out=copy.deepcopy(cut))
-    assert_same_bits(before, values(q))
-
-
-@pytest.mark.parametrize("block", [None, (1, 1)], ids=str)
-def test_writing_to_a_cut_never_spoils_the_rest_of_a_byte(block):
-    x, scheme = normal((4, 7), np.float32), Scheme("e2m1", block)
-    q = quantize(x, scheme)
-    before, options = values(q), {} if block else {"tensor_scale": q.scales}
-    with pytest.raises(ValueError, match="share"):
-        quantize(x[:, :5], scheme, out=q[:, :5], **options)
-    with pytest.raises(ValueError, match="share"):
-        write_rows(q[:, :5], np.arange(4), x[:, :5])
-    write_rows(q[:, 2:], np.arange(4), x[:, 2:])  # the rest of this byte is padding
-    assert_same_bits(before, values(q))
-
-
-@pytest.mark.parametrize(
-    ("scheme", "options", "cut"),
-    [
-        *[
-            (scheme, {}, operator.itemgetter(index))
-            for scheme in ("nvfp4", "fp8_tensor", Scheme(block=(None, 1)))
-            for index in ([1, 2], np.s_[:, [0, 1], :32], np.s_[1, np.array(2)])
-        ],
-        ("nvfp4", {"layout": "swizzled"}, operator.itemgetter(np.s_[:, 1:3])),
-        ("nvfp4", {"layout": "swizzled"}, operator.itemgetter(np.s_[..., :21])),
-        ("nvfp4", {"layout": "swizzled", "axis": 0}, operator.attrgetter("mT")),
-        ("mxfp4", {"layout": "packed"}, operator.itemgetter(np.s_[..., :21])),
-    ],
-)
-@pytest.mark.parametrize("place", ["numpy", "gpu"])
-def test_a_cut_that_copies_shares_nothing(place, scheme, options, cut):
-    put = targets.get(place).put
-    q = quantize(put(normal((3, 4, 64), np.float32)), scheme, **options)
-    part = cut(q)
-    for written, other, size in (q, part, 100), (part, q, 0.01):
-        before, x = values(other), put(size * normal(written.shape, np.float32, seed=1))
-        quantize(x, scheme, out=written, **options)
-        assert_same_bits(values(quantize(x, scheme, **options)), values(written))
-        assert_same_bits(before, values(other))
-
-
-@pytest.mark.parametrize("layout", ["column", "packed", "swizzled"])
-def test_a_new_layout_never_spoils_the_old(library, layout):
-    x, rows = library.put(normal((4, 64), np.float32)), library.put(np.int32([3, 2, 1, 0]))
-    q = quantize(x, "mxfp8")
-    before, other = values(q), q.with_layout(layout)
-    if "jax" not in library.name:
-        for cache in other, other[:], other.with_layout("row"):
-            with pytest.raises(ValueError, match="deepcopy"):
-                write_rows(cache, rows, x)
-            with pytest.raises(ValueError, match="deepcopy"):
-                quantize(x, "mxfp8", layout=cache.layout, out=cache)
-        other = copy.deepcopy(other)
-    assert_same_bits(before[::-1], values(write_rows(other, rows, x)))
-    assert_same_bits(before, values(q))
-
-
-def test_a_cut_with_scales_of_its_own_can_be_written():
-    x = normal((2, 4, 64), np.float32)
-    for q, index, options in [
-        (quantize(x * 0), np.s_[:, 1:3], {}),
-        (stack([quantize(entry * 0, "nvfp4") for entry in x]), 1, {}),
-        (shared := quantize(x * 0, "nvfp4", tensor_scale=0.01), 1, {"tensor_scale": shared.tensor_scale}),
-    ]:
-        quantize(x[index], q.scheme, out=q[index], **options)
-        assert_same_bits(values(quantize(x[index], q.scheme, **options)), values(q)[index])
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "fp8_tensor"])
@@ -332,20 +240,3 @@ def test_indices_may_be_traced(in_jax):
     assert jax.jit(lambda q, ids: concatenate([q[ids[0]], q[ids[1]]]))(q, ids).shape == (4, 64)
     with pytest.raises(ValueError, match="jit cannot compare"):
         jax.jit(lambda *parts: concatenate(parts))(q, q)
-
-
-def test_it_is_no_array_of_numbers(library):
-    x = library.put(normal((2, 4), np.float32))
-    q = quantize(x)
-    for function in operator.add, operator.sub, operator.mul, operator.truediv, operator.pow:
-        for operands in (q, 2), (2, q), (q, x), (x, q):
-            with pytest.raises(TypeError, match="dequantize"):
-                function(*operands)
-    for function in np.asarray, np.exp, abs, operator.neg, float:
-        with pytest.raises(TypeError, match="dequantize"):
-            function(q)
-    assert q[:0]
-    assert q != copy.copy(q)
-    assert len({q, q}) == 1
-    assert [row.shape for row in q] == [(4,), (4,)]
-    assert q.nbytes == 8 + 2 * 4

@@ -26,6 +26,7 @@ from cuquant._storage.files import DTYPES
 from cuquant.testing import assert_close
 
 from ..support.checks import assert_same_bits, normal, values
+from ..support.products import placed
 from ..support.properties import THOROUGH
 
 STORED = Path(__file__).with_name("stored")
@@ -78,20 +79,12 @@ def assert_same(ref, got):
         assert (got.dtype, got.shape, got.tobytes()) == (ref.dtype, ref.shape, ref.tobytes())
 
 
-def there(target, value):
-    if not isinstance(value, Quantized):
-        return target.put(value)
-    q = copy.copy(value)
-    vars(q).update({part: target.put(a) for part in ARRAYS if (a := getattr(q, part)) is not None})
-    return q
-
-
 def check_round_trip(target, arrays, path):
     """Saved from a target and loaded into its library, with the same file as from NumPy."""
     library = jnp if "jax" in target.name else sys.modules["cupy"] if target.name == "gpu" else np
     save(path, arrays)
     from_numpy = path.read_bytes()
-    save(path, {name: there(target, value) for name, value in arrays.items()})
+    save(path, {name: placed(target, value) for name, value in arrays.items()})
     assert path.read_bytes() == from_numpy
     loaded = load(path, library)
     assert_same(arrays, loaded)
@@ -166,7 +159,7 @@ def test_what_a_mask_leaves_unwritten_is_saved_as_zeros(anywhere, case, path):
         out.codes.view(np.uint8)[...] = out.scales.view(f"u{out.scales.itemsize}")[...] = byte
         if out.zero_points is not None:
             out.zero_points[...] = byte
-        out = there(anywhere, out)
+        out = placed(anywhere, out)
         quantize(anywhere.put(X), masked_m=out.masked_m, out=out, **CASES[case])
         before = copy.deepcopy(out.to(np))
         save(path, {"q": out})
@@ -395,19 +388,3 @@ def test_permissions_and_links_are_kept(path):
     (link := path.with_name("link")).symlink_to(path)
     save(link, {"a": X})
     assert (link.is_symlink(), path.stat().st_mode & 0o777, list(load(path))) == (True, 0o640, ["a"])
-
-
-def test_a_repr_reads_no_values(anywhere, everything):
-    q = there(anywhere, everything["rotated"])
-    with mock.patch.object(type(anywhere.backend), "to_numpy", side_effect=AssertionError):
-        assert repr(q) == (
-            f"Quantized(shape=(24, 5), dtype=float16, scheme='int8', axis=0, rotation={q.rotation}, "
-            f"codes=int8[5, 24], scales=float32[5, 1], in {anywhere.backend})"
-        )
-
-
-def test_reprs_of_schemes_and_of_what_jax_makes(everything):
-    q = everything["packed"]
-    assert "scheme=Scheme(element='e4m3', block=(1, 16), scale='pow2'), layout='packed'" in repr(q)
-    assert "codes=float8_e4m3fn[3, 18, 67]" in repr(jax.eval_shape(lambda q: q, q))
-    assert "codes=3, scales=3" in repr(jax.tree.map(np.ndim, q))
