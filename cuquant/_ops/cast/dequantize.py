@@ -106,8 +106,12 @@ class Dequantize(NamedTuple):
                 source = hadamard.Source(codes, mask, scales=scales)
                 hadamard.along_rows(plan, source, y, self.transform, self.transform.width**-0.5)
                 return
+            # Four rows a thread share their scales, but shifting them all costs more than a few scales do.
+            narrow, aligned = block is not None and block[1] == 1, y.is_aligned(16 // y.dtype.itemsize)
             # The tiled scales of two rows share their sectors.
-            tiles = tiling.for_elementwise(codes, y, down_columns=tall, paired_rows=layout.is_tiled)
+            tiles = tiling.for_elementwise(
+                codes, y, down_columns=tall and (narrow or aligned), paired_rows=layout.is_tiled
+            )
             arrays = {"codes": tiles.array(codes, reads), "y": tiles.array(y, writes)}
             # Left alone, the compiler gives four shifted rows too many registers for a fifth CTA.
             crowded = tiles.thread_rows == 4 and y.access(tiles.pack) == "Shifted" and plan.gpu.arch >= 80

@@ -34,8 +34,7 @@ def launch(plan: Plan, product: Product) -> None:
     }
     whole_vectors = out.shape[2] * out.dtype.itemsize % VECTOR_BYTES == 0 and out.shape[2] < 2**28
     mapped = not tiling.swapped and tiling.wide % 64 == 0 and is_mappable(out) and whole_vectors
-    # The narrowest tile leaves room for the next kernel's CTA, which then prefetches.
-    together = 2 if tiling.wide == 16 and not product.decoding else 1
+    together = tiling.ctas_together(product)
     product.launch(
         plan,
         "hopper",

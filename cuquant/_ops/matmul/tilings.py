@@ -40,6 +40,10 @@ class Tiling(NamedTuple):
     def cluster_size(self) -> int:
         return self.sharers * self.splits
 
+    def ctas_together(self, product: Product) -> int:
+        """On a multiprocessor. The narrowest tile leaves room for the next kernel's CTA to prefetch."""
+        return 2 if self.wide == 16 and not product.decoding else 1
+
     def resident(self, gpu: Gpu) -> int:
         """Clusters. One lies within one group of multiprocessors, and those divide evenly only into pairs."""
         usable = 1 if self.cluster_size <= 2 else 0.87 if self.cluster_size <= 4 else 0.78
@@ -69,6 +73,8 @@ def _widths(product: Product, load: Load) -> list[int]:
 
 def _candidates(product: Product) -> Iterator[Tiling]:
     sharing = [(1, False), (2, True)] + [(2, False)] * (not product.decoding)
+    if product.packed and not product.decoding and product.loads[0].rows <= 3 * _TALL:
+        sharing = sharing[:1]  # in groups this short, one CTA of a pair too often has no rows
     ends = [wide for load in product.loads for wide in _widths(product, load)]
     widths = {*ends, *(wide for wide in _widths(product, Load(1, 64)) if min(ends) < wide < max(ends))}
     for wide, (sharers, share_a), splits in combinations(sorted(widths), sharing, _SPLITS):
@@ -98,4 +104,8 @@ def _microseconds(gpu: Gpu, product: Product, tiling: Tiling, load: Load) -> flo
     summing = waves * ceil_div(product.steps, tiling.splits) * step + (waves - 1) * between
     reading = load.batches * (load.rows * a.bytes + b.rows * b.bytes) / 3e6
     slower: float = (summing**5 + reading**5) ** 0.2  # they overlap, though not perfectly
-    return slower + is_split * (0.73 + 0.0046 * wide * tiling.splits) + store + 0.2 * (tiling.sharers > 1)
+    adding = is_split * (0.73 + 0.0046 * wide * tiling.splits)
+    # A grid that fills over half the GPU leaves the next kernel no room to start beside it.
+    ctas = product.most_tiles(rows, cols) * tiling.cluster_size
+    starting = 0.8 * (2 * ctas > gpu.multiprocessors * tiling.ctas_together(product))
+    return starting + slower + adding + store + 0.2 * (tiling.sharers > 1)
