@@ -7,6 +7,7 @@ from ._api.caches import write_rows
 from ._api.compare import compare
 from ._api.joins import concatenate, stack
 from ._api.matmul import matmul
+from ._api.norm import rms_norm
 from ._api.quantize import dequantize, fake_quantize, quantize
 from ._api.quantized import Quantized
 from ._api.rotate import hadamard_matrix, rotate
@@ -26,6 +27,7 @@ from ._compat.hadamard import (
     hadamard_transform_40n,
 )
 from ._compat.sglang import per_token_group_quant_8bit, sglang_per_token_group_quant_fp8
+from ._formats.gates import Gate
 from ._formats.rotations import Rotation
 from ._formats.schemes import SCHEMES, Scheme
 from ._integers import align, ceil_div
@@ -35,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "SCHEMES",
+    "Gate",
     "Quantized",
     "Rotation",
     "Scheme",
@@ -59,6 +62,7 @@ __all__ = [
     "per_token_cast_to_fp8",
     "per_token_group_quant_8bit",
     "quantize",
+    "rms_norm",
     "rotate",
     "save",
     "sglang_per_token_group_quant_fp8",

@@ -1,13 +1,24 @@
 """Checks of the plain arguments that several functions take."""
 
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
+
+import numpy as np
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def checked_number(value: object, name: str) -> float:
+    """One that float32 can hold, or come close to."""
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not abs(float(value)) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32, got {value}")
+    return float(value)
 
 
 def checked_seed(seed: object, name: str, kinds: str = "an integer") -> int:

@@ -74,13 +74,17 @@ def check_outputs(outs: Specs, results: Specs) -> None:
 class OverlapCheck:
     """Refuses outputs that share a byte with another operand. Interleaved views pass.
 
-    With `in_place`, so does an output that is the input itself.
+    So does an output that is the very input that `in_place` names for it.
     """
 
-    def __init__(self, inputs: Specs, outs: Specs, in_place: bool) -> None:
+    def __init__(self, inputs: Specs, outs: Specs, in_place: Mapping[str, str]) -> None:
         self.names = [*inputs, *outs]
         self.specs = specs = [*inputs.values(), *outs.values()]
-        self.in_place = in_place and specs[0] == specs[-1]
+        self.in_place = {
+            (self.names.index(out), self.names.index(name))
+            for out, name in in_place.items()
+            if out in outs and outs[out] == inputs.get(name)
+        }
         # Two operands can only meet if the distance between their addresses lies in a range.
         self.pairs = [
             (i, j, specs[j].extent[0] - specs[i].extent[1], specs[j].extent[1] - specs[i].extent[0])
@@ -91,7 +95,7 @@ class OverlapCheck:
     def __call__(self, addresses: Sequence[int]) -> None:
         for i, j, low, high in self.pairs:
             distance = addresses[i] - addresses[j]
-            if distance == 0 and self.in_place:
+            if distance == 0 and (i, j) in self.in_place:
                 continue
             if low < distance < high and _clash(self.specs[i], self.specs[j], distance):
                 raise ValueError(f"{self.names[i]} must not share memory with {self.names[j]}")

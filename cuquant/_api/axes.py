@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from .. import _backends
-from .._ops import Dequantize, Hadamard
+from .._ops import Dequantize, FakeQuantize, Hadamard
 from .._ops.base import check_rank
 from .._spec import Array, Arrays, Shape
 
@@ -42,7 +42,9 @@ def moved_last(array: Array, axis: int, name: str) -> tuple[Array, Shape | None]
     return array.transpose(order), inverse(order)
 
 
-def run_and_move_back(operation: Dequantize | Hadamard, inputs: Arrays, out: Array | None) -> Array:
+def run_and_move_back(
+    operation: Dequantize | FakeQuantize | Hadamard, inputs: Arrays, out: Array | None
+) -> Array:
     """The one result of an operation, with its axes in the operation's order."""
     order = operation.order
     if out is None:

@@ -1,27 +1,21 @@
 """The general interface: `quantize`, `dequantize` and their round trip."""
 
-from numbers import Real
 from typing import Any
-
-import numpy as np
 
 from .. import _backends
 from .._backends.dlpack import keeps_type, takes_dlpack
-from .._checks import check_choice, checked_seed
 from .._formats.dtypes import float_dtype
-from .._formats.elements import ELEMENTS
-from .._formats.gates import ACTIVATIONS
-from .._formats.layouts import checked_layout
-from .._formats.rotations import Rotation, resolved
-from .._formats.schemes import SCHEMES, Scheme, as_scheme, factors_of
-from .._ops import Quantize
-from .._ops.cast.options import COUNTERS, MASK, SEED, TENSOR_SCALE
-from .._spec import Array, Shape
-from .axes import inverse, moved_last, run_and_move_back, to_last
+from .._formats.gates import Gate, as_gate
+from .._formats.rotations import Rotation
+from .._formats.schemes import Scheme
+from .._ops import FakeQuantize
+from .._ops.cast.options import MASK
+from .._ops.hadamard import lanes
+from .._spec import Array
+from .axes import inverse, run_and_move_back, to_last
+from .casts import cast_of, run_cast, with_rotation, with_search, with_seed
 from .quantized import Quantized, dequantizing
 from .rotate import rotate
-
-_NAMED = {name: Quantize(scheme) for name, scheme in SCHEMES.items()}
 
 
 @takes_dlpack
@@ -32,7 +26,7 @@ def quantize(
     axis: int = -1,
     rotation: Rotation | None = None,
     layout: str = "row",
-    activation: str | None = None,
+    activation: str | Gate | None = None,
     masked_m: Array | None = None,
     tensor_scale: float | Array | None = None,
     stochastic_seed: int | Array | None = None,
@@ -55,8 +49,8 @@ def quantize(
     layout : {"row", "column", "packed", "swizzled"}
         Of the scales: in C order; by columns padded to 4 rows; for powers of two, four exponent bytes to an
         int32, by columns; or, for MX and NVFP4, in the tiles that Blackwell's tensor cores read.
-    activation : {None, "silu_and_mul"}
-        Quantize ``silu(gate) * up``, the two halves of the last axis.
+    activation : Gate or {"silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"}, optional
+        Quantize ``function(gate) * up``, of the two halves of the last axis unless a `Gate` interleaves them.
     masked_m : array, optional
         int32 or int64, on the device of `x`, which is ``(experts, capacity, width)``. Only the first
         ``masked_m[e]`` rows of expert ``e`` count; the results for the others are unspecified.
@@ -83,62 +77,18 @@ def quantize(
     >>> print(q.codes.dtype, q.codes, q.scales)
     float8_e4m3fn [[32 -448 208]] [[0.015625]]
     """
-    operation = (isinstance(scheme, str) and _NAMED.get(scheme)) or Quantize(as_scheme(scheme))
-    scheme = operation.scheme
-    if type(axis) is not int or axis != -1:
-        (x, order), axis = moved_last(x, axis, "x"), int(axis)
-        operation = operation._replace(order=order)
-    inputs = {"x": x}
-    if type(layout) is not str or layout != "row":
-        operation = operation._replace(layout=checked_layout(layout, scheme))
+    operation, inputs = cast_of(x, scheme, axis, layout, tensor_scale)
     if activation is not None:
-        check_choice("activation, unless it is None,", activation, ACTIVATIONS)
-        operation = operation._replace(gate=ACTIVATIONS[activation])
+        operation = operation._replace(gate=as_gate(activation))
     if masked_m is not None:
         inputs[MASK.name] = masked_m
-    if tensor_scale is not None:
-        operation = _with_scale(operation, inputs, tensor_scale)
     if rotation is not None:
-        rotation, transform = resolved(rotation, _shape(operation, x)[-1])
-        operation = operation._replace(transform=transform)
+        operation, rotation = with_rotation(operation, inputs, rotation)
     if stochastic_seed is not None:
-        operation = _with_seed(operation, inputs, stochastic_seed)
+        operation = with_seed(operation, inputs, stochastic_seed)
     if search is not False:
-        operation = _with_search(operation, search, tensor_scale)
-
-    if out is None:
-        # Quantized() would check again what run() has just made.
-        out = Quantized.__new__(Quantized)
-        out.codes, out.scales, *more = _backends.run(operation, inputs)
-        if more and ELEMENTS[scheme.element].has_zero_point:
-            (out.zero_points,) = more
-        elif more:
-            (out.tensor_scale,) = more
-    elif not isinstance(out, Quantized):
-        raise TypeError(f"out must be a Quantized, got {type(out).__name__}")
-    elif out.scheme != scheme:
-        raise ValueError(f"out must have the scheme {scheme}, got {out.scheme}")
-    elif out.layout != layout:
-        raise ValueError(
-            f"out must have the layout {layout!r}, or layout= must name its own, got {out.layout!r}"
-        )
-    elif out._shares_blocks or (out._shares_tensor_scale and not _is_own(tensor_scale, out)):
-        raise ValueError(
-            "out shares scales or codes with the array that it was cut or laid out from, which a write would "
-            "spoil: write to that array with write_rows, or to a copy.deepcopy of this one"
-        )
-    else:
-        outs = {"out.codes": out.codes, "out.scales": out.scales}
-        if out.tensor_scale is not None:
-            outs["out.tensor_scale"] = _as_scalar(out.tensor_scale)
-        if out.zero_points is not None:
-            outs["out.zero_points"] = out.zero_points
-        _backends.run(operation, inputs, outs)
-    out.scheme, out.axis, out.dtype = scheme, axis, float_dtype(x.dtype, "x")
-    out.layout, out.masked_m, out.rotation = layout, masked_m, rotation
-    if ELEMENTS[scheme.element].per_byte > 1:
-        out._odd = bool(x.shape[-1] & (2 if activation else 1))
-    return out
+        operation = with_search(operation, search, tensor_scale)
+    return run_cast(operation, inputs, int(axis), rotation, out)[0]
 
 
 @takes_dlpack
@@ -204,75 +154,21 @@ def fake_quantize(
     """
     backend = _backends.backend_of(x, "x")
 
-    def round_trip(x: Array, scale: float | Array | None) -> Array:
-        q = quantize(
-            x,
-            scheme,
-            axis=axis,
-            rotation=rotation,
-            tensor_scale=scale,
-            stochastic_seed=stochastic_seed,
-            search=search,
-        )
+    def round_trip(x: Array, scale: float | Array | None) -> list[Array]:
+        cast, inputs = cast_of(x, scheme, axis, "row", scale)
+        cast, resolved = (cast, None) if rotation is None else with_rotation(cast, inputs, rotation)
+        if stochastic_seed is not None:
+            cast = with_seed(cast, inputs, stochastic_seed)
+        if search is not False:
+            cast = with_search(cast, search, scale)
+        undone = cast.transform if unrotate else None
+        if not undone or lanes.takes(undone):
+            return [run_and_move_back(FakeQuantize(cast, bool(undone)), inputs, None)]
+        q = run_cast(cast, inputs, int(axis), resolved, None)[0]
         backend.keep_for_graphs(q)
-        return dequantize(q, unrotate=unrotate)
+        return [dequantize(q)]
 
-    def slope(x: Array) -> Array:
-        return x if rotation is None or unrotate else rotate(x, rotation, axis=axis)
+    def slope(x: Array, _: object) -> list[Array]:
+        return [x if rotation is None or unrotate else rotate(x, rotation, axis=axis)]
 
-    return backend.straight_through(round_trip, slope, x, tensor_scale)
-
-
-def _is_own(scale: Any, q: Quantized) -> bool:
-    return scale is (q.scales if q.tensor_scale is None else q.tensor_scale)
-
-
-def _as_scalar(array: Array) -> Array:
-    """A view without axes, if there is one element."""
-    return array.reshape(()) if array.ndim and array.size == 1 else array
-
-
-def _shape(operation: Quantize, x: Array) -> Shape:
-    _backends.backend_of(x, "x")
-    return operation.shape_for(x)
-
-
-def _with_search(operation: Quantize, search: bool, tensor_scale: float | Array | None) -> Quantize:
-    if not isinstance(search, bool | np.bool_):
-        raise TypeError(f"search must be True or False, got {search!r}")
-    if not search:
-        return operation
-    factors = factors_of(operation.scheme)
-    if tensor_scale is not None and operation.scheme.block is None:
-        raise ValueError(
-            "search=True has no scale to choose where tensor_scale is the only one: leave one out"
-        )
-    return operation._replace(search=factors)
-
-
-def _with_seed(operation: Quantize, inputs: dict[str, Array], seed: int | Array) -> Quantize:
-    """A number goes into the operation, and an array among its inputs."""
-    backend = _backends.backend_of(inputs["x"], "x")
-    if isinstance(seed, np.generic) or not hasattr(seed, "dtype"):
-        seed = checked_seed(seed, SEED.name, "an integer, an array of one, a JAX key")
-    elif (other := _backends.backend_of(seed, SEED.name)) is not backend:
-        raise ValueError(f"stochastic_seed must be where x is, in {backend}, got an array in {other}")
-    if (counters := backend.counters(seed, operation.shape_for(inputs["x"]))) is not None:
-        inputs[COUNTERS.name] = counters
-    elif isinstance(seed, int):
-        return operation._replace(seed=seed)
-    else:
-        inputs[SEED.name] = seed
-    return operation
-
-
-def _with_scale(operation: Quantize, inputs: dict[str, Array], scale: float | Array) -> Quantize:
-    """As `_with_seed`."""
-    TENSOR_SCALE.check_scheme(operation.scheme)
-    if isinstance(scale, Real):
-        TENSOR_SCALE.check_number(float(scale), operation.scheme)
-        return operation._replace(scale=float(scale))
-    if not hasattr(scale, "dtype"):
-        raise TypeError(f"tensor_scale must be a number or a float32 array, got {scale!r}")
-    inputs[TENSOR_SCALE.name] = scale
-    return operation
+    return backend.with_derivative(round_trip, slope, x, tensor_scale)[0]

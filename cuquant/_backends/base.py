@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from .._ops import Operation
 from .._spec import VECTOR_BYTES, Array, Arrays, DType, OverlapCheck, Shape, Spec, Specs, check_outputs
+
+Function: TypeAlias = Callable[..., Sequence[Array]]
 
 NO_OUTS: Arrays = {}
 
@@ -59,10 +61,8 @@ class Backend(ABC):
         """Each row's seed and first index, if arrays here can be stacked or sharded behind our back."""
         return None
 
-    def straight_through(
-        self, function: Callable[..., Array], slope: Callable[[Array], Array], *inputs: Array
-    ) -> Array:
-        """`function(*inputs)`, whose derivative is taken to be that of `slope` of the first input."""
+    def with_derivative(self, function: Function, formula: Function, *inputs: Any) -> Sequence[Array]:
+        """`function(*inputs)`, whose derivatives are taken to be those of `formula(*inputs)`."""
         return function(*inputs)
 
 
@@ -101,7 +101,7 @@ def checked(operation: Operation, inputs: Specs, outs: Specs) -> tuple[Specs, Ov
     elif outs := {name: inputs[name] for name in updated_by(inputs, results)}:
         check_outputs(outs, results)
         inputs = {name: spec for name, spec in inputs.items() if name not in outs}
-    return results, OverlapCheck(inputs, outs, in_place=operation.transpose is not None)
+    return results, OverlapCheck(inputs, outs, getattr(operation, "in_place", {}))
 
 
 def updated_by(inputs: Mapping[str, Any], results: Specs) -> list[str]:

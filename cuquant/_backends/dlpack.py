@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -40,12 +40,13 @@ def keeps_type(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], returns_alike: bool) -> Any:
-    foreign = {id(value): value for value in (*args, *kwargs.values()) if _is_foreign(value)}
+    given = [
+        each for value in (*args, *kwargs.values()) for each in (value if type(value) is tuple else [value])
+    ]
+    foreign = {id(value): value for value in given if _is_foreign(value)}
     views = {key: _view(array) for key, array in foreign.items()}
-    result = function(
-        *(views.get(id(value), value) for value in args),
-        **{name: views.get(id(value), value) for name, value in kwargs.items()},
-    )
+    viewed = partial(_each, lambda value: views.get(id(value), value))
+    result = function(*map(viewed, args), **{name: viewed(value) for name, value in kwargs.items()})
     for key, array in foreign.items():
         # Taking anything back makes the owner's stream wait for ours, before it reuses or reads the memory.
         if not isinstance(views[key], np.ndarray) and (take := _from_dlpack(array)):
@@ -57,7 +58,14 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], retur
     x = args[0] if args else kwargs.get("x")
     if kwargs.get("out") is not None:
         return kwargs["out"]
-    return take(result) if returns_alike and id(x) in foreign and (take := _from_dlpack(x)) else result
+    if returns_alike and id(x) in foreign and (take := _from_dlpack(x)):
+        return _each(lambda value: take(value) if hasattr(value, "__dlpack__") else value, result)
+    return result
+
+
+def _each(function: Callable[[Any], Any], value: Any) -> Any:
+    """Of an array, or of each in a pair of results."""
+    return tuple(map(function, value)) if type(value) is tuple else function(value)
 
 
 def _is_foreign(value: Any) -> bool:

@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
     least_threads: int = CTA_THREADS  # of a CTA, which takes several small tiles
     whole_rows: bool = False
     looped: bool = False
+    across: int = 0  # how many tiles begin a row, if their threads then step along it
 
     @property
     def rows(self) -> int:
@@ -47,7 +48,8 @@ class Tiling(NamedTuple):
 
     def counts(self, shape: Shape) -> Shape:
         """Tiles along each axis. An empty axis has one, as a whole-axis block still needs its scale."""
-        return shape[0], ceil_div(max(shape[1], 1), self.rows), ceil_div(max(shape[2], 1), self.cols)
+        across = self.across or ceil_div(max(shape[2], 1), self.cols)
+        return shape[0], ceil_div(max(shape[1], 1), self.rows), across
 
     def jobs(self, shape: Shape, masked: bool = False) -> int:
         """For CTAs. Under a mask, none takes tiles of two batches."""

@@ -28,6 +28,7 @@ class View(NamedTuple):
     joined: bool = False  # the one row was many, so its length must not shape a kernel
     masked: bool = False  # a batch may end at any row
     per_byte: int = 1
+    paired: bool = False  # each element stands for two that lie side by side, and move together
 
     @classmethod
     def dense(cls, buffer: Buffer) -> "View":
@@ -57,8 +58,9 @@ class View(NamedTuple):
     @property
     def transposed(self) -> "View":
         (batches, rows, cols), (batch, row, col) = self.shape, self.strides
+        divisibility = 1 if self.masked else rows
         return self._replace(
-            shape=(batches, cols, rows), strides=(batch, col, row), divisibility=1 if self.masked else rows
+            shape=(batches, cols, rows), strides=(batch, col, row), divisibility=divisibility, paired=False
         )
 
     @property
@@ -78,7 +80,7 @@ class View(NamedTuple):
 
     def access(self, pack: int, *, shift: bool = True) -> str:
         """The fastest `Access` by which kernels can move `pack` elements of a row."""
-        itemsize, size = self.dtype.itemsize, pack * self.bits // 8
+        itemsize, size = self.dtype.itemsize, pack * (1 + self.paired) * self.bits // 8
         if self.strides[2] != 1:
             return "Strided"
         if itemsize == 8 or size < 4:

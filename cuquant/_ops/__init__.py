@@ -5,7 +5,9 @@ A back end needs nothing else, so it runs a new operation with no change.
 
 from .base import Computation, Operation, Partitioning, planned
 from .cast.dequantize import Dequantize
+from .cast.fake_quantize import FakeQuantize
 from .cast.quantize import Quantize
+from .cast.rms_norm import RmsNorm
 from .cast.write_rows import WriteRows
 from .elementwise import CEIL_TO_POW2, COPY
 from .hadamard.transform import Hadamard
@@ -16,11 +18,13 @@ __all__ = [
     "COPY",
     "Computation",
     "Dequantize",
+    "FakeQuantize",
     "Hadamard",
     "Matmul",
     "Operation",
     "Partitioning",
     "Quantize",
+    "RmsNorm",
     "WriteRows",
     "planned",
 ]

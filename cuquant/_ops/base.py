@@ -59,7 +59,10 @@ class Computation(Hashable, Protocol):
 
 
 class Operation(Computation, Protocol):
-    """With what JAX's transformations ask."""
+    """With what JAX's transformations ask.
+
+    One that can write over its inputs also has `in_place`: for each such output's name, the input's.
+    """
 
     @property
     def orders(self) -> Orders:
@@ -70,7 +73,7 @@ class Operation(Computation, Protocol):
 
     @property
     def transpose(self) -> "Operation | None":
-        """The transposed map, if this one is linear. Those may also run in place."""
+        """The transposed map, if this one is linear."""
 
     def partitioning(self, inputs: Specs) -> Partitioning: ...
 

@@ -48,8 +48,9 @@ def _in_runs(xp: Any, reduce: Callable[..., Array], a: Array, run: int | None) -
     return xp.concatenate([whole, reduce(a[..., -ragged:], -1, keepdims=True)], axis=-1) if ragged else whole
 
 
-def finite_amax(xp: Any, maxima: Array) -> Array:
-    return amax(xp, xp.where(xp.isfinite(maxima), maxima, np.float32(0)), None)
+def finite_amax(xp: Any, maxima: Array, rank: int) -> Array:
+    """Of `extents`, over so many last axes."""
+    return xp.where(xp.isfinite(maxima), maxima, np.float32(0)).max(tuple(range(-rank, 0)), initial=0)
 
 
 def saturated(xp: Any, values: Array, dtype: DType) -> Array:

@@ -1,5 +1,7 @@
 """Gated activations."""
 
+import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,31 @@ from .._spec import Array
 from .floats import as_is
 
 
-def _silu(xp: Any, gate: Array) -> Array:
-    return gate / (1 + xp.exp(-gate))
+def _silu(xp: Any, g: Array, alpha: float) -> Array:
+    return g / (1 + xp.exp(-alpha * g))
 
 
-_FUNCTIONS = {"silu": _silu}
+def _gelu_tanh(xp: Any, g: Array, _: float) -> Array:
+    """(1 + tanh(z)) / 2 is sigmoid(2z), which does not cancel below zero."""
+    return g / (1 + xp.exp(-math.sqrt(8 / math.pi) * (g + 0.044715 * g * g * g)))
+
+
+def _gelu(xp: Any, g: Array, _: float) -> Array:
+    erfc = np.vectorize(math.erfc, [np.float32]) if xp is np else sys.modules["jax"].lax.erfc
+    return g * (erfc(-math.sqrt(0.5) * g) / 2)
+
+
+_FUNCTIONS = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}
 
 
 def gated(xp: Any, x: Array, gate: Gate) -> Array:
-    first, up = (half.astype(np.float32) for half in xp.split(x, 2, axis=-1))
-    activated = as_is(xp, _FUNCTIONS[gate.function](xp, first).astype(x.dtype))
-    return as_is(xp, (activated.astype(np.float32) * up).astype(x.dtype))
+    def rounded(values: Array) -> Array:
+        return as_is(xp, values.astype(x.dtype))
+
+    halves = (x[..., ::2], x[..., 1::2]) if gate.interleaved else xp.split(x, 2, axis=-1)
+    g, up = (half.astype(np.float32) for half in halves)
+    if gate.limit is not None:
+        g, up = xp.minimum(g, gate.limit), xp.clip(up, -gate.limit, gate.limit)
+    factors = _FUNCTIONS[gate.function](xp, g, gate.alpha), up + gate.beta if gate.beta else up
+    first, second = (rounded(factor).astype(np.float32) for factor in factors)
+    return rounded(first * second)

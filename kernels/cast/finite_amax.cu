@@ -1,6 +1,7 @@
 // The first pass of a rule with two levels: the largest magnitude in the blocks that are wholly finite.
 //
 // Layout: the CTAs stride through the tiles of x, which hold whole blocks. `maxima` has a word for each warp.
+// In a STACKED call each batch has CTAs of its own, as many as `parts`.
 #include "cast/input.cuh"
 
 template <class Config>
@@ -13,7 +14,8 @@ struct FiniteAmax {
 
   Shape shape;
   Tile::Grid grid;
-  i64 jobs;
+  i64 jobs;  // of the array, or of a batch
+  FastDivmod parts;
   Input input;
   Mask<typename Config::Mask> mask;
   u32* maxima;
@@ -33,7 +35,13 @@ struct FiniteAmax {
     };
 
     await_previous_kernel();
-    if constexpr (USED<typename Config::Mask>) {
+    if constexpr (Config::STACKED) {
+      u32 batch = blockIdx.x, job = parts.divmod(batch);
+      for (Shape live = mask.shape(shape, batch); job < jobs; job += parts.value) {
+        typename Tile::Index row = Tile::index(job), col = grid.across.divmod(row);
+        fold_tile(Tile::origin({batch, i64(row), i64(col)}), live);
+      }
+    } else if constexpr (USED<typename Config::Mask>) {
       each_live_tile<Tile, Block>(mask, shape, grid.across, fold_tile);
     } else {
       for (u32 job = blockIdx.x; job < jobs; job += gridDim.x)

@@ -1,149 +1,40 @@
 // Quantizes an array.
 //
-// Layout: x and the codes are (batch, rows, cols), in the same tiles (common/tile.cuh). The scales have an
-// entry for each block (formats/layouts.cuh). A tile stays in registers between finding its scales and
-// encoding it, so memory is read once.
-#include "cast/input.cuh"
-#include "cast/search.cuh"
-#include "formats/noise.cuh"
-#include "formats/scale_rules.cuh"
-
-// Where the scales come from. With two levels, tiles always hold whole blocks, and this is of the tensor
-// scale.
-enum class ScaleSource {
-  Tile,      // the tile holds whole blocks
-  Maxima,    // a first pass left `maxima`, in no parts if the array is one tile
-  Buffer,    // each batch has one of `given_scales`
-  Argument,  // `given_scale` is the only one
-};
+// Layout: the codes are in the same tiles as x (cast.cuh). The scales have an entry for each block
+// (formats/layouts.cuh).
+#include "cast/cast.cuh"
 
 template <class Config>
-struct Quantize {
-  using Tile = Tiling<typename Config::Tile>;
-  using Block = ::Block<typename Config::Scales::Block>;
-  using Blocks = ::Blocks<Tile, Block>;
-  using Input = ::Input<Tile, typename Config::Input>;
-  using Code = Config::Codes::Element;
-  using Rule = Config::Rule;
-  using Extents = Blocks::template Each<Extent<SIDES_OF<Code>>>;
-
-  static constexpr ScaleSource SOURCE = Config::SOURCE;
-  static constexpr bool MASKED = USED<typename Config::Mask>, STOCHASTIC = USED<typename Config::Noise>;
-  static constexpr bool TWO_LEVELS = HAS_TWO_LEVELS<Rule>,
-                        IN_TILE = TWO_LEVELS || SOURCE == ScaleSource::Tile;
-  static constexpr bool COMPUTED = IN_TILE || SOURCE == ScaleSource::Maxima;
-  static constexpr bool SEARCHES = USED<typename Config::Factors>;
-  static_assert(IN_TILE || !SEARCHES, "larger blocks are searched in passes of their own");
+struct Quantize : Cast<Config> {
+  using Base = Cast<Config>;
+  using Block = Base::Block;
+  using Blocks = Base::Blocks;
   static constexpr int SCALE_RUN = Config::SCALE_RUN;  // how many scales a thread writes at once, if any
   static_assert(Blocks::ACROSS % larger(SCALE_RUN, 1) == 0);
 
-  Shape shape;
-  Tile::Grid grid;
-  Input input;
-  Mask<typename Config::Mask> mask;
-  Noise<Tile, typename Config::Noise> noise;
-  float floor;  // under a block's largest magnitude
-  Maxima<const u32> maxima;
-  PerBatch<float> given_scales;
-  float given_scale;
-
-  TileWriter<Tile, typename Config::Codes> codes;
+  TileWriter<typename Base::Tile, typename Config::Codes> codes;
   ScaleWriter<typename Config::Scales> scales;
   float* tensor_scales;
   i64 tensor_scale_count;
 
   DEVICE void run() const {
-    // A second pass runs backwards, to begin with what the first left in the L2 cache.
-    u32 job = SOURCE == ScaleSource::Maxima ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    Coord at = Tile::origin(grid[Tile::index(job)]);
-    await_previous_kernel();
-    if constexpr (MASKED) {
-      each_live_tile<Tile, Block>(mask, shape, grid.across,
-                                  [&](Coord at, Shape live) { quantize_tile(at, live); });
-    } else {
-      quantize_tile(at, shape);
-    }
-    if constexpr (TWO_LEVELS) {
+    this->each_fragment([&](const auto&... arguments) { quantize_fragment(arguments...); });
+    if constexpr (Base::TWO_LEVELS) {
       i64 i = i64(blockIdx.x) * Config::THREADS + threadIdx.x;
-      if (i < tensor_scale_count) write(tensor_scales + i, tensor_scale(i));
+      if (i < tensor_scale_count) write(tensor_scales + i, this->tensor_scale(i));
     }
-  }
-
-  // The one scale of a batch, or the one above its blocks' scales.
-  DEVICE float tensor_scale(i64 batch) const {
-    if constexpr (SOURCE == ScaleSource::Maxima) return Rule::tensor_scale(read<u32>(maxima.data));
-    return SOURCE == ScaleSource::Buffer ? given_scales[batch] : given_scale;
-  }
-
-  DEVICE void quantize_tile(Coord at, Shape live) const {
-    Scale tensor = {};
-    if constexpr (TWO_LEVELS || !COMPUTED) tensor = plain_scale(tensor_scale(nearest_batch(at, live)));
-    input.each_fragment(at, live, [&](const auto& fragment, Coord at, Shape live) {
-      quantize_fragment(fragment, at, live, tensor);
-    });
   }
 
   DEVICE void quantize_fragment(const auto& fragment, Coord at, Shape live, Scale tensor) const {
-    Extents extents = {};
-    if constexpr (COMPUTED) find_extents(extents, fragment, at, live);
-    if constexpr (SEARCHES) {
-      Search<Tile, Block, Rule, Code, typename Config::Factors> search(extents, tensor, Input::GAIN);
-      extents = search.best_extents(fragment, at.col < live.cols);
-    }
-
-    typename Blocks::template Each<float> scale, inverse, zero;
-    Blocks::each([&](int r, int i) {
-      Scale found = COMPUTED ? scale_for<Rule, Code>(extents(r, i), floor, tensor) : tensor;
-      scale(r, i) = found.value;
-      zero(r, i) = found.zero;
-      inverse(r, i) = Input::GAIN == 1 ? found.inverse : multiply(found.inverse, Input::GAIN);
-    });
+    auto scaling = this->scaling_of(fragment, at, live, tensor);
     if constexpr (SCALE_RUN > 0) {
       Blocks::each([&](int r, int i) {
         if (Block block(at, r, i); i % (SCALE_RUN * Blocks::SPAN) == 0 && block.is_mine(live)) {
-          scales.template store<SCALE_RUN>(block.index(), &scale(r, i));
-          scales.zero_points.store(block.index(), zero(r, i));
+          scales.template store<SCALE_RUN>(block.index(), &scaling.scale(r, i));
+          scales.zero_points.store(block.index(), scaling.zero(r, i));
         }
       });
     }
-
-    auto draws = noise.draw(shape, at);
-    auto scaled = [&](float value, int r, int, int i) { return multiply(value, inverse(r, i)); };
-    auto encoded = [&](float* values, int r, int p) {
-      if constexpr (HAS_ZERO_POINT<Code>) {
-        UNROLL
-        for (int i = 0; i < Tile::PACK; i++) {
-          values[i] = STOCHASTIC ? add(Format<Code>::dither(values[i], draws.packs[r][p].get(i)), zero(r, i))
-                                 : round_and_add(values[i], zero(r, i));
-        }
-      }
-      return STOCHASTIC && !HAS_ZERO_POINT<Code> ? encode<Code>(values, draws.packs[r][p])
-                                                 : encode<Code, Tile::PACK>(values);
-    };
-    codes.store(live, at, convert<Code>(fragment, scaled, encoded));
-  }
-
-  DEVICE void find_extents(Extents& extents, const auto& fragment, Coord at, Shape live) const {
-    if constexpr (IN_TILE) {
-      Blocks::fold_fragment(extents, fragment, Input::GAIN);
-    } else {
-      // The threads of a block share out its partial maxima.
-      constexpr int SHARING = Blocks::SHARING_DOWN * Blocks::SHARING_ACROSS;
-      for (int part = Blocks::rank_in_block(); part < maxima.parts; part += SHARING) {
-        Blocks::each([&](int r, int i) {
-          Block block(at, r, i);
-          UNROLL
-          for (int side = 0; side < SIDES_OF<Code>; side++) {
-            u32& amax = extents(r, i).sides[side];
-            const u32* entry = maxima.address(part, side, block.index());
-            if (block.exists(live)) amax = larger(amax, read<u32>(entry));
-          }
-        });
-      }
-      if constexpr (Block::ONE_SCALE && !MASKED && !USED<typename Config::Input::Rotation>) {
-        if (maxima.parts == 0) Blocks::fold_fragment(extents, fragment, Input::GAIN);
-      }
-    }
-    Blocks::fold_threads(extents, SEARCHES);
+    codes.store(live, at, this->codes_of(fragment, at, scaling));
   }
 };

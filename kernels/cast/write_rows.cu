@@ -11,7 +11,7 @@ struct WriteRows : Quantize<Config> {
 
   // So many CTAs prefetch x while the previous kernel ends. More would slow that one down.
   static constexpr u32 PREFETCHING =
-      (6 << 20) / (Config::THREADS * sizeof(Fragment<Tile, typename Quantize<Config>::Input::Value>));
+      (6 << 20) / (Config::THREADS * sizeof(Fragment<Tile, Held<typename Config::Input::X::Element>>));
 
   PerBatch<typename Config::Row> rows;
   FastDivmod per_entry;

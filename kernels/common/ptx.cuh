@@ -65,6 +65,12 @@ DEVICE float rough_exp2(float a) {
   return a;
 }
 
+// As good, and it keeps subnormals.
+DEVICE float rough_rsqrt(float a) {
+  asm("rsqrt.approx.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
 // a & mask | b. Given two constants, the compiler would spend two instructions.
 DEVICE u32 and_or(u32 a, u32 mask, u32 b) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
@@ -166,6 +172,15 @@ DEVICE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (SAME<T, float16>) MMA("f16");
   if constexpr (SAME<T, bfloat16>) MMA("bf16");
+}
+
+// Lanes 8i to 8i + 7 each name a row of eight 16-bit values in shared memory, and lane 4g + t gets column g
+// of rows 2t and 2t + 1 in `words[i]`.
+DEVICE void load_columns(u32 (&words)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(u32(__cvta_generic_to_shared(row)))
+               : "memory");
 }
 #endif
 

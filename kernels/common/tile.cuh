@@ -55,6 +55,22 @@ struct Fragment {
   Pack<T, Tile::PACK> packs[Tile::THREAD_ROWS][Tile::THREAD_PACKS];
 };
 
+// Calls `f(r, p)` for pack p of each row r of a fragment.
+template <class Tile>
+DEVICE void each_pack(auto f) {
+  UNROLL
+  for (int r = 0; r < Tile::THREAD_ROWS; r++) {
+    UNROLL
+    for (int p = 0; p < Tile::THREAD_PACKS; p++) f(r, p);
+  }
+}
+
+// The same tile of an array that has two columns for each.
+template <class Tile>
+struct Doubled : Tile {
+  static constexpr int PACK = 2 * Tile::PACK, PACK_STRIDE = 2 * Tile::PACK_STRIDE;
+};
+
 // An array in global memory. A TRANSPOSED one is contiguous down its columns: it moves in packs of
 // THREAD_ROWS elements, to which ACCESS then refers.
 template <class Config, class T>
@@ -142,19 +158,28 @@ struct TileWriter : TiledArray<Config, typename Config::Element> {
   }
 };
 
+// In place of an array that a call does not have.
+template <class Tile>
+struct TileReader<Tile, void> {
+  struct Nothing {};
+
+  DEVICE Nothing load(Shape, Coord) const { return {}; }
+};
+
+template <class Tile>
+struct TileWriter<Tile, void> {
+  DEVICE void store(Shape, Coord, const auto&) const {}
+};
+
 // Applies `f(value, r, p, i)` to element i of pack p in row r, and `encoded(values, r, p)` to each pack.
 template <class Out, class Tile, class In>
 DEVICE Fragment<Tile, Out> convert(const Fragment<Tile, In>& in, auto f, auto encoded) {
   Fragment<Tile, Out> out;
-  UNROLL
-  for (int r = 0; r < Tile::THREAD_ROWS; r++) {
+  each_pack<Tile>([&](int r, int p) {
+    float values[Tile::PACK];
     UNROLL
-    for (int p = 0; p < Tile::THREAD_PACKS; p++) {
-      float values[Tile::PACK];
-      UNROLL
-      for (int i = 0; i < Tile::PACK; i++) values[i] = f(decode(in.packs[r][p], i), r, p, i);
-      out.packs[r][p] = encoded(values, r, p);
-    }
-  }
+    for (int i = 0; i < Tile::PACK; i++) values[i] = f(decode(in.packs[r][p], i), r, p, i);
+    out.packs[r][p] = encoded(values, r, p);
+  });
   return out;
 }

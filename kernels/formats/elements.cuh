@@ -256,6 +256,15 @@ DEVICE Pack<T, N> encode(const float* values) {
   return pack;
 }
 
+// `f(value, i)` of each element, rounded to the same type.
+template <class T, int N>
+DEVICE Pack<T, N> mapped(const Pack<T, N>& pack, auto f) {
+  float values[N];
+  UNROLL
+  for (int i = 0; i < N; i++) values[i] = f(decode(pack, i), i);
+  return encode<T, N>(values);
+}
+
 // Rounds stochastically, by 16 random bits each.
 template <class T, int N>
 DEVICE Pack<T, N> encode(float* values, const Pack<u16, N>& noise) {

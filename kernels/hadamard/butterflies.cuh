@@ -2,6 +2,11 @@
 #pragma once
 #include "common/ptx.cuh"
 
+// Of two 16-bit values: their signs, and a pair of ones for tensor cores.
+constexpr u32 PAIR_SIGNS = 0x80008000;
+template <class T>
+constexpr u32 ONES = SAME<T, float16> ? 0x3c003c00 : 0x3f803f80;
+
 // Sylvester's transform by the butterflies whose strides run from FROM up to, but not including, TO.
 template <int FROM, int TO, int N>
 DEVICE void butterflies(float (&v)[N]) {

@@ -1,19 +1,19 @@
 // The Hadamard transform down columns.
 //
-// Layout: x and y are (batch, rows, cols), contiguous along their rows. A CTA takes a tile of whole blocks,
-// BREADTH columns wide. Its positions run across those columns, row after row, so the stages leave the
-// strides below BREADTH alone.
+// Layout: x and y are (batch, rows, cols), contiguous along their rows. A CTA, or a cluster, takes whole
+// blocks, BREADTH columns wide. Its positions run across those columns, row after row, so the stages leave
+// the strides below BREADTH alone.
 #include "common/tile.cuh"
-#include "hadamard/transform.cuh"
+#include "hadamard/cluster.cuh"
 
 template <class Config>
 struct HadamardColumns {
-  using Transform = ::Transform<typename Config::Transform>;
+  using Transform = AnyTransform<typename Config::Transform>;
   using Last = Transform::Last;
   using X = Config::X::Element;
   using Y = Config::Y::Element;
   static constexpr int BREADTH = Config::BREADTH, HEIGHT = Transform::TILE / BREADTH;
-  static constexpr int AHEAD = Transform::PREFETCH_DISTANCE;
+  static constexpr int AHEAD = Transform::PREFETCH_DISTANCE, CLUSTER = Config::Transform::CLUSTER;
   static_assert(Transform::THREADS == Config::THREADS);
   static_assert(Last::STRIDE % BREADTH == 0, "a group's runs lie whole rows apart");
 
@@ -47,14 +47,21 @@ struct HadamardColumns {
     return {{start, 1, inside && row < shape.rows ? shape.cols - col : 0}, array.strides.row};
   }
 
-  DEVICE void run() const {
-    Coord tile = grid[blockIdx.x];
+  DEVICE Coord tile_of(u32 cta) const {
+    Coord whole = grid[cta / CLUSTER];
+    return {whole.batch, whole.row * CLUSTER + cta % CLUSTER, whole.col};
+  }
+
+  DEVICE void run() {
+    u32 rank = blockIdx.x % CLUSTER;
+    Coord tile = tile_of(blockIdx.x), origin = tile_of(blockIdx.x - rank);
+    transform.table.phase = rank * Transform::TILE;
     await_previous_kernel();
 
-    auto reader = [&](u32 start, bool inside) { return strip(x, tile, start, inside); };
+    auto reader = [&](u32 start, bool inside) { return strip(x, origin, start, inside); };
     transform.begin(reader, [&] {
       if (AHEAD == 0 || blockIdx.x + AHEAD >= gridDim.x) return;
-      Coord later = grid[blockIdx.x + AHEAD];
+      Coord later = tile_of(blockIdx.x + AHEAD);
       for (u32 row = threadIdx.x; row < HEIGHT; row += Config::THREADS) {
         if (auto line = strip(x, later, row * BREADTH).first; line.length > 0) prefetch(line.start);
       }

@@ -1,14 +1,14 @@
 // The Hadamard transform along rows. FINITE results saturate.
 //
 // Layout: the rows of the source and of y, padded to whole blocks, lie end to end (rows.cuh). A CTA takes one
-// tile of that sequence: some narrow blocks, or one wide block. The last stage takes a radix whose runs are
-// far apart, which keeps the stores coalesced.
+// tile of that sequence: some narrow blocks, one wide block, or its part of a cluster's. The last stage takes
+// a radix whose runs are far apart, which keeps the stores coalesced.
+#include "hadamard/cluster.cuh"
 #include "hadamard/rows.cuh"
-#include "hadamard/transform.cuh"
 
 template <class Config>
 struct HadamardRows {
-  using Transform = ::Transform<typename Config::Transform>;
+  using Transform = AnyTransform<typename Config::Transform>;
   using Last = Transform::Last;
   using X = Config::Source::X::Element;
   using Y = Config::Y::Element;
@@ -28,7 +28,8 @@ struct HadamardRows {
     transform.table.phase = TILE % PERIOD ? u32(u64(tile) % PERIOD) : 0;
     await_previous_kernel();
 
-    auto reader = [&](u32 start, bool inside) { return source.reader(tile + start, inside); };
+    i64 origin = tile - blockIdx.x % Config::Transform::CLUSTER * TILE;
+    auto reader = [&](u32 start, bool inside) { return source.reader(origin + start, inside); };
     transform.begin(reader, [&] {
       if (i64 ahead = tile + AHEAD * i64(TILE); AHEAD > 0 && threadIdx.x == 0 && ahead < positions - TILE) {
         prefetch_range(source.x.data + ahead / PER_ADDRESS<X>, TILE * BITS_OF<X> / 8);

@@ -39,8 +39,7 @@ struct MmaStage {
   static_assert(HEIGHT <= 4 && RUN <= 8, "a word of the table has 16 pairs");
 
   static constexpr int STEPS = (K + 15) / 16, SHARES = (STEPS + HEIGHT - 1) / HEIGHT, SLAB = 8 * RUN;
-  static constexpr u32 ONES = SAME<T, float16> ? 0x3c003c00 : 0x3f803f80;
-  static constexpr bool MMA = true;
+  static constexpr bool MMA = true, STAGED = false;
   static constexpr int RESULTS = STRIDE > RUN ? 2 * RUN : RUN;  // in a run of a lane's
 
   static DEVICE constexpr u32 jobs(u32 positions) { return (positions / K + SLAB - 1) / SLAB * SHARES; }
@@ -82,7 +81,7 @@ struct MmaStage {
       for (int h = 0; h < HEIGHT; h++) {
         u32 a[4];
         UNROLL
-        for (int i = 0; i < 4; i++) a[i] = and_or(matrix << (4 * h + i), PAIR_SIGNS, ONES);
+        for (int i = 0; i < 4; i++) a[i] = and_or(matrix << (4 * h + i), PAIR_SIGNS, ONES<T>);
         // Tensor cores truncate their sums. Over many steps a float32 result would show that.
         float part[4] = {};
         UNROLL
@@ -153,11 +152,3 @@ struct MmaStage {
     }
   }
 };
-
-// Only a first stage may be on tensor cores.
-template <class Config>
-struct FirstStage : RegisterStage<Config> {};
-
-template <class Config>
-  requires USED<typename Config::Operand>
-struct FirstStage<Config> : MmaStage<Config> {};

@@ -23,7 +23,6 @@ struct Table {
 };
 
 // A word of the table has the signs of 16 pairs. This puts one pair's where two 16-bit values have theirs.
-constexpr u32 PAIR_SIGNS = 0x80008000;
 DEVICE u32 pair_signs(u32 word, int pair) { return word << pair & PAIR_SIGNS; }
 
 // What a thread holds: RADIX runs of RUN consecutive values, the runs STRIDE apart. LANES groups interleave.
@@ -42,7 +41,7 @@ struct Group {
 template <class Config>
 struct RegisterStage : Group<Config::RUN, Config::RADIX, Config::STRIDE> {
   static constexpr int RUN = Config::RUN, RADIX = Config::RADIX, VALUES = RUN * RADIX;
-  static constexpr bool MMA = false, IDLE = RADIX == 1 && Config::FROM >= Config::TO;
+  static constexpr bool MMA = false, STAGED = false, IDLE = RADIX == 1 && Config::FROM >= Config::TO;
   static_assert(Config::TO <= RUN);
   using Values = float[VALUES];
 

@@ -92,7 +92,8 @@ struct Source {
       float tensor_scale = scales.tensor_scale(at.batch);
       return CodeReader<Config>{x.line(rows, position, inside), at, scales, tensor_scale};
     } else {
-      return LineReader<X, Config::X::ACCESS, typename Config::Gate>{x.line(rows, position, inside), x.cols};
+      return LineReader<X, Config::X::ACCESS, typename Config::Gate>{x.line(rows, position, inside), at.col,
+                                                                     x.cols};
     }
   }
 };

@@ -4,7 +4,12 @@
 // often one whose runs are far apart, and the last one whose layout suits what follows. The middle one takes
 // the rest, if there is any. Every stage's groups lie within a UNIT of whole blocks.
 #pragma once
-#include "hadamard/mma_stage.cuh"
+#include "hadamard/staged_mma.cuh"
+
+// Only a first stage may be on tensor cores.
+template <class Config>
+using FirstStage = Either<!USED<typename Config::Operand>, RegisterStage<Config>,
+                          Either<Config::STAGED, StagedMma<Config>, MmaStage<Config>>>;
 
 template <class Config, int PER_CTA = 1>
 struct Transform {
@@ -15,7 +20,7 @@ struct Transform {
   static constexpr int LIVE = Config::LIVE;                            // a unit's part that is not cropped
   static constexpr int PADDING = Config::PADDING;                      // after each unit in shared memory
   static constexpr int PREFETCH_DISTANCE = Config::PREFETCH_DISTANCE;  // in tiles
-  static_assert(TILE % UNIT == 0 && TILE % Last::VALUES == 0);
+  static_assert((TILE % UNIT == 0 || UNIT % TILE == 0) && TILE % Last::VALUES == 0);
   static_assert(!First::MMA || THREADS % 32 == 0, "tensor cores need whole warps");
 
   Table<Config> table;
@@ -56,19 +61,23 @@ struct Transform {
   template <class S>
   static constexpr int PIECE = smaller(S::LANES == 1 ? S::VALUES : S::RUN, 4);
 
-  // The piece at a group's value i. Where its offset and the group's start are DISJOINT, sharing no bits, the
-  // swizzle splits, and most of it becomes an immediate.
-  template <class S>
-  static DEVICE Vector<PIECE<S>>* piece(u32 start, int i) {
-    constexpr bool DISJOINT = PADDING || is_pow2(S::SPAN) || S::SPAN == TILE;
-    int offset = S::offset(i);
+  // N values from position `start + offset` on. Where the two are DISJOINT, sharing no bits, the swizzle
+  // splits, and most of it becomes an immediate.
+  template <int N, bool DISJOINT>
+  static DEVICE Vector<N>* place(u32 start, int offset) {
     u32 base = PER_CTA > 1 ? threadIdx.x / THREADS * TILE : 0;
     if constexpr (PADDING) base = start / UNIT * (UNIT + PADDING), start %= UNIT;
     if constexpr (!PADDING && is_pow2(TILE)) start += base, base = 0;
     u32 byte =
         DISJOINT ? (4 * swizzle(start) ^ 4 * (swizzle(offset) & SWIZZLED)) + 4 * (swizzle(offset) & ~SWIZZLED)
                  : 4 * swizzle(start + offset);
-    return reinterpret_cast<Vector<PIECE<S>>*>(shared_memory<u8>() + byte + 4 * base);
+    return reinterpret_cast<Vector<N>*>(shared_memory<u8>() + byte + 4 * base);
+  }
+
+  // The piece at a group's value i.
+  template <class S>
+  static DEVICE Vector<PIECE<S>>* piece(u32 start, int i) {
+    return place < PIECE<S>, PADDING || is_pow2(S::SPAN) || S::SPAN == TILE > (start, S::offset(i));
   }
 
   template <class S>
@@ -103,19 +112,23 @@ struct Transform {
     }
   }
 
-  DEVICE void first_stage(auto source) const
-    requires First::MMA
-  {
-    ROLLED
-    for (u32 job = thread() / 32; job < First::jobs(TILE); job += THREADS / 32) {
-      First::run(job, TILE, source, table, [](u32 position, const float* results) {
-        put<Group<First::RESULTS, 1, First::RESULTS>>(position, results);
-      });
+  DEVICE void first_stage(auto source) const {
+    if constexpr (First::STAGED) {
+      First::run(*this, source);
+    } else if constexpr (First::MMA) {
+      ROLLED
+      for (u32 job = thread() / 32; job < First::jobs(TILE); job += THREADS / 32) {
+        First::run(job, TILE, source, table, [](u32 position, const float* results) {
+          put<Group<First::RESULTS, 1, First::RESULTS>>(position, results);
+        });
+      }
+    } else {
+      in_registers(source, [](u32 start, const float* v) { put<First>(start, v); });
     }
   }
 
   // Loads are all in flight before the first is used, as far as registers allow.
-  DEVICE void first_stage(auto source) const {
+  DEVICE void in_registers(auto source, auto sink) const {
     constexpr int COUNT = ITERATIONS<First>, AT_ONCE = smaller(COUNT, larger(128 / First::VALUES, 1));
     ROLLED
     for (int first = 0; first < COUNT; first += AT_ONCE) {
@@ -132,7 +145,7 @@ struct Transform {
       for (int i = 0; i < AT_ONCE; i++) {
         typename First::Values v;
         First::transform(raw[i], flips[i], v);
-        if (inside(i)) put<First>(start(i), v);
+        if (inside(i)) sink(start(i), v);
       }
     }
   }
@@ -145,10 +158,12 @@ struct Transform {
   DEVICE void begin(auto source, auto fetch_ahead) const {
     first_stage(source);
     fetch_ahead();
-    if constexpr (Middle::IDLE) {
-      sync_stages<First, Last>();
-    } else {
-      sync_stages<First, Middle>();
+    sync_stages<First, Either<Middle::IDLE, Last, Middle>>();
+    middle_stage();
+  }
+
+  static DEVICE void middle_stage() {
+    if constexpr (!Middle::IDLE) {
 #pragma unroll(UNROLLED<Middle>)
       for (int i = 0; i < ITERATIONS<Middle>; i++) {
         if (u32 start = group_start<Middle>(i); is_needed<Middle>(start)) {

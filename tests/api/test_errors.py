@@ -60,7 +60,7 @@ def test_bad_arrays(anywhere, function):
             ValueError,
             "out must have the layout 'row'",
         ),
-        (lambda x: quantize(x, activation="gelu"), ValueError, "activation.*'silu_and_mul', got 'gelu'"),
+        (lambda x: quantize(x, activation="gelu"), ValueError, "activation.*'silu_and_mul', .* got 'gelu'"),
         (lambda x: quantize(x[:, 1:], activation="silu_and_mul"), ValueError, r"even width.*\(4, 31\)"),
         (lambda x: quantize(x[None], masked_m=[1]), TypeError, "masked_m must be a NumPy"),
         (

@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from cuquant import Scheme
+from cuquant import Gate, Scheme
 from cuquant._backends import nvrtc
 from cuquant._formats.dtypes import FLOAT32
 from cuquant._formats.elements import ELEMENTS
@@ -18,7 +18,19 @@ from cuquant._formats.matrices import ORDERS, Transform, order_of
 from cuquant._formats.schemes import SCHEMES, factors_of
 from cuquant._launch import Gpu
 from cuquant._launch.source import KERNELS, source
-from cuquant._ops import CEIL_TO_POW2, COPY, Dequantize, Hadamard, Matmul, Quantize, WriteRows, planned
+from cuquant._ops import (
+    CEIL_TO_POW2,
+    COPY,
+    Dequantize,
+    FakeQuantize,
+    Hadamard,
+    Matmul,
+    Quantize,
+    RmsNorm,
+    WriteRows,
+    planned,
+)
+from cuquant._ops.cast.norm import Norm
 from cuquant._spec import Spec
 
 from ..support import targets
@@ -64,6 +76,17 @@ def down_columns(block):
     return Hadamard(Transform(order_of(block), block, seed=1), 1.0, order=(1, 0))
 
 
+def producers(gpu, rows, width):
+    x, norm, fp8 = Spec.dense((rows, width), BF16), Norm(1e-6, 1.0), Quantize(SCHEMES["fp8"])
+    narrow, wide = (Transform(order_of(block), block, seed=1) for block in (128, width))
+    more = {"weight": Spec.dense((width,), FLOAT32), "residual": x}
+    yield from launches(gpu, RmsNorm(norm), x, **more)
+    for transform in narrow, wide:
+        yield from launches(gpu, fp8._replace(norm=norm, transform=transform), x, **more)
+    yield from launches(gpu, fp8._replace(gate=Gate("gelu", 7, beta=1, interleaved=True)), x)
+    yield from launches(gpu, FakeQuantize(fp8._replace(transform=narrow), True), x)
+
+
 def covering_launches(gpu):
     """Every file, PTX function, dtype, element, access and source of scales."""
     dense = Spec.dense
@@ -81,6 +104,8 @@ def covering_launches(gpu):
     for scheme in SCHEMES["nvfp4"], SCHEMES["int4"], Scheme("uint4", None, "float16"):
         yield from launches(gpu, Quantize(scheme, search=factors_of(scheme)), dense((4, 1024), BF16))
     yield from launches(gpu, down_columns(32), dense((64, 64), BF16, order=(1, 0)))
+    yield from launches(gpu, down_columns(4096), dense((64, 4096), BF16, order=(1, 0)))
+    yield from producers(gpu, 4, 2048)
     yield from launches(gpu, CEIL_TO_POW2, dense((4, 64), FLOAT32))
     yield from launches(gpu, COPY, dense((4, 64), BF16))
     yield from round_trip(gpu, SCHEMES["uint4"], dense((4, 1024), FLOAT32), block=32, seed=1)
@@ -91,7 +116,13 @@ def covering_launches(gpu):
     given = {"tensor_scale": dense((), FLOAT32), "tensor_zero_point": dense((), np.dtype(np.uint8))}
     cache = {"cache.codes": cache["cache.codes"]}
     yield from launches(gpu, WriteRows(Quantize(Scheme("uint4", None))), x, rows=rows, **given, **cache)
-    for order, width, dtype in [(1, 137, FLOAT16), (12, 48, FLOAT32), (40, 1280, BF16), (1, 65536, BF16)]:
+    for order, width, dtype in [
+        (1, 137, FLOAT16),
+        (12, 48, FLOAT32),
+        (40, 1280, BF16),
+        (1, 65536, BF16),
+        (1, 1 << 19, BF16),
+    ]:
         yield from launches(gpu, Hadamard(Transform(order, 0), 1.0), dense((4, width), dtype))
     yield from product(gpu, Scheme("e5m2"), "fp8_block", 4096)
     yield from product(gpu, "int8_row", "int8_row", 64)
@@ -184,6 +215,14 @@ def test_a_new_row_count_needs_no_new_kernel(width):
 
 
 @pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.parametrize("width", [128, 2048, 5120, 7168, 11008, 14336])
+def test_a_producer_is_one_kernel_for_all_row_counts(arch, width):
+    plans = [[launch.kernel for launch in producers(gpu_of(arch), rows, width)] for rows in (1, 3, 70_000)]
+    assert len(plans[0]) == 5
+    assert plans[0] == plans[1] == plans[2]
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (4096, 7168), (28672, 4096), (50257, 768)])
 @pytest.mark.parametrize("pair", [("fp8", "fp8_block"), (None, "int4")], ids=str)
 def test_a_layer_has_a_handful_of_kernels_for_all_row_counts(arch, n, k, pair):
@@ -225,7 +264,8 @@ def test_transforms_keep_within_shared_memory(arch):
         if (width := order << log) <= 2**20:
             x = Spec.dense((5, width), dtype)
             plan = launches(gpu, Hadamard(Transform(order, width), 1.0), x)
-            assert len(plan) == (1 if 4 * width <= gpu.shared_bytes else 2)
+            ctas = 8 if arch >= 90 and order == 1 else 1
+            assert len(plan) == (1 if 4 * width <= ctas * gpu.shared_bytes else 2)
             cast = launches(gpu, Quantize(Scheme(), transform=Transform(order, width)), x)
             assert len(cast) == 1 or 4 * width + 2048 > gpu.shared_bytes
             assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan + cast)
@@ -237,7 +277,9 @@ def test_columns_take_one_launch_where_a_sector_of_each_row_fits(arch, dtype):
     gpu = gpu_of(arch)
     for block in (order << log for order in (1, 12, 20, 28) for log in range(1, 14)):
         plan = launches(gpu, down_columns(block), Spec.dense((1000, block), dtype, order=(1, 0)))
-        assert (len(plan) == 1) == (4 * block * 32 // dtype.itemsize <= gpu.shared_bytes)
+        # A cluster of eight takes two sectors.
+        room = gpu.shared_bytes * (4 if arch >= 90 and order_of(block) == 1 else 1)
+        assert (len(plan) == 1) == (4 * block * 32 // dtype.itemsize <= room)
         assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan)
 
 

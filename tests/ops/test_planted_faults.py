@@ -27,14 +27,26 @@ def product(m, n, k):
 
 FAULTS = {
     "no barrier between warps' maxima": (HOPPER, "__syncthreads();", ";", cast("fp8_block", (128, 128))),
-    "no barrier between stages": (HOPPER, "sync_stages<First, Middle>();", "", transform((2, 4096))),
+    "no barrier between stages": (
+        HOPPER,
+        "sync_stages<First, Either<Middle::IDLE, Last, Middle>>();",
+        "",
+        transform((2, 4096)),
+    ),
     "no warp barrier": (HOPPER, "__syncwarp();", "", transform((2, 16384))),
     "a race that no result shows": (
         HOPPER,
         "if (!idle && (",
         "if ((",
-        lambda target: check_fused(target, normal((1, 12288)), "fp8_row", Rotation()),
+        lambda target: check_fused(target, normal((1, 12288), "f4"), "fp8_row", Rotation()),
     ),
+    "results over operands that are still read": (
+        HOPPER,
+        "if constexpr (SHARES > 1) __syncthreads();",
+        "",
+        lambda target: check_fused(target, normal((1, 11008)), "fp8", Rotation()),
+    ),
+    "no wait for a cluster's results": (HOPPER, "landed.await(0);", "", transform((1, 65536))),
     "a read past a ragged edge": (
         HOPPER,
         "i, at + i < line.length",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cuquant
-from cuquant import Rotation, Scheme, dequantize, quantize
+from cuquant import Rotation, Scheme, dequantize, fake_quantize, quantize
 from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import ComputeSanitizerTool, compute_sanitizer, to_device
 
@@ -19,6 +19,8 @@ from ..support.checks import (
 )
 from ..support.products import check_groups, check_masked, check_product, operand
 from ..support.targets import get
+from .test_gates import GPT_OSS, check_gate
+from .test_rms_norm import check_fused_norm, check_norm
 from .test_write_rows import check as check_write
 
 
@@ -78,6 +80,24 @@ def run_casts_and_rotations(tool):
         check_transform(turing, normal((2, 32768)), 1)  # in two passes
 
 
+def run_producers(tool):
+    gpu = get("gpu")
+    for width, block in (100, 4), (7168, 128), (4096, None), (1376, None), (40_000, 32):
+        x, weight, residual = normal((5, width)), normal(width, seed=1), normal((5, width), seed=2)
+        check_norm(gpu, x, weight, residual)
+        check_fused_norm(gpu, x, "fp8", weight, residual, rotation=Rotation(block, 1))
+    for block in 64, 2304:
+        check_gate(gpu, normal((3, 2 * 2304)), "fp8", GPT_OSS, rotation=Rotation(block, 1))
+    x = normal((130, 384))
+    for scheme in "fp8", "fp8_block", "nvfp4":
+        assert_same_bits(fake_quantize(x, scheme, axis=0), fake_quantize(to_device(x), scheme, axis=0))
+        check_fused(gpu, x.T.copy(), scheme, Rotation(128, 1), axis=0)
+    for block in 11008, 18944, 25600, 65536:
+        check_rotation(gpu, normal((3, block)), Rotation(block, 1))
+    check_fused(gpu, normal((3, 11008)), "fp8", Rotation(seed=1))
+    check_rotation(gpu, normal((8192, 40)), Rotation(4096, 1), axis=0)
+
+
 def run_products(tool):
     for name in "gpu", "gpu89":
         # initcheck counts all 16 bytes of a cp.async that stops short. The CPU build checks each byte.
@@ -103,6 +123,6 @@ def run_products(tool):
 
 
 @pytest.mark.parametrize("tool", ComputeSanitizerTool)
-@pytest.mark.parametrize("run", [run_casts_and_rotations, run_products])
+@pytest.mark.parametrize("run", [run_casts_and_rotations, run_producers, run_products])
 def test_the_kernels_are_clean(cupy, run, tool, request):
     compute_sanitizer(tools_to_check=[tool])(run)(tool, request=request)

@@ -47,6 +47,27 @@ def assert_same_quantized(ref, got):
         assert_same_bits(ref.zero_points, got.zero_points)
 
 
+def assert_nearly_same_values(want, found, scheme):
+    """But for a few, whose codes are a step apart."""
+    want, found = want.astype(np.float32), found.astype(np.float32)
+    differences, peak = abs(want - found), abs(want).max(initial=0)
+    assert (differences > 1e-5 * peak).sum() <= 2 + 0.005 * want.size
+    step = {"int8": 1 / 60, "e4m3": 1 / 8, "e5m2": 1 / 4, "e2m1": 1 / 2, "int4": 1 / 6, "uint4": 1 / 6}
+    assert differences.max(initial=0) <= step[scheme.element] * peak
+
+
+def assert_nearly_same_quantized(ref, got):
+    assert (got.scheme, got.rotation, got.layout, got.dtype) == (
+        ref.scheme,
+        ref.rotation,
+        ref.layout,
+        ref.dtype,
+    )
+    assert (got.shape, got.scales.shape) == (ref.shape, ref.scales.shape)
+    want, found = (to_numpy(cuquant.dequantize(q, np.float32, unrotate=False)) for q in (ref, got))
+    assert_nearly_same_values(want, found, ref.scheme)
+
+
 def check_round_trip(target, x, scheme, **options):
     """Quantize and dequantize on a target, bit for bit as the reference does."""
     ref, got = cuquant.quantize(x, scheme, **options), cuquant.quantize(target.put(x), scheme, **options)
@@ -102,14 +123,8 @@ def check_fused(target, x, scheme, rotation, **options):
     there = {k: target.put(v) if isinstance(v, np.ndarray) else v for k, v in options.items()}
     ref = cuquant.quantize(x, scheme, rotation=rotation, **options)
     got = cuquant.quantize(target.put(x), scheme, rotation=rotation, **there)
-    assert (got.rotation, got.shape, got.scales.shape) == (ref.rotation, ref.shape, ref.scales.shape)
-    want, found = (to_numpy(cuquant.dequantize(q, np.float32, unrotate=False)) for q in (ref, got))
-    differences, peak = abs(want - found), abs(want).max(initial=0)
-    assert (differences > 1e-5 * peak).sum() <= 2 + 0.005 * want.size
-    step = {"int8": 1 / 60, "e4m3": 1 / 8, "e5m2": 1 / 4, "e2m1": 1 / 2, "int4": 1 / 6, "uint4": 1 / 6}
-    assert differences.max(initial=0) <= step[ref.scheme.element] * peak
-
-    moved = np.moveaxis(found, ref.axis, -1)
+    assert_nearly_same_quantized(ref, got)
+    moved = np.moveaxis(to_numpy(cuquant.dequantize(got, np.float32, unrotate=False)), ref.axis, -1)
     exact = np.moveaxis(exact_rotation(moved, ref.rotation, inverse=True), -1, ref.axis)
     assert_one_rounding(exact, cuquant.dequantize(got), x.dtype)
 

@@ -1,6 +1,6 @@
 """JAX arrays: the kernels as part of the XLA program on an NVIDIA GPU, and elsewhere the traced reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from ..._ops import Operation
 from ..._ops.cast.options import SEED
 from ..._reference import noise
 from ..._spec import Array, Arrays, Shape, Spec
-from ..base import Backend
+from ..base import Backend, Function
 from . import primitive, sharding
 
 _apply = jax.jit(primitive.apply, static_argnums=(0, 1, 2), inline=True)
@@ -55,14 +55,16 @@ class Xla(Backend):
         SEED.check(self.spec(seed))
         return _counters(seed, shape)
 
-    def straight_through(
-        self, function: Callable[..., Array], slope: Callable[[Array], Array], *inputs: Array
-    ) -> Array:
-        y = function(*(jax.lax.stop_gradient(a) if isinstance(a, jax.Array) else a for a in inputs))
-        if not isinstance(inputs[0], jax.core.Tracer):
-            return y
-        like = sharding.placed_as(slope(inputs[0]).astype(y.dtype), jax.typeof(y))
-        return _with_slope(*primitive.varying_alike(y, like))
+    def with_derivative(self, function: Function, formula: Function, *inputs: Any) -> Sequence[Array]:
+        results = function(*(jax.lax.stop_gradient(a) if isinstance(a, jax.Array) else a for a in inputs))
+        if not any(isinstance(a, jax.core.Tracer) for a in inputs):
+            return results
+        with sharding.numpy_rules():
+            likes = formula(*inputs)
+        return [
+            _with_slope(*primitive.varying_alike(y, sharding.placed_as(like.astype(y.dtype), jax.typeof(y))))
+            for y, like in zip(results, likes, strict=True)
+        ]
 
 
 def _results(operation: Operation, interpret: bool, inputs: Arrays, outs: Arrays) -> Sequence[Array]:

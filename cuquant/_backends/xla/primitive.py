@@ -142,6 +142,8 @@ def _stacked(order: Shape | None, rank: int, place: int) -> Shape:
 def _as_stack(array: Array, shape: Shape) -> Array:
     if prod(array.shape[1:]) == prod(shape):
         return array.reshape(len(array), *shape)
+    if not shape:  # each of its batches has the same value
+        return array.max(tuple(range(1, array.ndim)))
     return jnp.broadcast_to(array.reshape(len(array), *(1 for _ in shape)), (len(array), *shape))
 
 

@@ -21,9 +21,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from ..._ops import Computation, Operation, Partitioning
 from ..._ops.base import Shard
 from ..._spec import Array, Arrays, Spec, Specs
+from ..base import Function
 
 Run: TypeAlias = Callable[[Computation, Arrays], Sequence[Array]]  # on one device
-Function: TypeAlias = Callable[..., Sequence[Array]]
 Cuts: TypeAlias = list[tuple[str, ...]]  # the mesh axes along each dimension
 
 

@@ -31,9 +31,7 @@ def config(block: Block) -> dict[str, Any]:
     return {"ROWS": rows or "WHOLE", "COLS": cols or "WHOLE", "ONE_SCALE": block is None}
 
 
-NO_SCALES = Part(
-    {"Block": config(None), "Element": "float32", "ADDRESSING": "Addressing::Strided"}, {"zero_points": None}
-)
+NO_SCALES = Part({"Element": "float32", "ADDRESSING": "Addressing::Strided"}, {"zero_points": None})
 
 
 def foldable(scales: Buffer, layout: Layout) -> Buffer:

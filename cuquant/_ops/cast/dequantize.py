@@ -93,7 +93,10 @@ class Dequantize(NamedTuple):
         tall = blocks.spans_rows(block)
         keep_rows = tall or masked or layout.is_tiled or TENSOR_SCALE.varies(operands)
         with folded(
-            plan, inputs | options.beside_array(operands), {"y": operands["out"]}, keep_rows=keep_rows
+            plan,
+            inputs | options.beside_array(operands, operands["out"].spec.shape),
+            {"y": operands["out"]},
+            keep_rows=keep_rows,
         ) as views:
             y, mask = views["y"], MASK.part(views)
             codes = views["codes"]._replace(masked=masked).as_codes(element_of(self.scheme), y.shape[2])
@@ -123,14 +126,14 @@ class Dequantize(NamedTuple):
         multiples, scales, _ = blocks.cuts(len(axes), self.scheme, self.layout, self.transform, inputs)
         if multiples[-1]:
             multiples[-1] = None if self.odd else multiples[-1] // element_of(self.scheme).per_byte
-        optional = {option.name: option.axes(spec) for option, spec in options.among(inputs)}
+        optional = options.axes(inputs)
         optional |= {ZERO_POINTS: scales} if ZERO_POINTS in inputs else {}
         return Partitioning(tuple(multiples), {"codes": axes, "scales": scales, **optional, "out": axes})
 
     def stack(self, inputs: Specs) -> Stack:
         scheme, shape = blocks.stacked(self.scheme, inputs["codes"].shape, keep_batches=True)
         scales = self.layout.spec(values_shape(shape, scheme, self.odd), scheme).shape
-        optional = {option.name: option.shape_in_stack(shape) for option, _ in options.among(inputs)}
+        optional = options.shapes_in_stack(inputs, shape)
         optional |= {ZERO_POINTS: scales} if ZERO_POINTS in inputs else {}
         cast = self._replace(scheme=scheme, order=None, stacked=True)
         return Stack(cast, {"codes": shape, "scales": scales, **optional})

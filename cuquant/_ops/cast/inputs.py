@@ -1,35 +1,33 @@
 """What the passes of a cast read, and in which tiles. See kernels/cast/input.cuh."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..._formats.dtypes import FLOAT32, float_dtype
-from ..._formats.gates import Gate
+from ..._formats.gates import Gate, gate_config
 from ..._formats.matrices import Transform
 from ..._formats.schemes import Block
 from ..._integers import ceil_div
-from ..._launch import Part, Plan, reads
+from ..._launch import Part, Plan, reads, writes
 from ..._launch.tiling import Tiling
 from ..._launch.views import View
 from .. import elementwise
+from ..hadamard import lanes, schedules, staged
 from ..hadamard import passes as hadamard
-from ..hadamard import schedules
 from ..hadamard.schedules import FEW_THREADS
 from . import blocks, tilings
+from .norm import Normed
+
+_VECTOR = 8  # values of a `VectorTile`, in kernels/cast/rotated_input.cuh
 
 
 class Input(NamedTuple):
     x: View
     tiles: Tiling
-    part: Part
     mask: Part | None = None
+    gate: Gate | None = None
+    steps: Part = Part({}, {})  # what else is done to x
     min_ctas: int = 0
-
-    @classmethod
-    def plain(cls, x: View, tiles: Tiling, mask: Part | None = None, gate: Gate | None = None) -> "Input":
-        """With no rotation."""
-        return cls(
-            x, tiles, Part({"Gate": gate and gate.type}, {"x": tiles.array(x, reads), "rotation": None}), mask
-        )
 
     @property
     def is_one_tile(self) -> bool:
@@ -47,7 +45,11 @@ class Input(NamedTuple):
             "ctas": self.ctas(plan),
             "shared_bytes": 4 * self.tiles.span * self.tiles.per_cta,
         } | options
-        arguments = {"input": self.part, "mask": self.mask, **arguments}
+        members = {"x": self.tiles.array(self.x, reads), "norm": None, "lanes": None, "rotation": None}
+        part = Part(
+            {"Gate": gate_config(self.gate), **self.steps.config}, {**members, **self.steps.arguments}
+        )
+        arguments = {"input": part, "mask": self.mask, **arguments}
         self.tiles.launch(plan, file, self.x.shape, config, arguments, min_ctas=self.min_ctas, **options)
 
 
@@ -62,31 +64,72 @@ def of_cast(
     two_passes: bool = False,
 ) -> Input:
     """`x` has both halves if there is a gate. Where a rotation cannot be fused, this launches it."""
-    if transform:
+    wide = transform if transform and not lanes.takes(transform) else None
+    if wide:
         x = elementwise.read_by_rows(plan, x)
     if gate:
-        x = x.narrowed(x.shape[2] // 2)
-    if transform:
+        x = x.narrowed(x.shape[2] // 2)._replace(paired=gate.interleaved)
+    if wide:
         source = hadamard.Source(x, mask, gate)
-        if read := _rotated(plan, source, block, transform, two_passes):
+        if read := _rotated(plan, source, block, wide, two_passes):
             return read
-        x, gate = _rotated_apart(plan, source, transform), None
-    tiles = tilings.for_quantize(x, codes, block, bool(gate), two_passes)
-    return Input.plain(
-        x, tiles._replace(least_threads=FEW_THREADS, looped=True) if mask else tiles, mask, gate
-    )
+        x, gate, transform = _rotated_apart(plan, source, wide), None, None
+    tiles = tilings.for_quantize(x, codes, block, bool(gate), two_passes, transform.width if transform else 1)
+    tiles = tiles._replace(least_threads=FEW_THREADS, looped=True) if mask else tiles
+    return Input(x, tiles, mask, gate, Part({}, _lanes(plan, transform, tiles)))
+
+
+def of_norm(
+    plan: Plan, x: View, codes: View, normed: Normed, block: tuple[Any, Any], transform: Transform | None
+) -> Input | None:
+    """For blocks of one row, if a CTA can hold them."""
+    if x.is_transposed or codes.is_transposed:
+        return None
+    if transform and not lanes.takes(transform):
+        read = _rotated(plan, hadamard.Source(x), block, transform, False, normed)
+    else:
+        tiles = tilings.for_quantize(x, codes, block, False, False, transform.width if transform else 1)
+        tiles, norm = normed.in_tiles(x, tiles)
+        read = Input(x, tiles, steps=Part({}, {"norm": norm, **_lanes(plan, transform, tiles)}))
+    return read if read and read.tiles.holds(block, x.shape[2]) else None
+
+
+def normalize(plan: Plan, x: View, normed: Normed, y: View) -> None:
+    x = elementwise.read_by_rows(plan, x)
+    tiles, norm = normed.in_tiles(x, tilings.for_norm(y))
+    read = Input(x, tiles, steps=Part({}, {"norm": norm}))
+    read.launch(plan, "cast/rms_norm", {}, {"y": tiles.array(y, writes)})
+
+
+def normalized_apart(plan: Plan, x: View, normed: Normed) -> View:
+    y = View.dense(plan.scratch(x.shape, float_dtype(x.dtype, "x")))
+    normalize(plan, x, normed, y)
+    return y
+
+
+def _lanes(plan: Plan, transform: Transform | None, tiles: Tiling) -> Mapping[str, Part]:
+    return {"lanes": lanes.part(plan, transform, tiles.pack)} if transform else {}
 
 
 def _rotated(
-    plan: Plan, source: hadamard.Source, block: Block, transform: Transform, two_passes: bool
+    plan: Plan,
+    source: hadamard.Source,
+    block: Block,
+    transform: Transform,
+    two_passes: bool,
+    normed: Normed | None = None,
 ) -> Input | None:
     (x, mask, gate, _), cols = source, block[1] if block else None
     dtype, width = float_dtype(x.dtype, "x"), None if x.joined else x.shape[2]
-    if blocks.spans_rows(block) or not (steps := schedules.for_cast(transform, dtype, width, cols, plan.gpu)):
+    whole_row = bool(normed) or not cols
+    steps = staged.for_cast(transform, dtype, width, cols, whole_row, plan.gpu)
+    steps = steps or schedules.for_cast(transform, dtype, width, cols, whole_row, plan.gpu)
+    if blocks.spans_rows(block) or not steps or (normed and steps.tile < x.shape[2]):
         return None
     if (two_passes or block is None) and steps.threads < 32:
         steps = steps._replace(threads=32)
-    prefetches = width and x.is_aligned(16 // dtype.itemsize)
+    arrays = [x, *(normed.added if normed else ())]
+    prefetches = all(array.is_aligned(16 // dtype.itemsize) for array in arrays)
     rows_ahead = ceil_div(steps.prefetch, ceil_div(width, steps.tile)) if width and prefetches else 0
     tiles = Tiling(
         steps.last.run,
@@ -94,14 +137,20 @@ def _rotated(
         span=steps.tile,
         least_threads=FEW_THREADS,
         whole_rows=steps.tile == width,
-        looped=bool(mask) or not cols,
+        looped=bool(mask) or not (cols or normed),
     )
-    config = {"Gate": gate and gate.type, "GAIN": transform.width**-0.5, "BLOCK_COLS": cols or "WHOLE"}
+
+    def array(view: View, pointer: Any) -> Part:
+        run = _VECTOR if normed and steps.first.run > 1 else steps.first.run  # a norm reads in both
+        return view.part(pointer, view.access(run, shift=False), TRANSPOSED=False)
+
     arguments = {
-        "x": x.part(reads, x.access(steps.first.run, shift=False), TRANSPOSED=False),
+        "x": array(x, reads),
+        "norm": normed and normed.part(x, steps.threads, _VECTOR, array),
         "rotation": steps._replace(prefetch=rows_ahead).part(plan, transform, schedules.signs_of(transform)),
     }
-    return Input(x, tiles, Part(config, arguments), mask, steps.min_ctas)
+    config = {"GAIN": transform.width**-0.5, "BLOCK_COLS": cols or "WHOLE"}
+    return Input(x, tiles, mask, gate, Part(config, arguments), steps.min_ctas)
 
 
 def _rotated_apart(plan: Plan, source: hadamard.Source, transform: Transform) -> View:
@@ -112,4 +161,4 @@ def _rotated_apart(plan: Plan, source: hadamard.Source, transform: Transform) ->
     rotated = View.dense(plan.scratch(source.x.shape, FLOAT32))
     hadamard.along_rows(plan, source, rotated, transform, block**-0.5)
     strides = x.strides if x.joined else rotated.strides
-    return x._replace(slot=rotated.slot, dtype=FLOAT32, strides=strides, misalignment=0)
+    return x._replace(slot=rotated.slot, dtype=FLOAT32, strides=strides, misalignment=0, paired=False)

@@ -62,20 +62,26 @@ def fold(plan: Plan, maxima: Maxima, slot: int | None = None) -> Maxima:
     """Into one part, in `slot` or in scratch."""
     count = maxima.part_stride
     view = View(maxima.slot, FLOAT32, (1, maxima.parts, count), (0, count, 1), misalignment=0, divisibility=1)
-    return maxima._replace(
-        slot=_launch(plan, Input.plain(view, tilings.FOLD), (None, 1), 1, slot).slot, parts=1
-    )
+    return maxima._replace(slot=_launch(plan, Input(view, tilings.FOLD), (None, 1), 1, slot).slot, parts=1)
 
 
-def of_finite_blocks(plan: Plan, read: Input, block: Block, slot: int | None = None) -> Maxima:
-    """One for the whole array, in `slot` or in scratch."""
-    read = read._replace(tiles=read.tiles._replace(looped=True))
-    ctas = min(read.ctas(plan), _FINITE_CTAS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors)
-    warps = View.dense(plan.scratch((1, 1, ctas * read.tiles.cta_threads // 32), FLOAT32))
-    arguments = {"jobs": read.tiles.jobs(read.x.shape), "maxima": writes(warps.slot)}
-    read.launch(plan, "cast/finite_amax", {"Block": blocks.config(block)}, arguments, ctas=ctas)
-    row = warps._replace(strides=(0, 0, 1), divisibility=1)
-    return _launch(plan, Input.plain(row, tilings.LONG_ROW), None, 1, slot)
+def of_finite_blocks(plan: Plan, read: Input, block: Block, sharing: int, slot: int | None = None) -> Maxima:
+    """One for the whole array or, in a stack, for each run of `sharing` batches. In `slot`, or in scratch."""
+    read, batches = read._replace(tiles=read.tiles._replace(looped=True)), read.x.shape[0]
+    most = _FINITE_CTAS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors
+    if sharing:
+        jobs = read.tiles.jobs((1, *read.x.shape[1:]))
+        parts = clamp(most // batches, 1, jobs)
+        ctas, count = parts * batches, batches // sharing
+    else:
+        jobs = read.tiles.jobs(read.x.shape)
+        ctas, parts, count = min(read.ctas(plan), most), 1, 1
+    warps = View.dense(plan.scratch((1, count, ctas // count * read.tiles.cta_threads // 32), FLOAT32))
+    arguments = {"jobs": jobs, "parts": fast_divmod(parts), "maxima": writes(warps.slot)}
+    config = {"Block": blocks.config(block), "STACKED": bool(sharing)}
+    read.launch(plan, "cast/finite_amax", config, arguments, ctas=ctas)
+    rows = warps._replace(strides=(0, warps.shape[2] * bool(sharing), 1), divisibility=1)
+    return _launch(plan, Input(rows, tilings.LONG_ROW), (1, None) if sharing else None, 1, slot)
 
 
 def _launch(

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..._formats.dtypes import FLOAT32
+from ..._formats.dtypes import FLOAT32, float_dtype
 from ..._formats.schemes import Scheme, element_of, rule_of
 from ..._launch import Buffer, Part, Plan, reads
 from ..._launch.views import View, folded, per_batch
-from ..._spec import Shape, Spec
+from ..._spec import Shape, Spec, Specs
 from ..base import Axes, Buffers
 
 T = TypeVar("T")
@@ -28,10 +28,10 @@ class Option:
     def axes(self, spec: Spec) -> Axes:
         return tuple(range(len(spec.shape)))
 
-    def shape_in_stack(self, shape: Shape) -> Shape:
+    def shape_in_stack(self, spec: Spec, shape: Shape) -> Shape:
         return shape[:-2]
 
-    def beside_array(self, buffer: Buffer) -> Buffer | None:
+    def beside_array(self, buffer: Buffer, shape: Shape) -> Buffer | None:
         """With the array's rank, if the two must fold alike."""
         return None
 
@@ -49,7 +49,7 @@ class Mask(Option):
         if spec.shape != shape[:-2]:
             raise ValueError(f"masked_m must have shape {shape[:-2]}, a count an expert, got {spec.shape}")
 
-    def beside_array(self, buffer: Buffer) -> Buffer:
+    def beside_array(self, buffer: Buffer, shape: Shape) -> Buffer:
         return per_batch(buffer)
 
     def part(self, views: Mapping[str, View], packed: bool = False) -> Part | None:
@@ -138,10 +138,10 @@ class Counters(Option):
     def axes(self, spec: Spec) -> Axes:
         return *range(len(spec.shape) - 1), None
 
-    def shape_in_stack(self, shape: Shape) -> Shape:
+    def shape_in_stack(self, spec: Spec, shape: Shape) -> Shape:
         return *shape[:-1], 4
 
-    def beside_array(self, buffer: Buffer) -> Buffer:
+    def beside_array(self, buffer: Buffer, shape: Shape) -> Buffer:
         return buffer
 
     def part(self, view: View, codes: View) -> Part:
@@ -149,12 +149,59 @@ class Counters(Option):
         return Part(config, {"words": reads(view.slot), "strides": view.strides})
 
 
-TENSOR_SCALE, MASK, SEED, COUNTERS = _OPTIONS = TensorScale(), Mask(), Seed(), Counters()
+class Weight(Option):
+    """Of a norm: one row or, in a stack of calls, an array that broadcasts to x."""
+
+    name = "weight"
+
+    def check(self, spec: Spec, shape: Shape, stacked: bool) -> None:
+        float_dtype(spec.dtype, self.name)
+
+    def axes(self, spec: Spec) -> Axes:
+        return *(axis if n > 1 else None for axis, n in enumerate(spec.shape[:-1])), None
+
+    def shape_in_stack(self, spec: Spec, shape: Shape) -> Shape:
+        return (1,) * (len(shape) - len(spec.shape)) + spec.shape
+
+    def beside_array(self, buffer: Buffer, shape: Shape) -> Buffer:
+        own = zip(buffer.spec.shape[:-1], buffer.spec.strides, strict=False)
+        strides = [*(stride * (n > 1) for n, stride in own)] or [0] * (len(shape) - 1)
+        return buffer._replace(
+            spec=buffer.spec._replace(shape=shape, strides=(*strides, buffer.spec.strides[-1]))
+        )
+
+
+class Residual(Option):
+    """What is added to x before a norm."""
+
+    name = "residual"
+
+    def check(self, spec: Spec, shape: Shape, stacked: bool) -> None:
+        if spec.shape != shape:
+            raise ValueError(f"residual must have the shape of x, {shape}, got {spec.shape}")
+
+    def shape_in_stack(self, spec: Spec, shape: Shape) -> Shape:
+        return shape
+
+    def beside_array(self, buffer: Buffer, shape: Shape) -> Buffer:
+        return buffer
+
+
+_OPTIONS = TensorScale(), Mask(), Seed(), Counters(), Weight(), Residual()
+TENSOR_SCALE, MASK, SEED, COUNTERS, WEIGHT, RESIDUAL = _OPTIONS
 
 
 def among(operands: Mapping[str, T]) -> Iterator[tuple[Option, T]]:
     return ((option, operands[option.name]) for option in _OPTIONS if option.name in operands)
 
 
-def beside_array(operands: Buffers) -> dict[str, Buffer]:
-    return {option.name: b for option, buffer in among(operands) if (b := option.beside_array(buffer))}
+def beside_array(operands: Buffers, shape: Shape) -> dict[str, Buffer]:
+    return {option.name: b for option, buffer in among(operands) if (b := option.beside_array(buffer, shape))}
+
+
+def axes(inputs: Specs) -> dict[str, Axes]:
+    return {option.name: option.axes(spec) for option, spec in among(inputs)}
+
+
+def shapes_in_stack(inputs: Specs, shape: Shape) -> dict[str, Shape]:
+    return {option.name: option.shape_in_stack(spec, shape) for option, spec in among(inputs)}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._formats.dtypes import FLOAT32, ZERO_POINT, float_dtype
-from ..._formats.gates import Gate
+from ..._formats.gates import Gate, gated_shape
 from ..._formats.layouts import ROW, Layout
 from ..._formats.matrices import Transform
 from ..._formats.schemes import Scheme, codes_shape, element_of, rule_of, scales_shape
@@ -16,7 +16,8 @@ from ..._reference import casts, elements, floats, gates, layouts, noise, scale_
 from ..._spec import Array, Arrays, Shape, Spec, Specs
 from ..base import Buffers, Orders, Partitioning, Stack, check_rank
 from . import blocks, options, passes
-from .options import COUNTERS, MASK, SEED, TENSOR_SCALE
+from .norm import SUM, Norm
+from .options import COUNTERS, MASK, RESIDUAL, SEED, TENSOR_SCALE, WEIGHT
 
 TENSOR_ZERO_POINT = "tensor_zero_point"  # beside the given scale of a cache
 
@@ -34,10 +35,16 @@ class Quantize(NamedTuple):
     order: Shape | None = None  # of the axes of "x" in memory
     stacked: bool = False  # each batch has its own tensor_scale
     search: Factors | None = None
+    norm: Norm | None = None
+    call_rank: int = 0  # in a stack, the last axes that one call has: they share a computed tensor scale
 
     @property
     def orders(self) -> Orders:
         return {"x": self.order}
+
+    @property
+    def in_place(self) -> dict[str, str]:
+        return {SUM: RESIDUAL.name}
 
     @property
     def transpose(self) -> None:
@@ -47,7 +54,7 @@ class Quantize(NamedTuple):
         """Of what is quantized."""
         float_dtype(x.dtype, "x")
         check_rank(x, "x")
-        return self.gate.result_shape(x.shape) if self.gate else x.shape
+        return gated_shape(x.shape) if self.gate else x.shape
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
         shape, scheme = self.shape_for(inputs["x"]), self.scheme
@@ -61,24 +68,25 @@ class Quantize(NamedTuple):
             results["out.tensor_scale"] = Spec.dense(shape[:-2] if self.stacked else (), FLOAT32)
         if element_of(scheme).has_zero_point:
             results["out.zero_points"] = Spec.dense(results["out.scales"].shape, ZERO_POINT)
-        return results
+        return results | self.norm.results(inputs) if self.norm else results
 
-    def values(self, xp: Any, inputs: Arrays) -> Array:
-        """What is quantized."""
+    def values(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
+        """What is quantized, and any other results of the norm."""
         x = floats.as_is(xp, inputs["x"])  # on a CPU, XLA misreads the bits of a constant that it transposed
         x = x.astype(np.float32) if x.dtype == np.float64 else x
         if MASK.name in inputs:
             x = casts.masked(xp, x, inputs[MASK.name])
+        x, *others = self.norm.reference(xp, {**inputs, "x": x}) if self.norm else (x,)
         if self.gate:
             x = gates.gated(xp, x, self.gate)
         if self.transform:
             x = floats.as_is(
                 xp, transforms.hadamard(xp, x, self.transform, self.transform.width**-0.5, FLOAT32)
             )
-        return x
+        return x, *others
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        x, scheme = self.values(xp, inputs), self.scheme
+        (x, *others), scheme = self.values(xp, inputs), self.scheme
         known = inputs["maxima"].view(np.float32) if "maxima" in inputs else None
         if (tensor := inputs.get(TENSOR_SCALE.name, self.scale)) is not None:
             tensor = xp.array(tensor, np.float32).reshape((*x.shape[:-2], 1, 1) if self.stacked else ())
@@ -87,8 +95,13 @@ class Quantize(NamedTuple):
         if rule_of(scheme).two_levels:
             extents = casts.extents(xp, x, scheme)
             if tensor is None:
-                largest = casts.finite_amax(xp, extents) if known is None else known[0]
-                tensor = scale_rules.tensor_scale_for(xp, largest, scheme)
+                rank = self.call_rank or x.ndim
+                largest = casts.finite_amax(xp, extents, rank) if known is None else known
+                tensor = scale_rules.tensor_scale_for(xp, largest[0], scheme)
+                if self.stacked:
+                    tensor = xp.broadcast_to(
+                        tensor.reshape(*tensor.shape, *[1] * rank), (*x.shape[:-2], 1, 1)
+                    )
             scaling = self._scaling(xp, x, extents, tensor)
             more = [tensor.reshape(tensor.shape[:-2])]
         elif tensor is None:
@@ -104,7 +117,7 @@ class Quantize(NamedTuple):
         spread = partial(casts.spread, xp, block=scheme.block, shape=x.shape)
         element, draws = element_of(scheme), self._draws(xp, inputs, x.shape)
         codes = elements.encode(xp, x * spread(scaling.inverses), element, draws, spread(scaling.zero_points))
-        return codes, layouts.laid_out(xp, scaling.scales, self.layout.name), *more
+        return codes, layouts.laid_out(xp, scaling.scales, self.layout.name), *more, *others
 
     def _scaling(self, xp: Any, x: Array, extents: Array, tensor: Array | None) -> scale_rules.Scaling:
         if self.search:
@@ -123,14 +136,15 @@ class Quantize(NamedTuple):
     def partitioning(self, inputs: Specs) -> Partitioning:
         axes = tuple(range(len(inputs["x"].shape)))
         multiples, scales, spanned = blocks.cuts(len(axes), self.scheme, self.layout, self.transform, inputs)
-        if self.gate:
+        if self.norm or (self.gate and not self.gate.interleaved):
             multiples[-1] = None
-        optional = {option.name: option.axes(spec) for option, spec in options.among(inputs)}
-        operands = {"x": axes, **optional, "out.codes": axes, "out.scales": scales}
+        elif self.gate and multiples[-1]:
+            multiples[-1] *= 2
+        operands = {"x": axes, **options.axes(inputs), "out.codes": axes, "out.scales": scales, SUM: axes}
         if element_of(self.scheme).has_zero_point:
             operands["out.zero_points"] = scales
         if rule_of(self.scheme).two_levels:
-            operands["out.tensor_scale"], spanned = axes[:-2] if self.stacked else (), axes
+            operands["out.tensor_scale"], spanned = axes[:-2] if self.stacked else (), axes[-self.call_rank :]
         elif self.search:  # a block's errors are summed on one device
             multiples, spanned = [None if axis in spanned else m for axis, m in enumerate(multiples)], ()
         if self.scale is not None or TENSOR_SCALE.name in inputs:
@@ -139,16 +153,16 @@ class Quantize(NamedTuple):
 
     def stack(self, inputs: Specs) -> Stack | None:
         shape, cast, given = inputs["x"].shape, self._replace(order=None), TENSOR_SCALE.name in inputs
-        if self.scheme.block is None and self.scale is not None:
-            return Stack(cast, {name: spec.shape for name, spec in inputs.items()})
-        if self.scheme.block is None and MASK.name in inputs:
+        if self.scheme.block is None and MASK.name in inputs and self.scale is None:
             return None
-        a_scale_each = given and (len(shape) <= 2 or self.stacked)
-        if rule_of(self.scheme).two_levels and self.scale is None and not a_scale_each:
-            return None
-        scheme, shape = blocks.stacked(self.scheme, shape)
-        optional = {option.name: option.shape_in_stack(shape) for option, _ in options.among(inputs)}
-        return Stack(cast._replace(scheme=scheme, stacked=given), {"x": shape, **optional})
+        if self.scheme.block is not None or self.scale is None:
+            scheme, shape = blocks.stacked(self.scheme, shape)
+            cast = cast._replace(scheme=scheme, stacked=given)
+        if rule_of(self.scheme).two_levels and self.scale is None:
+            if not inputs["x"].size:
+                return None
+            cast = cast._replace(stacked=True, call_rank=0 if given else self.call_rank or len(shape))
+        return Stack(cast, {"x": shape, **options.shapes_in_stack(inputs, shape)}, [[WEIGHT.name]])
 
 
 class FirstPass(NamedTuple):
@@ -161,14 +175,19 @@ class FirstPass(NamedTuple):
         return None
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
-        block = None if rule_of(self.cast.scheme).two_levels else self.cast.scheme.block
-        shape = element_of(self.cast.scheme).sides, *scales_shape(self.cast.shape_for(inputs["x"]), block)
-        return {"maxima": Spec.dense(shape, np.dtype(np.uint32))}
+        cast, shape = self.cast, self.cast.shape_for(inputs["x"])
+        own = (
+            shape[: -cast.call_rank]
+            if rule_of(cast.scheme).two_levels
+            else scales_shape(shape, cast.scheme.block)
+        )
+        return {"maxima": Spec.dense((element_of(cast.scheme).sides, *own), np.dtype(np.uint32))}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        maxima = casts.extents(xp, self.cast.values(xp, inputs), self.cast.scheme)
+        x = self.cast.values(xp, inputs)[0]
+        maxima = casts.extents(xp, x, self.cast.scheme)
         if rule_of(self.cast.scheme).two_levels:
-            maxima = casts.finite_amax(xp, maxima)[None]
+            maxima = casts.finite_amax(xp, maxima, self.cast.call_rank or x.ndim)
         return (maxima.view(np.uint32),)
 
     def plan(self, plan: Plan, operands: Buffers) -> None:

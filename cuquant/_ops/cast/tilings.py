@@ -4,6 +4,7 @@ from ..._formats.schemes import Block
 from ..._integers import align, ceil_div, ceil_pow2, clamp
 from ..._launch.tiling import CTA_THREADS, Tiling
 from ..._launch.views import View
+from ..hadamard import lanes
 
 _REGISTER_BYTES = 128 * 1024  # what one CTA can hold of a tile
 _PACK = 16  # elements that make one vector of codes
@@ -12,8 +13,20 @@ LONG_ROW = Tiling(_PACK, threads_across=512, thread_packs=2)  # a piece of a row
 FOLD = Tiling(8, threads_across=4, threads_down=64, thread_rows=4)  # down the columns of partial maxima
 
 
-def for_quantize(x: View, codes: View, block: Block, gated: bool, two_passes: bool = False) -> Tiling:
-    """A tiling that holds whole blocks, where they fit in registers. `two_passes` need whole warps."""
+def for_norm(y: View) -> Tiling:
+    pack = 16 // y.dtype.itemsize
+    return Tiling(pack, min(ceil_pow2(ceil_div(y.shape[2], 4 * pack)), 32))
+
+
+def for_quantize(x: View, codes: View, block: Block, gated: bool, two_passes: bool, rotated: int) -> Tiling:
+    """A tiling that holds whole blocks, where they fit in registers, and those that are `rotated` together.
+
+    `two_passes` need whole warps.
+    """
+    return lanes.widened(_for_blocks(x, codes, block, gated, two_passes), rotated)
+
+
+def _for_blocks(x: View, codes: View, block: Block, gated: bool, two_passes: bool) -> Tiling:
     rows, cols = block or (None, None)
     width, itemsize = x.shape[2], min(x.dtype.itemsize, 4) * (2 if gated else 1)
     packs = ceil_div(max(width, 1), _PACK)

@@ -82,15 +82,15 @@ class WriteRows(NamedTuple):
         by_rows = read.tiles.threads_down == 1 and not (read.tiles.span or blocks.spans_rows(block))
         if by_rows or (slot_is_row and read.tiles.rows > 1):
             # The kernel is short, and small CTAs end closer together.
-            read = inputs.Input.plain(read.x, read.tiles._replace(thread_rows=1, least_threads=FEW_THREADS))
+            read = read._replace(tiles=read.tiles._replace(thread_rows=1, least_threads=FEW_THREADS))
 
         strides = {"codes": codes_stride}
-        arguments: dict[str, Any]
-        if cast.stacked:
+        if cast.stacked:  # its scales lie in the slots
+            config, arguments = passes.cast_part(plan, read, cast._replace(scale=1.0), {"x": x}, None)
             given, strides["given_scales"] = _one_slot(per_batch(operands[TENSOR_SCALE.name]), SCALES)
-            source, arguments = "Buffer", {"given_scales": given.per_batch}
+            config["SOURCE"], arguments["given_scales"] = "ScaleSource::Buffer", given.per_batch
         else:
-            source, arguments = passes.scale_source(plan, read, cast, operands)
+            config, arguments = passes.cast_part(plan, read, cast, operands, None)
         if TENSOR_ZERO_POINT in operands:
             zero_point = per_batch(operands[TENSOR_ZERO_POINT])
             given, strides["given_zero_points"] = _in_slot(zero_point, ZERO_POINTS)
@@ -98,17 +98,13 @@ class WriteRows(NamedTuple):
         scales, scale_strides, run = self._scales(operands, codes, read.tiles.pack)
 
         per_entry = prod(cache.shape[1:-2])
-        config = {
-            "Rule": f"rules::{cast.scheme.scale}",
-            "Factors": None,
-            "SOURCE": f"ScaleSource::{source}",
+        config |= {
             "SCALE_RUN": run,
             "Row": rows.dtype,
             "ONE_BATCH_EACH": per_entry == 1,
             "SLOT_IS_ROW": slot_is_row,
         }
         arguments |= {
-            "noise": None,
             "codes": read.tiles.array(codes, updates),
             "scales": scales,
             "rows": rows.per_batch,

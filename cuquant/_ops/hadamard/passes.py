@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._formats.dtypes import FLOAT32, float_dtype
-from ..._formats.gates import Gate
+from ..._formats.gates import Gate, gate_config
 from ..._formats.matrices import Transform
 from ..._integers import align, ceil_div
 from ..._launch import Part, Plan, fast_divmod, index_type, reads, writes
@@ -12,7 +12,7 @@ from ..._launch.tiling import grid
 from ..._launch.views import View
 from ..._spec import DType
 from .. import elementwise
-from . import schedules
+from . import clusters, schedules, staged
 from .schedules import Schedule
 from .stages import Stage
 
@@ -44,7 +44,7 @@ class Source(NamedTuple):
     def part(self, run: int, width: int) -> Part:
         batches, rows, _ = self.x.shape
         access = self.x.access(run, shift=False)  # shifted loads would wait for one another
-        config = {"WIDTH": width, "Index": index_type(batches * rows), "Gate": self.gate and self.gate.type}
+        config = {"WIDTH": width, "Index": index_type(batches * rows), "Gate": gate_config(self.gate)}
         arguments = {
             "rows": {"positions": batches * rows * width, "per_batch": fast_divmod(rows)},
             "x": _padded(self.x, reads, access, width, flat=self.is_dense(width) and not self.scales),
@@ -72,7 +72,8 @@ def _column_steps(plan: Plan, x: View, y: View, transform: Transform) -> Schedul
     if not (x.is_transposed and y.is_transposed) or x.shape[2] % transform.width:
         return None
     aligned = all(view.transposed.is_aligned(16 // y.dtype.itemsize) for view in (x, y))
-    return schedules.for_columns(transform.order, transform.width, y.dtype, aligned, plan.gpu)
+    question = transform.order, transform.width, y.dtype, aligned, plan.gpu
+    return clusters.for_columns(*question) or schedules.for_columns(*question)
 
 
 def _down_columns(plan: Plan, x: View, y: View, steps: Schedule, transform: Transform, scale: float) -> None:
@@ -80,7 +81,7 @@ def _down_columns(plan: Plan, x: View, y: View, steps: Schedule, transform: Tran
     down, across = ceil_div(rows * steps.breadth, steps.tile), ceil_div(cols, steps.breadth)
     arguments = {
         "shape": x.shape,
-        "grid": grid((batches, down, across)),
+        "grid": grid((batches, down // steps.cluster, across)),
         "x": x.part(reads, x.access(steps.first.run, shift=False)),
         "transform": steps.part(plan, transform, schedules.signs_of(transform)),
         "scale": scale,
@@ -95,17 +96,20 @@ def along_rows(plan: Plan, source: Source, y: View, transform: Transform, scale:
     """Pad rows to whole blocks, multiply each by scale * transform, and crop them."""
     (order, block, transposed, _), signs = transform, schedules.signs_of(transform)
     (batches, rows, cols), span, finite = source.x.shape, block, source.scales is not None
-    if outer := schedules.outer(order, block, source.dtype, plan.gpu):
+    steps = clusters.for_rows(order, block, source.dtype, plan.gpu)
+    if not steps and (outer := schedules.outer(order, block, source.dtype, plan.gpu)):
         source = _outer_pass(plan, source, outer, transform, "None" if transposed else signs)
         order, span, signs = 1, outer.first.stride, signs if transposed else "None"
 
-    steps = schedules.for_codes(order, span, y.dtype, plan.gpu) if source.has_packs_of_codes else None
+    if not steps and source.has_packs_of_codes:
+        steps = schedules.for_codes(order, span, y.dtype, plan.gpu)
+    steps = steps or staged.for_rows(order, span, source.dtype, plan.gpu)
     steps = steps or schedules.for_rows(order, span, source.dtype, y.dtype, plan.gpu)
     width = align(align(cols, block), steps.unit)
     if not source.is_dense(width) or source.x.misalignment or steps.tile * source.x.bits % 128:
         steps = steps._replace(prefetch=0)  # it takes one range of whole vectors
     with elementwise.written_by_rows(plan, y) as target:
-        if steps.last.radix >= 8 and not target.is_aligned(steps.last.run):
+        if steps.last.radix >= 8 and steps.last.done == 1 and not target.is_aligned(steps.last.run):
             steps = steps._replace(last=steps.last._replace(run=1))  # cheaper than so many shifted stores
         access = target.access(steps.last.run, shift=steps.tile % (32 * steps.last.values) == 0)
         arguments = {

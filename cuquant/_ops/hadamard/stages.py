@@ -1,4 +1,4 @@
-"""The two kinds of stage, and their constants. kernels/hadamard/*_stage.cuh explain the terms."""
+"""The kinds of stage, and their constants. The files of kernels/hadamard/ explain the terms."""
 
 from math import lcm
 from typing import Any, NamedTuple
@@ -36,7 +36,13 @@ class Stage(NamedTuple):
     def config(self, transform: Transform) -> dict[str, Any]:
         matrix = transform.core.tolist() if self.matrix else []
         rows = [hex(sum(1 << j for j, sign in enumerate(row) if sign < 0)) for row in matrix]
-        config = {"RUN": self.run, "RADIX": self.radix, "STRIDE": self.stride, "Operand": None}
+        config = {
+            "RUN": self.run,
+            "RADIX": self.radix,
+            "STRIDE": self.stride,
+            "Operand": None,
+            "STAGED": False,
+        }
         return config | {
             "FROM": self.within[0],
             "TO": self.within[1],
@@ -82,19 +88,15 @@ class MmaStage(NamedTuple):
 
     def config(self, transform: Transform) -> dict[str, Any]:
         fields = "terms", "radix", "stride", "run", "height", "twist", "done"
-        return {"Operand": self.dtype} | {name.upper(): getattr(self, name) for name in fields}
+        return {"Operand": self.dtype, "STAGED": False} | {
+            name.upper(): getattr(self, name) for name in fields
+        }
 
     def period(self, block: int) -> int:
         return lcm(block, 8 * self.run * self.radix)
 
     def matrix_words(self, transform: Transform) -> Bits:
-        rows, cols = 16 * self.height * self.shares, 16 * self.steps
-        negative = np.zeros((rows, cols), np.uint32)
-        negative[: self.radix, : self.radix] = transform.top(self.radix) < 0
-        twisted = [(g << self.twist | g >> (3 - self.twist)) & 7 for g in range(8)]
-        # (share, tile, row half, g, step, t, k half, element) to (share, step, lane, pair, element)
-        bits = negative.reshape(self.shares, self.height, 2, 8, self.steps, 4, 2, 2)[:, :, :, twisted]
-        return _pairs(bits.transpose(0, 4, 3, 5, 1, 6, 2, 7).reshape(-1, 4 * self.height, 2))
+        return _matrix_words(transform.top(self.radix), self.height, self.twist, np.arange(16))
 
     def sign_words(self, flips: Bits) -> Bits:
         columns = np.arange(self.period(len(flips)) // self.radix) % self.stride
@@ -102,6 +104,52 @@ class MmaStage(NamedTuple):
         # (step, t, k half, element, slab, g, v) to (slab, step, lane, pair, element)
         bits = bits.reshape(self.steps, 4, 2, 2, -1, 8, self.run).transpose(4, 0, 5, 1, 6, 2, 3)
         return _pairs(bits.reshape(-1, 2 * self.run, 2))
+
+
+class StagedMma(NamedTuple):
+    dtype: DType
+    radix: int
+    stride: int
+    spacing: int
+    height: int
+    threads: int
+
+    @property
+    def run(self) -> int:
+        return 8
+
+    @property
+    def twist(self) -> int:
+        """Has the four rows that are stored at once differ in the upper bits of the swizzle."""
+        return (7 - self.stride.bit_length()) % 3
+
+    def config(self, transform: Transform) -> dict[str, Any]:
+        fields = "radix", "stride", "spacing", "height", "twist"
+        return {"Operand": self.dtype, "STAGED": True} | {
+            name.upper(): getattr(self, name) for name in fields
+        }
+
+    def period(self, block: int) -> int:
+        return block
+
+    def matrix_words(self, transform: Transform) -> Bits:
+        as_ldmatrix = np.arange(16).reshape(2, 4, 2).swapaxes(0, 1).ravel()
+        return _matrix_words(transform.top(self.radix), self.height, self.twist, as_ldmatrix)
+
+    def sign_words(self, flips: Bits) -> Bits:
+        # (word, chunk, thread, value) to (word, thread, pair, element)
+        bits = np.pad(flips, (0, -len(flips) % (32 * self.threads))).reshape(-1, 4, self.threads, 8)
+        return _pairs(bits.swapaxes(1, 2).reshape(-1, 16, 2))
+
+
+def _matrix_words(matrix: Bits, height: int, twist: int, columns: Bits) -> Bits:
+    """Of each 16 `columns`, lane 4g + t has the t-th four."""
+    negative = np.pad(matrix < 0, [(0, -len(matrix) % (16 * height)), (0, -len(matrix) % 16)])
+    steps, twisted = negative.shape[1] // 16, [(g << twist | g >> (3 - twist)) & 7 for g in range(8)]
+    bits = negative.reshape(-1, 8, steps, 16)[:, twisted][..., columns]
+    # (share, tile, row half, g, step, t, k half, element) to (share, step, lane, pair, element)
+    bits = bits.reshape(-1, height, 2, 8, steps, 4, 2, 2).transpose(0, 4, 3, 5, 1, 6, 2, 7)
+    return _pairs(bits.reshape(-1, 4 * height, 2))
 
 
 def _pairs(bits: Bits) -> Bits:

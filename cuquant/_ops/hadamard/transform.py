@@ -23,6 +23,10 @@ class Hadamard(NamedTuple):
         return {"x": self.order, "out": self.order}
 
     @property
+    def in_place(self) -> dict[str, str]:
+        return {"out": "x"}
+
+    @property
     def transpose(self) -> "Hadamard":
         """Cropping is the transpose of padding."""
         return self._replace(transform=self.transform._replace(transposed=not self.transform.transposed))

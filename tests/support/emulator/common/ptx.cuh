@@ -18,6 +18,7 @@ inline float max_or_nan(float a, float b) { return canonical(a != a || a > b ? a
 inline float reciprocal(float a) { return 1 / a; }
 inline float rough_reciprocal(float a) { return 1 / a; }
 inline float rough_exp2(float a) { return __builtin_exp2f(a); }
+inline float rough_rsqrt(float a) { return 1 / __builtin_sqrtf(a); }
 inline float f64_to_f32(double a) { return a; }
 
 inline float multiply_toward_zero(float a, float b) {
@@ -147,6 +148,15 @@ template <class V>
 V read_shared(const V* address) {
   check_shared(address, sizeof(V), false);
   return *address;
+}
+
+inline void load_columns(u32 (&words)[4], const void* row) {
+  const Offer* lanes = exchange(read_shared(static_cast<const Vector<4>*>(row)).words, 4);
+  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++) {
+    words[i] =
+        __byte_perm(lanes[8 * i + 2 * t][g / 2], lanes[8 * i + 2 * t + 1][g / 2], g % 2 ? 0x7632 : 0x5410);
+  }
 }
 
 template <class V>

@@ -1,0 +1,62 @@
+"""Schedules for one wide block of 16-bit values to a tile. See kernels/hadamard/staged_mma.cuh."""
+
+from ..._formats.matrices import Transform
+from ..._integers import ceil_div
+from ..._launch import Gpu
+from ..._spec import DType
+from . import schedules
+from .schedules import FEW_THREADS, IDLE, MOST_THREADS, REDUCTION_BYTES, SMALL_ORDERS, Schedule
+from .stages import Stage, StagedMma
+
+_SLAB = 64  # columns
+_MOST_RADIX = 256
+STRIDE, HEIGHT, REGISTERS, PACK, WARPS = 256, 2, 96, 64, 0
+
+
+def for_rows(order: int, block: int, x: DType, gpu: Gpu) -> Schedule | None:
+    """For the orders that a thread cannot multiply by alone."""
+    if order == 1 or order in SMALL_ORDERS or not (first := _first(order, block, x, gpu, False)):
+        return None
+    last = Stage(8, first.stride // _SLAB, _SLAB, (1, 8))
+    return _schedule(first._replace(spacing=8), last, x, gpu, 1)
+
+
+def for_cast(
+    transform: Transform, x: DType, width: int | None, cols: int | None, whole_row: bool, gpu: Gpu
+) -> Schedule | None:
+    """As `schedules.for_cast`."""
+    order, block, *_ = transform
+    fits = block == width or (not whole_row and cols and block % cols == 0)
+    if not fits or block < 2048 or not (first := _first(order, block, x, gpu, not cols)):
+        return None
+    last = Stage.contiguous(PACK, 1, first.spacing)
+    return _schedule(first, last, x, gpu, max(FEW_THREADS // first.threads, 1))
+
+
+def _first(order: int, block: int, x: DType, gpu: Gpu, at_once: bool) -> StagedMma | None:
+    """With `at_once`, the threads can hold all the results."""
+    stride = min(block // order, STRIDE)
+    while block // stride < 24 and stride > _SLAB:
+        stride //= 2
+    radix, room = block // stride, gpu.shared_bytes - REDUCTION_BYTES
+    if (
+        gpu.arch < 80
+        or x.itemsize != 2
+        or stride < _SLAB
+        or not 16 <= radix <= _MOST_RADIX
+        or 4 * block > room
+    ):
+        return None
+    height = min(ceil_div(radix, 16), HEIGHT)
+    shares, slabs = ceil_div(radix, 16 * height), stride // _SLAB
+    while slabs > 1 and shares * slabs > (WARPS or schedules.most_warps(block, gpu)) and not at_once:
+        slabs //= 2
+    threads = 32 * shares * slabs
+    return StagedMma(x, radix, stride, stride // 8, height, threads) if threads <= MOST_THREADS else None
+
+
+def _schedule(first: StagedMma, last: Stage, x: DType, gpu: Gpu, per_cta: int) -> Schedule:
+    tile = first.radix * first.stride
+    ctas = schedules.resident_ctas(per_cta * tile, per_cta * first.threads, REGISTERS, gpu)
+    prefetch = schedules.prefetch_distance(tile, x, gpu, ctas * per_cta)
+    return Schedule(first, IDLE, last, tile, tile, first.threads, ctas, prefetch)

@@ -1,0 +1,121 @@
+// RMSNorm, of x or of its sum with a residual, on the way into a cast.
+//
+// Layout: THREADS threads take a row, in tiles that lie side by side and make a chunk. A thread holds its
+// fragments of CHUNKS chunks while the squares are summed, so memory is read once. Only a row too wide for
+// that takes several ROUNDS, and is read again.
+#pragma once
+#include "common/tile.cuh"
+
+template <class Tile, class Config>
+struct Norm {
+  using T = Config::Value;
+  static constexpr int THREADS = Config::THREADS, CHUNKS = Config::CHUNKS, ROUNDS = Config::ROUNDS;
+  static constexpr int CHUNK_COLS = THREADS * Tile::THREAD_PACKS * Tile::PACK;
+  static constexpr bool WEIGHTED = USED<typename Config::Weight>, ADDS = USED<typename Config::Residual>;
+  static_assert(Tile::ROWS == 1 && THREADS % Tile::THREADS == 0 && (THREADS % 32 == 0 || 32 % THREADS == 0));
+
+  TileReader<Tile, typename Config::Weight> weight;  // whose rows are all the same
+  TileReader<Tile, typename Config::Residual> residual;
+  TileWriter<Tile, typename Config::Sum> sum;
+  float eps, offset, inverse_width;
+
+  // Calls `f(fragment, at)` for each of this thread's chunks. The whole CTA must call this.
+  DEVICE void each_fragment(const auto& x, Coord at, Shape shape, auto f) const {
+    Fragment<Tile, T> h[CHUNKS];
+    decltype(weight.load(shape, at)) w[CHUNKS];
+    float squares = 0, gain = 0;
+    ROLLED
+    for (int round = ROUNDS - 1; round >= 0; round--) squares = add(squares, load(h, x, at, shape, round));
+    ROLLED
+    for (int round = 0; round < ROUNDS; round++) {
+      if (round > 0) load(h, x, at, shape, round);
+      each_chunk(at, round, [&](int c, Coord at) { w[c] = weight.load(shape, at); });
+      each_chunk(at, round, [&](int c, Coord at) { sum.store(shape, at, h[c]); });
+      if (round == 0) gain = inverse_rms(squares);
+      each_chunk(at, round, [&](int c, Coord at) {
+        each_pack<Tile>([&](int, int p) {
+          auto& pack = h[c].packs[0][p];
+          if constexpr (WEIGHTED) pack = normalized(pack, gain, w[c].packs[0][p]);
+          if constexpr (!WEIGHTED) pack = normalized(pack, gain);
+        });
+        f(h[c], at);
+      });
+    }
+  }
+
+  // For threads that then read the row in another order: from `sum`, if there is a residual.
+  DEVICE float gain_of_row(const auto& x, Coord at, Shape shape) const {
+    float squares = 0;
+    ROLLED
+    for (int round = 0; round < ROUNDS; round++) {
+      Fragment<Tile, T> h[CHUNKS];
+      squares = add(squares, load(h, x, at, shape, round));
+      each_chunk(at, round, [&](int c, Coord at) { sum.store(shape, at, h[c]); });
+    }
+    if constexpr (THREADS <= 32) __syncwarp();
+    return inverse_rms(squares);
+  }
+
+  template <int N>
+  DEVICE Pack<T, N> normalized(const Pack<T, N>& h, float gain) const {
+    return mapped(h, [&](float value, int) { return multiply(value, gain); });
+  }
+
+  template <int N>
+  DEVICE Pack<T, N> normalized(const Pack<T, N>& h, float gain, const auto& w) const {
+    return mapped(h, [&](float value, int i) {
+      return multiply(multiply(value, gain), Config::OFFSET ? add(decode(w, i), offset) : decode(w, i));
+    });
+  }
+
+  static DEVICE void each_chunk(Coord at, int round, auto f) {
+    UNROLL
+    for (int c = 0; c < CHUNKS; c++)
+      f(c, Coord{at.batch, at.row, at.col + (i64(round) * CHUNKS + c) * CHUNK_COLS});
+  }
+
+  // Returns the sum of their squares.
+  DEVICE float load(Fragment<Tile, T> (&h)[CHUNKS], const auto& x, Coord at, Shape shape, int round) const {
+    decltype(residual.load(shape, at)) more[CHUNKS];
+    each_chunk(at, round,
+               [&](int c, Coord at) { h[c] = x.load(shape, at), more[c] = residual.load(shape, at); });
+    float squares[2] = {};
+    each_chunk(at, round, [&](int c, Coord) {
+      each_pack<Tile>([&](int, int p) {
+        auto& pack = h[c].packs[0][p];
+        if constexpr (ADDS) {
+          pack = mapped(pack, [&](float value, int i) { return add(value, decode(more[c].packs[0][p], i)); });
+        }
+        UNROLL
+        for (int i = 0; i < Tile::PACK; i++) accumulate(squares[i % 2], decode(pack, i), decode(pack, i));
+      });
+    });
+    return add(squares[0], squares[1]);
+  }
+
+  // Every thread of a row adds in the same order, and so gets the same bits.
+  DEVICE float inverse_rms(float squares) const {
+    squares = sum_over_lanes<smaller(THREADS, 32)>(squares);
+    if constexpr (THREADS > 32) {
+      constexpr u32 WARPS = THREADS / 32, LANES = WARPS > 16 ? 32 : WARPS > 8 ? 16 : WARPS > 4 ? 8 : 4;
+      __shared__ float of_warp[32];
+      u32 warp = threadIdx.x / 32, other = threadIdx.x % LANES;
+      if (threadIdx.x % 32 == 0) of_warp[warp] = squares;
+      __syncthreads();
+      squares = sum_over_lanes<LANES>(other < WARPS ? of_warp[warp / WARPS * WARPS + other] : 0);
+    }
+    return rough_rsqrt(multiply_add(squares, inverse_width, eps));
+  }
+
+  template <int LANES>
+  static DEVICE float sum_over_lanes(float value) {
+    UNROLL
+    for (int distance = 1; distance < LANES; distance *= 2) {
+      value = add(value, __uint_as_float(__shfl_xor_sync(~0u, __float_as_uint(value), distance)));
+    }
+    return value;
+  }
+};
+
+template <class Tile>
+struct Norm<Tile, void> {};

@@ -1,0 +1,122 @@
+// A first stage on tensor cores for a tile that is one wide block of 16-bit values. It spends a third of the
+// instructions that mma_stage.cuh does, since the input is loaded, gated and signed once, as plain vectors.
+//
+// Layout: the block is a matrix of K rows, STRIDE apart. Each chunk of 8 values waits in shared memory where
+// its own results will go, and reaches the tensor cores through ldmatrix. A slab is 8 chunks of every row,
+// SPACING apart. A warp has HEIGHT times 16 rows of a slab's results, and takes the three levels of
+// butterflies across its chunks on the way. Rows g are turned by TWIST bits, as in mma_stage.cuh.
+#pragma once
+#include "hadamard/mma_stage.cuh"
+
+template <class Config>
+struct StagedMma {
+  using T = Config::Operand;
+  static constexpr int K = Config::RADIX, STRIDE = Config::STRIDE, SPACING = Config::SPACING;
+  static constexpr int HEIGHT = Config::HEIGHT, TWIST = Config::TWIST;
+  static constexpr int STEPS = (K + 15) / 16, SHARES = (STEPS + HEIGHT - 1) / HEIGHT, SLABS = STRIDE / 64;
+  static constexpr bool MMA = true, STAGED = true;
+  static_assert(K >= 16 && K % 4 == 0 && is_pow2(STRIDE) && 8 <= SPACING && 8 * SPACING <= STRIDE);
+  static_assert(HEIGHT <= 4, "a word of the table has 16 pairs");
+
+  using Sums = float[HEIGHT][4][8];  // for each of an mma's four sums, the chunks
+
+  // The whole CTA must call this.
+  template <class Transform>
+  static DEVICE void run(const Transform& transform, auto source) {
+    static_assert(Transform::TILE == K * STRIDE && Transform::THREADS % (32 * SHARES) == 0);
+    constexpr int AT_ONCE = Transform::THREADS / 32 / SHARES;  // slabs
+    static_assert(SLABS % AT_ONCE == 0);
+    stage(transform, source);
+    __syncthreads();
+    u32 warp = Transform::thread() / 32, share = warp % SHARES;
+    ROLLED
+    for (int first = 0; first < SLABS; first += AT_ONCE) {
+      u32 chunk = 8 * (first + warp / SHARES), column = chunk / SPACING * 8 * SPACING + chunk % SPACING;
+      Sums sums = {};
+      multiply<Transform>(sums, column, transform.table.words + share * STEPS * 32 + threadIdx.x % 32);
+      if constexpr (SHARES > 1) __syncthreads();  // the results take the operands' place
+      if constexpr (SHARES == 1) __syncwarp();
+      put<Transform>(sums, column, 16 * HEIGHT * share);
+    }
+  }
+
+  template <class Transform>
+  static DEVICE void stage(const Transform& transform, auto source) {
+    constexpr int TILE = Transform::TILE, THREADS = Transform::THREADS, STEP = 8 * THREADS;
+    constexpr int CHUNKS = (TILE + STEP - 1) / STEP;
+    u32 start = 8 * Transform::thread();
+    auto inside = [&](int c) { return (c + 1) * STEP <= TILE || c * STEP + start < TILE; };
+    auto reader = source(start, inside(0));
+    Pack<T, 8> chunks[CHUNKS];
+    u32 flips[(CHUNKS + 3) / 4] = {};
+    UNROLL
+    for (int c = 0; c < CHUNKS; c++) {
+      if (inside(c)) chunks[c] = reader.template load<8>(c * STEP);
+      if (transform.table.SIGNS == Signs::Before && c % 4 == 0) {
+        flips[c / 4] =
+            read<u32>(transform.table.words + transform.table.SIGNS_START + c / 4 * THREADS + start / 8);
+      }
+    }
+    UNROLL
+    for (int c = 0; c < CHUNKS; c++) {
+      Vector<4> vector;
+      UNROLL
+      for (int w = 0; w < 4; w++)
+        vector.words[w] = chunks[c].words[w] ^ pair_signs(flips[c / 4], c % 4 * 4 + w);
+      if (inside(c)) write_shared(Transform::template place<4, is_pow2(STEP)>(start, c * STEP), vector);
+    }
+  }
+
+  template <class Transform>
+  static DEVICE void multiply(Sums& sums, u32 column, const u32* matrix) {
+#if __CUDA_ARCH__ >= 800
+    u32 lane = threadIdx.x % 32, start = lane % 16 * STRIDE + column + lane / 16 * SPACING;
+    UNROLL
+    for (int step = 0; step < STEPS; step++) {
+      u32 bits = read<u32>(matrix + 32 * step), a[HEIGHT][4];
+      UNROLL
+      for (int i = 0; i < 4 * HEIGHT; i++) a[i / 4][i % 4] = and_or(bits << i, PAIR_SIGNS, ONES<T>);
+      UNROLL
+      for (int c = 0; c < 8; c += 2) {
+        // In place of the rows beyond the last, lanes name earlier ones, which then count as zeros.
+        int rows = K - 16 * step, offset = 16 * step * STRIDE + c * SPACING;
+        u32 b[4], back = rows < 16 && lane % 16 >= rows ? 16 * STRIDE : 0;
+        load_columns(
+            b, rows < 16 ? Transform::template place<4, true>(start + 16 * step * STRIDE - back, c * SPACING)
+                         : Transform::template place<4, true>(start, offset));
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+          if (rows < 8 * (i % 2 + 1) && int(8 * (i % 2) + 2 * (lane % 4)) >= rows) b[i] = 0;
+        }
+        UNROLL
+        for (int i = 0; i < 2 * HEIGHT; i++) {
+          auto& sum = sums[i / 2];
+          int own = c + i % 2;
+          float four[] = {sum[0][own], sum[1][own], sum[2][own], sum[3][own]};
+          mma<T>(four, a[i / 2], {b[i % 2 * 2], b[i % 2 * 2 + 1]});
+          UNROLL
+          for (int j = 0; j < 4; j++) sum[j][own] = four[j];
+        }
+      }
+    }
+#endif
+  }
+
+  template <class Transform>
+  static DEVICE void put(Sums& sums, u32 column, u32 top) {
+    u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    UNROLL
+    for (int i = 0; i < 2 * HEIGHT; i++) {
+      u32 row = top + 8 * i + ((g << TWIST | g >> (3 - TWIST)) & 7);
+      if (K % (16 * HEIGHT) && row >= K) break;
+      auto &left = sums[i / 2][i % 2 * 2], &right = sums[i / 2][i % 2 * 2 + 1];
+      butterflies<1, 8>(left);
+      butterflies<1, 8>(right);
+      UNROLL
+      for (int c = 0; c < 8; c++) {
+        write_shared(Transform::template place<2, true>(row * STRIDE + column + 2 * t, c * SPACING),
+                     Vector<2>{{__float_as_uint(left[c]), __float_as_uint(right[c])}});
+      }
+    }
+  }
+};
