@@ -40,8 +40,7 @@ class Case:
     def check(self, x):
         """Compare with the reference. `x` is small enough for it."""
         argument = self.prepare(x)
-        on_host = argument.to(np) if isinstance(argument, Quantized) else to_numpy(argument)
-        ref, got = (arrays_of(self.call(a)) for a in (on_host, argument))
+        ref, got = (arrays_of(self.call(a)) for a in (on_host(argument), argument))
         for expected, actual in list(zip(ref, got, strict=True))[
             : None if self.compare is assert_equal else 1
         ]:
@@ -49,7 +48,7 @@ class Case:
 
 
 def assert_mostly_equal(expected, actual):
-    """For packed 4-bit codes after a rotation, or after a search, whose near ties may fall either way."""
+    """After a rotation, a norm or a search, whose near ties may fall either way."""
     assert (expected != to_numpy(actual)).mean() < 0.005
 
 
@@ -58,9 +57,17 @@ def assert_near(expected, actual):
 
 
 def arrays_of(value):
+    if isinstance(value, tuple):
+        return [array for each in value for array in arrays_of(each)]
     if not isinstance(value, Quantized):
         return [value]
     return [array for array in (value.codes, value.scales, value.zero_points) if array is not None]
+
+
+def on_host(value):
+    if isinstance(value, tuple):
+        return tuple(map(on_host, value))
+    return value.to(np) if isinstance(value, Quantized) else to_numpy(value)
 
 
 def quantizer(block, element="e4m3", **options):
@@ -130,7 +137,7 @@ def rotations():
         yield case(f"{width} (order {order_of(width)})", width)
     for width in 4096, 7168, 11008, 14336:
         yield case(f"{width}, inverse", width, inverse=True)
-    yield case("65536, in two passes", 65536)
+    yield case("65536", 65536)
     for block in 32, 128, 1024, 2048, 4096:
         yield case(f"in blocks of {block}, axis=0", WIDTH, block, axis=0)
 
@@ -148,6 +155,18 @@ def fused():
     for scheme, block, reads in ("mxfp4", 32, 1), ("nvfp4", 16, 2):
         name = f"{scheme.upper()}, rotation of {block}"
         yield Case(name, WIDTH, cast(block, scheme=scheme), reads=reads, compare=assert_mostly_equal)
+    yield Case("FP8 128 x 128, rotation of 128", WIDTH, cast(128, scheme="fp8_block"), **near)
+    for scheme, block, options in [
+        ("fp8", 128, {}),
+        ("mxfp8", 32, {}),
+        ("mxfp4", 32, {}),
+        ("nvfp4", 16, {}),
+        ("nvfp4", 16, {"stochastic_seed": 1}),
+        ("nvfp4", 128, {"stochastic_seed": 1}),
+    ]:
+        name = f"{scheme.upper()}{', stochastic' * len(options)}, rotation of {block}, axis=0"
+        call = cast(block, scheme=scheme, axis=0, **options)
+        yield Case(name, WIDTH, call, reads=1 + (scheme == "nvfp4"), compare=assert_mostly_equal)
     for scheme, block in ("mxfp4", 32), *(("fp8", block) for block in (128, 4096, 7168, 14336)):
         name, width = f"dequantize {scheme.upper()}, rotation of {block}", max(block, WIDTH * (block <= 256))
         yield Case(name, width, cuquant.dequantize, cast(block, scheme=scheme), compare=assert_near)

@@ -22,6 +22,7 @@ from . import (
     mixtures,
     overhead,
     peers,
+    producers,
     products,
     results,
     timing,
@@ -34,6 +35,7 @@ GROUPS = {
     "transforms": cases.transforms,
     "rotations": cases.rotations,
     "fused": cases.fused,
+    "producers": producers.cases,
     "microscaling": cases.microscaling,
     "integers": cases.integers,
     "awkward": cases.awkward,
@@ -51,7 +53,7 @@ OTHERS = [
     "jax",
     "host",
 ]
-BY_ROWS = ["casts", "serving", "transforms", "fused"]
+BY_ROWS = ["casts", "serving", "transforms", "fused", "producers"]
 ROW_COUNTS = [1, 16, 1024, 16384]
 
 
