@@ -18,7 +18,7 @@ struct StagedMma {
   static_assert(K >= 16 && K % 4 == 0 && is_pow2(STRIDE) && 8 <= SPACING && 8 * SPACING <= STRIDE);
   static_assert(HEIGHT <= 4, "a word of the table has 16 pairs");
 
-  using Sums = float[HEIGHT][4][8];  // for each of an mma's four sums, the chunks
+  using Sums = float[HEIGHT][8][4];  // an mma's four, for each chunk
 
   // The whole CTA must call this.
   template <class Transform>
@@ -67,37 +67,53 @@ struct StagedMma {
     }
   }
 
+  // Unrolled further, the loads from shared memory would run so far ahead that sums spill.
   template <class Transform>
   static DEVICE void multiply(Sums& sums, u32 column, const u32* matrix) {
-#if __CUDA_ARCH__ >= 800
+    constexpr int PAIRS = K / 32, REST = K % 16;
     u32 lane = threadIdx.x % 32, start = lane % 16 * STRIDE + column + lane / 16 * SPACING;
-    UNROLL
-    for (int step = 0; step < STEPS; step++) {
-      u32 bits = read<u32>(matrix + 32 * step), a[HEIGHT][4];
+    // The swizzle repeats after two steps.
+    auto rows = [](u32 start, int step) {
+      return [=](int c) {
+        return Transform::template place<4, true>(start, step % 2 * 16 * STRIDE + c * SPACING) +
+               step / 2 * 8 * STRIDE;
+      };
+    };
+    u32 next[] = {read<u32>(matrix), read<u32>(matrix + 32 * (STEPS > 1))};
+    ROLLED
+    for (int pair = 0; pair < PAIRS; pair++) {
       UNROLL
-      for (int i = 0; i < 4 * HEIGHT; i++) a[i / 4][i % 4] = and_or(bits << i, PAIR_SIGNS, ONES<T>);
-      UNROLL
-      for (int c = 0; c < 8; c += 2) {
-        // In place of the rows beyond the last, lanes name earlier ones, which then count as zeros.
-        int rows = K - 16 * step, offset = 16 * step * STRIDE + c * SPACING;
-        u32 b[4], back = rows < 16 && lane % 16 >= rows ? 16 * STRIDE : 0;
-        load_columns(
-            b, rows < 16 ? Transform::template place<4, true>(start + 16 * step * STRIDE - back, c * SPACING)
-                         : Transform::template place<4, true>(start, offset));
-        UNROLL
-        for (int i = 0; i < 4; i++) {
-          if (rows < 8 * (i % 2 + 1) && int(8 * (i % 2) + 2 * (lane % 4)) >= rows) b[i] = 0;
-        }
-        UNROLL
-        for (int i = 0; i < 2 * HEIGHT; i++) {
-          auto& sum = sums[i / 2];
-          int own = c + i % 2;
-          float four[] = {sum[0][own], sum[1][own], sum[2][own], sum[3][own]};
-          mma<T>(four, a[i / 2], {b[i % 2 * 2], b[i % 2 * 2 + 1]});
-          UNROLL
-          for (int j = 0; j < 4; j++) sum[j][own] = four[j];
-        }
+      for (int i = 0; i < 2; i++) {
+        u32 bits = next[i];
+        if (int later = 2 * pair + 2 + i; later < STEPS) next[i] = read<u32>(matrix + 32 * later);
+        add_step<16>(sums, bits, [&](int c) { return rows(start, i)(c) + pair * 8 * STRIDE; });
       }
+    }
+    if constexpr (K % 32 >= 16) add_step<16>(sums, next[0], rows(start, 2 * PAIRS));
+    if constexpr (REST > 0) {
+      // In place of the rows beyond the last, lanes name earlier ones.
+      u32 last = start + (lane % 16 < REST ? STEPS - 1 : STEPS - 2) * 16 * STRIDE;
+      add_step<REST>(sums, next[(STEPS - 1) % 2], rows(last, 0));
+    }
+  }
+
+  // Of 16 rows, of which all from ROWS on count as zeros. `row(c)` is what this lane names of chunks c and c
+  // + 1.
+  template <int ROWS>
+  static DEVICE void add_step(Sums& sums, u32 bits, auto row) {
+#if __CUDA_ARCH__ >= 800
+    u32 a[HEIGHT][4];
+    UNROLL
+    for (int i = 0; i < 4 * HEIGHT; i++) a[i / 4][i % 4] = and_or(bits << i, PAIR_SIGNS, ONES<T>);
+    UNROLL
+    for (int c = 0; c < 8; c += 2) {
+      u32 b[4];
+      load_columns(b, row(c));
+      UNROLL
+      for (int i = 0; i < 4; i++) b[i] = i % 2 * 8 + threadIdx.x % 4 * 2 < ROWS ? b[i] : 0;
+      UNROLL
+      for (int i = 0; i < 2 * HEIGHT; i++)
+        mma<T>(sums[i / 2][c + i % 2], a[i / 2], {b[i % 2 * 2], b[i % 2 * 2 + 1]});
     }
 #endif
   }
@@ -109,13 +125,14 @@ struct StagedMma {
     for (int i = 0; i < 2 * HEIGHT; i++) {
       u32 row = top + 8 * i + ((g << TWIST | g >> (3 - TWIST)) & 7);
       if (K % (16 * HEIGHT) && row >= K) break;
-      auto &left = sums[i / 2][i % 2 * 2], &right = sums[i / 2][i % 2 * 2 + 1];
-      butterflies<1, 8>(left);
-      butterflies<1, 8>(right);
+      float v[16];
+      UNROLL
+      for (int j = 0; j < 16; j++) v[j] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+      butterflies<2, 16>(v);
       UNROLL
       for (int c = 0; c < 8; c++) {
         write_shared(Transform::template place<2, true>(row * STRIDE + column + 2 * t, c * SPACING),
-                     Vector<2>{{__float_as_uint(left[c]), __float_as_uint(right[c])}});
+                     Vector<2>{{__float_as_uint(v[2 * c]), __float_as_uint(v[2 * c + 1])}});
       }
     }
   }
