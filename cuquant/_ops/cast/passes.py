@@ -123,10 +123,21 @@ def _input(
 
 
 def cast_part(
-    plan: Plan, read: Input, cast: "Quantize", operands: Buffers, noise: Part | None
+    plan: Plan,
+    read: Input,
+    cast: "Quantize",
+    operands: Buffers,
+    noise: Part | None,
+    given: View | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The config and arguments of the kernels' `Cast`. This launches any first pass."""
-    source, arguments = _scale_source(plan, read, cast, operands)
+    """The config and arguments of the kernels' `Cast`. This launches any first pass.
+
+    A view of `given` scales takes the place of the operands' own.
+    """
+    if given:
+        source, arguments = "Buffer", {"given_scales": given.per_batch}
+    else:
+        source, arguments = _scale_source(plan, read, cast, operands)
     in_tile = source == "Tile" or rule_of(cast.scheme).two_levels
     config = {
         "Block": blocks.config(blocks.block_of(operands["x"], cast.scheme)),

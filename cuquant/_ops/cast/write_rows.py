@@ -84,13 +84,10 @@ class WriteRows(NamedTuple):
             # The kernel is short, and small CTAs end closer together.
             read = read._replace(tiles=read.tiles._replace(thread_rows=1, least_threads=FEW_THREADS))
 
-        strides = {"codes": codes_stride}
+        strides, given = {"codes": codes_stride}, None
         if cast.stacked:  # its scales lie in the slots
-            config, arguments = passes.cast_part(plan, read, cast._replace(scale=1.0), {"x": x}, None)
             given, strides["given_scales"] = _one_slot(per_batch(operands[TENSOR_SCALE.name]), SCALES)
-            config["SOURCE"], arguments["given_scales"] = "ScaleSource::Buffer", given.per_batch
-        else:
-            config, arguments = passes.cast_part(plan, read, cast, operands, None)
+        config, arguments = passes.cast_part(plan, read, cast, operands, None, given)
         if TENSOR_ZERO_POINT in operands:
             zero_point = per_batch(operands[TENSOR_ZERO_POINT])
             given, strides["given_zero_points"] = _in_slot(zero_point, ZERO_POINTS)
