@@ -16,7 +16,9 @@ def checked_number(value: object, name: str) -> float:
     """One that float32 can hold, or come close to."""
     if not isinstance(value, Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not abs(float(value)) <= float(np.finfo(np.float32).max):
+    if not abs(int(value) if isinstance(value, Integral) else float(value)) <= float(
+        np.finfo(np.float32).max
+    ):
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return float(value)
 

@@ -1,4 +1,4 @@
-"""Gated activations: `function(gate) * up`, of the two halves of the last axis."""
+"""Gated activations: `function(gate) * up`, where both lie along the last axis."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -146,10 +146,9 @@ def _declaration(name: str, value: Any) -> list[str]:
         value = _RENAMED.get(value, value)
     if value is None or not name.isupper():
         return [f"using {name} = {'void' if value is None else value};"]
-    literal = (
-        str(value).lower() if isinstance(value, bool) else f"{value}f" if isinstance(value, float) else value
-    )
-    return [f"static constexpr auto {name} = {literal};"]
+    if isinstance(value, float):
+        value = f"{float(np.float32(value))}f"  # NVRTC refuses one that would round to zero
+    return [f"static constexpr auto {name} = {str(value).lower() if isinstance(value, bool) else value};"]
 
 
 def _type_name(name: str) -> str:

@@ -20,8 +20,12 @@ struct Quantize : Cast<Config> {
   DEVICE void run() const {
     this->each_fragment([&](const auto&... arguments) { quantize_fragment(arguments...); });
     if constexpr (Base::TWO_LEVELS) {
-      i64 i = i64(blockIdx.x) * Config::THREADS + threadIdx.x;
-      if (i < tensor_scale_count) write(tensor_scales + i, this->tensor_scale(i));
+      // Only a mask's persistent grid can have fewer threads than there are batches.
+      for (i64 i = i64(blockIdx.x) * Config::THREADS + threadIdx.x; i < tensor_scale_count;
+           i += i64(gridDim.x) * Config::THREADS) {
+        write(tensor_scales + i, this->tensor_scale(i));
+        if (!Base::MASKED) break;
+      }
     }
   }
 

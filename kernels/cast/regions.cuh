@@ -49,7 +49,8 @@ struct Regions {
       Shape live = mask.shape(shape, share.region.batch);
       for (i64 tile = share.part; tile < tiles; tile += results.parts) {
         Coord at = origin(share.region, grid[tile]);
-        if (MASKED && at.row >= live.rows) break;
+        // A tile's threads leave together, since a rotation shuffles among them.
+        if (MASKED && at.row / Tile::ROWS * Tile::ROWS >= live.rows) break;
         input.each_fragment(at, live, f);
       }
     }

@@ -88,6 +88,12 @@ def test_each_call_under_vmap_has_its_own_tensor_scale(in_jax, shape, function):
     assert_same_trees(stacked(partial(stacked, cast), x), jax.vmap(jax.vmap(cast))(in_jax.put(x)))
 
 
+def test_a_stack_may_have_more_tensor_scales_than_a_mask_has_threads(in_jax):
+    x, counts = in_jax.put(np.full((7000, 1, 1, 16), 2688, F32)), in_jax.put(np.ones((7000, 1), np.int32))
+    q = jax.vmap(lambda x, counts: quantize(x, "nvfp4", masked_m=counts))(x, counts)
+    np.testing.assert_allclose(q.tensor_scale, 1, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("function", "count"),
     [
@@ -124,6 +130,18 @@ def test_a_sharded_norm_has_derivatives(mode, spec):
     with jax.set_mesh(mesh):
         got = run(slopes, mesh, (x, spec), (weight, P()))[0]
     for want, found in zip(slopes(jnp.asarray(x), jnp.asarray(weight)), got, strict=True):
+        assert_close(want, found, 1e-5, 1e-5, verbose=False)
+
+
+@pytest.mark.parametrize("residual_spec", [ROWS, COLUMNS], ids=str)
+def test_the_operands_of_a_norm_may_be_sharded_unlike(residual_spec):
+    def slopes(*arrays):
+        return jax.grad(lambda x, w, r: (rms_norm(x, w, residual=r)[0] ** 3).sum(), (0, 1, 2))(*arrays)
+
+    arrays, mesh = [normal(s, F32, i) for i, s in enumerate([(64, 256), 256, (64, 256)])], mesh_of("explicit")
+    with jax.set_mesh(mesh):
+        got = run(slopes, mesh, *zip(arrays, (ROWS, P(ROWS[0]), residual_spec), strict=True))[0]
+    for want, found in zip(slopes(*map(jnp.asarray, arrays)), got, strict=True):
         assert_close(want, found, 1e-5, 1e-5, verbose=False)
 
 

@@ -51,6 +51,15 @@ def test_the_casts_that_training_needs(kernels, block, scheme, axis):
     check_fused(kernels, normal((512, 256)), scheme, Rotation(block, 1), axis=axis, stochastic_seed=2)
 
 
+@pytest.mark.parametrize("block", [(None, 1), (None, None)], ids=str)
+@pytest.mark.parametrize("rotated", [16, 128])
+def test_a_mask_may_end_within_the_warp_that_rotates(kernels, block, rotated):
+    x, counts = normal((2, 5, 512)), np.array([3, 1], np.int32)
+    options = {"scheme": Scheme("e4m3", block), "rotation": Rotation(rotated, 1)}
+    got = quantize(kernels.put(x), masked_m=kernels.put(counts), **options)
+    np.testing.assert_allclose(to_numpy(got.scales), quantize(x, masked_m=counts, **options).scales, 1e-6)
+
+
 @pytest.mark.parametrize("block", [32, 128, 7168])
 def test_nan_stays_in_its_block(kernels, block):
     x = normal((9, 2 * block))

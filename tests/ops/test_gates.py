@@ -48,6 +48,11 @@ def test_a_limit_clips_infinity_and_keeps_nan(anywhere, function):
     np.testing.assert_allclose(got, [90, -840, np.nan, np.nan, 0, 0], rtol=1e-6)
 
 
+def test_numbers_may_be_too_small_for_float32(kernels):
+    got = values_of(kernels, np.array([3]), np.array([2]), Gate(alpha=1e-46, beta=1e-40))
+    np.testing.assert_allclose(got, 3, rtol=1e-6)
+
+
 def test_the_reference_rounds_each_factor():
     x = (4 * normal((8, 64), np.float32)).astype(BF16)
     g, up = np.minimum(x[:, ::2].astype(np.float64), 7), x[:, 1::2].astype(np.float64).clip(-7, 7)
@@ -109,6 +114,7 @@ def test_a_gate_is_a_frozen_value():
     [
         ({"function": "relu"}, ValueError, "function must be one of 'silu', 'gelu', 'gelu_tanh'"),
         ({"limit": 0}, ValueError, "limit must be positive"),
+        ({"beta": 10**400}, ValueError, "beta must be finite"),
         ({"limit": np.nan}, ValueError, "limit must be finite"),
         ({"beta": "1"}, TypeError, "beta must be a number"),
         ({"function": "gelu", "alpha": 2}, ValueError, "alpha is for 'silu' only"),

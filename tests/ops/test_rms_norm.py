@@ -96,6 +96,9 @@ def test_widths(kernels, width, dtype):
         (3072, 1024, "fp8", BF16, True),
         (576, None, "fp8", F32, True),
         (36, 12, "fp8_row", BF16, True),
+        (36, 12, "fp8", F32, False),
+        (96, 12, "fp8", BF16, False),
+        (172, None, "fp8", F32, True),
         (512, 128, "fp8_block", BF16, True),
         (512, None, "nvfp4", BF16, False),
         (65536, 1024, "fp8", BF16, True),
@@ -182,7 +185,7 @@ X = normal((3, 64))
         ({"layout": "column"}, ValueError, "need a scheme"),
         ({"tensor_scale": 1.0}, ValueError, "need a scheme"),
         ({"residual": X, "out": X.copy()}, TypeError, "out must be a tuple of two"),
-        ({"residual": X.copy(), "out": (X.copy(), X)}, ValueError, "out.sum must not share memory with x"),
+        ({"residual": X.copy(), "out": (X.copy(), X)}, ValueError, r"out\[1\] must not share memory with x"),
         ({"scheme": "fp8", "out": X.copy()}, TypeError, "out must be a Quantized"),
     ],
 )

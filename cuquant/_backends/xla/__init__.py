@@ -60,7 +60,7 @@ class Xla(Backend):
         if not any(isinstance(a, jax.core.Tracer) for a in inputs):
             return results
         with sharding.numpy_rules():
-            likes = formula(*inputs)
+            likes = formula(*(sharding.placed_beside(a, results[0]) for a in inputs))
         return [
             _with_slope(*primitive.varying_alike(y, sharding.placed_as(like.astype(y.dtype), jax.typeof(y))))
             for y, like in zip(results, likes, strict=True)

@@ -234,6 +234,13 @@ def replicated(array: Array) -> Array:
     return jax.sharding.reshard(array, placed.update(spec=PartitionSpec())) if any(placed.spec) else array
 
 
+def placed_beside(operand: Any, array: Array) -> Any:
+    """Explicit mesh axes let two arrays combine only if they are cut alike, or one is whole."""
+    if not isinstance(operand, jax.Array):
+        return operand
+    return placed_as(operand, jax.typeof(array)) if operand.shape == array.shape else replicated(operand)
+
+
 def mapped(function: Callable[[Arrays], Sequence[Array]], inputs: Arrays) -> list[Array]:
     """A loop over the first axis, which JAX refuses while that is cut along an explicit mesh axis."""
 

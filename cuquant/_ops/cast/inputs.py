@@ -141,7 +141,8 @@ def _rotated(
     )
 
     def array(view: View, pointer: Any) -> Part:
-        run = _VECTOR if normed and steps.first.run > 1 else steps.first.run  # a norm reads in both
+        # A norm reads in vectors too, and one kind of access must suit both.
+        run = _VECTOR if normed and view.is_aligned(steps.first.run) else steps.first.run
         return view.part(pointer, view.access(run, shift=False), TRANSPOSED=False)
 
     arguments = {

@@ -13,7 +13,7 @@ from ..._spec import Array, Arrays, Spec, Specs
 from ..hadamard.schedules import FEW_THREADS
 from .options import RESIDUAL, WEIGHT
 
-SUM = "out.sum"  # of x and the residual
+SUM = "out[1]"  # of x and the residual
 _MOST_THREADS = 512
 _VALUES, _MOST_BYTES = 32, 128  # that a thread holds
 
