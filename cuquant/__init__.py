@@ -7,6 +7,7 @@ from ._api.caches import write_rows
 from ._api.compare import compare
 from ._api.joins import concatenate, stack
 from ._api.matmul import matmul
+from ._api.models import convert, load_model
 from ._api.norm import rms_norm
 from ._api.quantize import dequantize, fake_quantize, quantize
 from ._api.quantized import Quantized
@@ -46,6 +47,7 @@ __all__ = [
     "ceil_to_ue8m0",
     "compare",
     "concatenate",
+    "convert",
     "dequantize",
     "fake_quantize",
     "hadamard_matrix",
@@ -55,6 +57,7 @@ __all__ = [
     "hadamard_transform_28n",
     "hadamard_transform_40n",
     "load",
+    "load_model",
     "matmul",
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",

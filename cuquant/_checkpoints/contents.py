@@ -17,6 +17,8 @@ _OTHER_WEIGHTS = (
 )
 NO_PICKLES = "cuquant never unpickles, since that can run code; convert to safetensors"
 CONFIG = "config.json"
+# Where older versions of these tools declare their format.
+SETTINGS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 
 # Numbered folders, such as 1_Pooling, are those of sentence-transformers.
 _COMPANION = re.compile(
@@ -56,18 +58,6 @@ def read_json(file: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise ModelError(f"{file}: is not a JSON object")
     return document
-
-
-def read_config(model: str, file: Path) -> dict[str, Any]:
-    """The configuration of a model that is not yet quantized."""
-    if not file.is_file():
-        raise ModelError(f"{model}: has no {CONFIG}, which is where loaders learn the format")
-    config = read_json(file)
-    for part in config, *config.values():
-        for key in "quantization_config", "compression_config", "quantization":
-            if isinstance(part, dict) and part.get(key):
-                raise ModelError(f"{model}: is already quantized (its {CONFIG} has {key})")
-    return config
 
 
 def choose_files(model: str, files: Collection[str], fetch: Callable[[str], Path]) -> list[str]:

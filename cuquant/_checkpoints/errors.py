@@ -1,7 +1,10 @@
 """Why a model cannot be read or written, in one line."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
+
+Warn = Callable[[str], object]
 
 
 class ModelError(ValueError):

@@ -48,14 +48,19 @@ _SETS_BESIDE = {
 
 def fused_sets(modules: Collection[str]) -> Iterator[set[str]]:
     experts: dict[str, set[str]] = defaultdict(set)
-    children: dict[str, dict[str, str]] = defaultdict(dict)
     for module in modules:
         if owner := experts_of(module):
             experts[owner].add(module)
-        else:
-            parent, _, leaf = module.rpartition(".")
-            children[parent][leaf] = module
     yield from experts.values()
+    yield from joined_sets([module for module in modules if not experts_of(module)])
+
+
+def joined_sets(modules: Collection[str]) -> Iterator[set[str]]:
+    """Those that become one matrix. The sets may overlap."""
+    children: dict[str, dict[str, str]] = defaultdict(dict)
+    for module in modules:
+        parent, _, leaf = module.rpartition(".")
+        children[parent][leaf] = module
     for siblings in children.values():
         for leaves in *_SETS, *(leaves for sign, leaves in _SETS_BESIDE.items() if sign in siblings):
             if members := {siblings[leaf] for leaf in leaves if leaf in siblings}:

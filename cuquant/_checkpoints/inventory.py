@@ -1,27 +1,29 @@
 """The tensors of a model or a .npy file as a dataset to measure, and why some are unfit for that."""
 
-from collections.abc import Callable
-from functools import partial
+import math
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .._measure.dataset import Dataset, Tensor
-from .._spec import Shape
+from .._measure.dataset import Dataset, Tensor, slab_shapes
+from .._spec import Array, Shape
 from .._storage.files import Stored
+from .checkpoint import Checkpoint, read_config, reader_in
 from .contents import INDEX, NO_PICKLES, PICKLES, WEIGHTS
-from .errors import ModelError
-from .locate import locate
+from .errors import ModelError, Warn
+from .locate import folder_of, locate
 from .model import Model
 
 
-def open_dataset(name: str, warn: Callable[[str], object]) -> Dataset:
-    path = locate(name, warn).path
+def open_dataset(name: str, warn: Warn) -> Dataset:
+    path = locate(name, warn, lambda folder: reader_in(folder, _config(folder, lambda text: None))).path
     if path.is_dir() or path.name.endswith((WEIGHTS, INDEX)):
-        model = Model(path)
-        others = sorted(set(path.glob(f"*{WEIGHTS}")) - set(model.files))
-        unread = [Tensor(file.name, (), file.read_bytes, "file beside the model's own") for file in others]
-        return Dataset(name, [_from_model(model, key) for key in model.tensors] + unread)
+        checkpoint = _checkpoint(path, warn)
+        others = sorted(set(path.glob(f"*{WEIGHTS}")) - set(checkpoint.model.files))
+        unread = [Tensor(file.name, (), lambda *_: (), "file beside the model's own") for file in others]
+        return Dataset(name, [_from_model(checkpoint, key) for key in checkpoint.tensors] + unread)
     if path.suffix == ".npy":
         return Dataset(name, [_from_npy(path)])
     if path.suffix in PICKLES:
@@ -29,9 +31,38 @@ def open_dataset(name: str, warn: Callable[[str], object]) -> Dataset:
     raise ModelError(f"{name}: is not a {WEIGHTS} or .npy file")
 
 
-def _from_model(model: Model, name: str) -> Tensor:
-    stored = model.tensors[name]
-    return Tensor(name, stored.shape, partial(model.read, name), _unfit_in_model(stored))
+def _config(folder: Path, warn: Warn) -> dict[str, Any]:
+    """Plain tensors can be measured without one."""
+    try:
+        return read_config(folder)
+    except ModelError as error:
+        warn(f"{error}; going on without it")
+        return {}
+
+
+def _checkpoint(path: Path, warn: Warn) -> Checkpoint:
+    model, config = Model(path), _config(folder_of(path), warn)
+    try:
+        checkpoint = Checkpoint(model, config, reader_in(folder_of(path), config))
+        if checkpoint.method:
+            checkpoint.refuse_strays()
+    except ModelError as error:
+        if path.is_dir() or model.index:
+            raise
+        # One file may be a shard, or have nothing to do with the settings beside it.
+        warn(f"{error}; measuring the plain tensors alone")
+        return Checkpoint(model, {}, None)
+    return checkpoint
+
+
+def _from_model(checkpoint: Checkpoint, name: str) -> Tensor:
+    stored = checkpoint.tensors[name]
+    unfit = "part of a quantized weight" if name in checkpoint.strays else _unfit_in_model(stored)
+
+    def slabs(xp: Any, size: int) -> Iterator[Array]:
+        return checkpoint.slabs(name, np if stored.dtype == "F64" else xp, size)
+
+    return Tensor(name, stored.shape, slabs, unfit)
 
 
 def _unfit_in_model(stored: Stored) -> str | None:
@@ -60,5 +91,13 @@ def _from_npy(path: Path) -> Tensor:
         kinds = {"i": "integer", "u": "integer", "b": "bool"}
         kinds["V"] = "raw bytes or records; .npy cannot name bfloat16 or float8"
         unfit = kinds.get(mapped.dtype.kind, f"dtype {mapped.dtype}")
-    read = partial(np.ascontiguousarray, mapped, mapped.dtype.newbyteorder("="))
-    return Tensor(path.name, mapped.shape, read, unfit)
+
+    def slabs(xp: Any, size: int) -> Iterator[Array]:
+        start = 0
+        for shape in slab_shapes(mapped.shape, size):
+            # A new mapping each time, as the pages of one stay resident.
+            values = np.lib.format.open_memmap(path, mode="r").flat[start : start + math.prod(shape)]
+            yield np.ascontiguousarray(values, mapped.dtype.newbyteorder("=")).reshape(shape)
+            start += values.size
+
+    return Tensor(path.name, mapped.shape, slabs, unfit)

@@ -16,12 +16,13 @@ def choose(
     tensors: Mapping[str, Stored],
     config: dict[str, Any],
     skip: Sequence[str],
-    block: int,
+    multiples: tuple[int, int],
     include: Sequence[str] = (),
     aside: Collection[str] = (),
 ) -> tuple[dict[str, str], list[str]]:
     """The reason for each tensor that is left, and the `modules_to_not_convert` that says so to loaders.
 
+    `multiples` must divide a weight's rows and its columns.
     `aside` holds the tensors of files that lay beside the model's own.
     """
     types, vocabularies = set(_settings(config, "model_type")), set(_settings(config, "vocab_size"))
@@ -40,7 +41,7 @@ def choose(
         reason = _not_linear(name, stored, types)
         if name not in named:
             reason = reason or _kept_plain(name, tensors, vocabularies)
-        reason = reason or _unfit(stored, block) or skipped.get(name)
+        reason = reason or _unfit(stored, multiples) or skipped.get(name)
         if name not in included:
             reason = reason or outside.get(name)
         if reason:
@@ -93,11 +94,13 @@ def _kept_plain(name: str, tensors: Mapping[str, Stored], vocabularies: set[int]
     return kinds.kept_plain(_module(name), tensors) or ("sized as the vocabulary" if is_table else None)
 
 
-def _unfit(stored: Stored, block: int) -> str | None:
+def _unfit(stored: Stored, multiples: tuple[int, int]) -> str | None:
     if stored.dtype not in ("F16", "BF16", "F32"):
         return f"dtype {stored.dtype}"
-    if any(side % block or not side for side in stored.shape):
-        return f"a side is not a multiple of {block}"
+    if not all(stored.shape):
+        return "empty"
+    if any(side % multiple for side, multiple in zip(stored.shape, multiples, strict=True)):
+        return f"{'a side' if multiples[0] > 1 else 'the width'} is not a multiple of {multiples[1]}"
     return None
 
 

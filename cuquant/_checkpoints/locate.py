@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import contents
-from .contents import CONFIG, INDEX, PICKLES, WEIGHTS
-from .errors import ModelError, import_extra
+from .contents import CONFIG, INDEX, PICKLES, SETTINGS_FILES, WEIGHTS
+from .errors import ModelError, Warn, import_extra
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_ENDINGS = (WEIGHTS, *PICKLES, ".npy", ".npz", ".json", ".gguf", ".onnx")
@@ -19,8 +19,11 @@ class Located(NamedTuple):
     remote_files: Sequence[str] = ()  # all of a repository's, downloaded or not
 
 
-def locate(name: str, warn: Callable[[str], object], with_companions: bool = False) -> Located:
-    """The file or folder of that name if there is one, else the Hugging Face model's folder in the cache."""
+def locate(name: str, warn: Warn, check: Callable[[Path], object], with_companions: bool = False) -> Located:
+    """The file or folder of that name if there is one, else the Hugging Face model's folder in the cache.
+
+    `check` sees that folder with its settings alone, and can refuse it before the weights come.
+    """
     path = Path(name)
     if name and path.exists():
         return Located(path)
@@ -43,10 +46,11 @@ def locate(name: str, warn: Callable[[str], object], with_companions: bool = Fal
 
     fetch = cache(partial(_download, hub, name))
     chosen = contents.choose_files(name, files, fetch)
+    if settings := [fetch(file) for file in (CONFIG, *SETTINGS_FILES) if file in files]:
+        check(settings[0].parent)
     if with_companions:
         if CONFIG not in files:
             raise ModelError(f"{name}: has no {CONFIG}")
-        contents.read_config(name, fetch(CONFIG))  # refuses a quantized model before its weights come
         for file in filter(contents.is_companion, files):
             fetch(file)
     paths = [fetch(file) for file in chosen]
@@ -60,6 +64,22 @@ def locate(name: str, warn: Callable[[str], object], with_companions: bool = Fal
         for file in contents.side_files(files, chosen):
             fetch(file)
     return Located(paths[0].parent, files)
+
+
+def locate_model(
+    name: str, warn: Warn, check: Callable[[Path], object], with_companions: bool = False
+) -> Located:
+    """As `locate`, for a whole model."""
+    located = path, _ = locate(name, warn, check, with_companions)
+    if not path.is_dir():
+        if not path.name.endswith((WEIGHTS, INDEX)):
+            raise ModelError(f"{name}: is not a model folder, a {WEIGHTS} file or an index")
+        contents.check_whole(name, path)
+    return located
+
+
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
 
 
 def _download(hub: Any, name: str, file: str) -> Path:

@@ -1,11 +1,17 @@
 """Reads safetensors weights, one tensor at a time."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from .._spec import Array
-from .._storage.files import Stored, decoded, read_bytes, reading
+import numpy as np
+
+from .._measure.dataset import slab_shapes
+from .._spec import Array, Shape
+from .._storage.arrays import read_array
+from .._storage.files import Stored, read_bytes, reading
 from .contents import INDEX, choose_files, files_within, read_index
 from .errors import ModelError, import_extra
 
@@ -39,10 +45,32 @@ class Model:
         self._add(file)
         return True
 
-    def read(self, name: str) -> Array:
+    def refuse(self, name: str, problem: str) -> ModelError:
+        return ModelError(f"{self.tensors[name].file}: {name} {problem}")
+
+    def read(self, name: str, xp: Any = np, dtype: Any = None) -> Array:
+        """With a `dtype`, the same bytes as that."""
+        (array,) = self._in_turn(name, xp, [self.tensors[name].shape], dtype)
+        return array
+
+    def slabs(self, name: str, xp: Any, step: int) -> Iterator[Array]:
+        """So much of the first axis at a time."""
+        length, *rest = self.tensors[name].shape
+        return self._in_turn(name, xp, ((min(step, length - at), *rest) for at in range(0, length, step)))
+
+    def in_blocks(self, name: str, xp: Any, size: int) -> Iterator[Array]:
+        return self._in_turn(name, xp, slab_shapes(self.tensors[name].shape, size))
+
+    def _in_turn(self, name: str, xp: Any, shapes: Iterable[Shape], dtype: Any = None) -> Iterator[Array]:
         stored = self.tensors[name]
+        start, count = stored.start, max(math.prod(stored.shape), 1)
         with _blaming(stored.file), stored.file.open("rb") as stream:
-            return decoded(name, stored, read_bytes(stream, name, stored.start, stored.size))
+            for shape in shapes:
+                size = stored.size * math.prod(shape) // count
+                yield read_array(
+                    stream, name, stored._replace(shape=shape, start=start, size=size), xp, dtype
+                )
+                start += size
 
     def pieces(self, name: str, most: int) -> Iterator[Array]:
         """A tensor's bytes, `most` at a time."""

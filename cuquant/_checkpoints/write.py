@@ -3,26 +3,32 @@
 import json
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .. import align, ceil_div, quantize, to_numpy
-from .._measure.cost import sum_of_squared_errors, sum_of_squares
+from .. import quantize, to_numpy
+from .._formats.dtypes import BFLOAT16, FLOAT32
+from .._formats.schemes import rule_of
+from .._measure.cost import is_tiny, sum_of_squared_errors, sum_of_squares, tensor_scale_of
 from .._measure.hardware import Device
 from .._measure.spot_check import require_match
+from .._measure.sums import squared_distance
 from .._spec import Array
 from .._storage import KEY
 from .._storage.files import DTYPES, Writer, new_file
 from .contents import CONFIG, INDEX
 from .conversion import Conversion
 from .errors import ModelError
+from .fused import joined_sets
 
 _SLAB = 1 << 22  # values
 _FLOATS = ("F16", "BF16", "F32", "F64")
-Advance = Callable[[int], object]  # called with each count of the source's bytes done
+Advance = Callable[
+    [int], object
+]  # called with each count of bytes done, by the sizes of `Conversion.tensors`
 
 
 def write_model(plan: Conversion, device: Device, folder: Path, advance: Advance) -> dict[str, float]:
@@ -32,7 +38,7 @@ def write_model(plan: Conversion, device: Device, folder: Path, advance: Advance
     for name in plan.copied:
         with (plan.folder / name).open("rb") as original, new_file(folder / name) as stream:
             shutil.copyfileobj(original, stream)
-    errors = {}
+    errors, scales = {}, _tensor_scales(plan, device)
     for file, names in plan.shards.items():
         # Some versions of transformers refuse a file that names no format.
         metadata = {"format": "pt", **plan.model.files[file]}
@@ -40,14 +46,14 @@ def write_model(plan: Conversion, device: Device, folder: Path, advance: Advance
         with new_file(folder / plan.shard_name(file)) as stream:
             shard = Writer(stream, plan.entries(names), metadata)
             for name in names:
-                if name in plan.left:
+                if name in plan.left and name not in plan.checkpoint.weights:
                     _copy(plan, name, shard, advance)
                 else:
-                    errors[name] = _convert(plan, name, shard, advance, device)
+                    errors[name] = _convert(plan, name, shard, advance, device, scales.get(name))
     if plan.is_sharded:
         _write_json(folder / f"model{INDEX}", plan.new_index())
     _write_json(folder / CONFIG, plan.config)  # last, so that what a power cut leaves is no model
-    return errors
+    return {name: errors[name] for name in plan.converted}
 
 
 def _copy(plan: Conversion, name: str, shard: Writer, advance: Advance) -> None:
@@ -61,24 +67,55 @@ def _copy(plan: Conversion, name: str, shard: Writer, advance: Advance) -> None:
         advance(data.size)
 
 
-def _convert(plan: Conversion, name: str, shard: Writer, advance: Advance, device: Device) -> float:
-    stored = plan.model.tensors[name]
-    dtype, width = DTYPES[stored.dtype], stored.shape[1]
-    rows = align(ceil_div(_SLAB, width), plan.format.block)  # whole blocks quantize the same alone
-    signal = noise = 0.0
-    for number, data in enumerate(plan.model.pieces(name, rows * width * dtype.itemsize)):
-        x: Array = device.xp.asarray(data.view(dtype).reshape(-1, width))
+def _convert(
+    plan: Conversion, name: str, shard: Writer, advance: Advance, device: Device, tensor_scale: float | None
+) -> float:
+    stored, signal, noise = plan.checkpoint.tensors[name], 0.0, 0.0
+    for number, (x, squares) in enumerate(_slabs(plan, name, device)):
+        if plan.writer and name not in plan.left:
+            scheme = plan.writer.scheme
+            q = quantize(x, scheme, tensor_scale=tensor_scale, search=plan.search)
+            if number == 0 and device.is_gpu:  # a search's near ties may fall either way
+                require_match(device, name, x, quantize(x, scheme) if plan.search else q, scheme)
+            pieces = plan.writer.pieces(name, q.to(np), stored.shape, number == 0)
+            noise += sum_of_squared_errors(x, q, squares)
+        else:
+            y = x.astype(plan.checkpoint.dtype if name in plan.left else BFLOAT16)
+            pieces = {name: to_numpy(y)}
+            noise += squared_distance(x, y, is_tiny(squares, x))
+        if not math.isfinite(noise):
+            raise ModelError(f"{plan.source}: {name} holds values too large for its new dtype")
+        for key, piece in pieces.items():
+            shard.append(key, piece)
+        signal += squares
+        advance(stored.size * x.size // math.prod(stored.shape))
+    return math.sqrt(noise / signal) if noise else 0.0
+
+
+def _slabs(plan: Conversion, name: str, device: Device) -> Iterator[tuple[Array, float]]:
+    """Each with the sum of its squares. Dequantizing to float32 rounds nothing."""
+    for x in plan.checkpoint.slabs(name, device.xp, _SLAB, FLOAT32):
         if not math.isfinite(squares := sum_of_squares(x)):
             raise _not_finite(plan, name)
-        q = quantize(x, plan.format.scheme)
-        if number == 0:
-            require_match(device, name, x, q, plan.format.scheme)
-        shard.append(name, to_numpy(q.codes))
-        shard.append(name + plan.format.scale_suffix, to_numpy(q.scales))
-        signal += squares
-        noise += sum_of_squared_errors(x, q, squares)
-        advance(data.size)
-    return math.sqrt(noise / signal) if noise else 0.0
+        yield x, squares
+
+
+def _tensor_scales(plan: Conversion, device: Device) -> dict[str, float]:
+    """Servers keep one for the layers that they join, and rescale nothing."""
+    if not (plan.writer and rule_of(scheme := plan.writer.scheme).two_levels):
+        return {}
+    scales = {}
+    for name in plan.converted:
+        largest = max(float(abs(x.astype(FLOAT32)).max()) for x, _ in _slabs(plan, name, device))
+        scales[name] = tensor_scale_of(quantize(np.full(1, largest, FLOAT32), scheme))
+    sets = [
+        [f"{m}.weight" for m in modules]
+        for modules in joined_sets([n.removesuffix(".weight") for n in scales])
+    ]
+    while unequal := [names for names in sets if len({scales[name] for name in names}) > 1]:
+        for names in unequal:
+            scales |= dict.fromkeys(names, max(scales[name] for name in names))
+    return scales
 
 
 def _not_finite(plan: Conversion, name: str) -> ModelError:

@@ -21,9 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(argv)
         if arguments.command == "convert":
-            text = convert.run(
-                arguments.source, arguments.destination, arguments.skip, arguments.include, arguments.dry_run
-            )
+            text = convert.run(arguments.source, arguments.destination, arguments.options, arguments.dry_run)
         else:
             text = report.run(arguments.source, arguments.schemes, arguments.json)
         print(text, flush=True)

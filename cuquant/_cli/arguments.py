@@ -3,9 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 
 from .. import __version__
-from .._formats.schemes import SCHEMES
+from .._checkpoints.conversion import Options
+from .._checkpoints.formats import WRITTEN_NAMES
+from .._formats.schemes import BLOCK_SIDES, SCHEMES, element_of
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -40,11 +43,28 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     convert = commands.add_parser(
         "convert",
-        help="turn a model into a block-FP8 checkpoint",
-        description="Writes a model with its linear layers in FP8, with a scale for each 128 x 128 block.",
+        help="write a model in a format that servers read",
+        description="Writes a model with its linear layers quantized, as block FP8 or compressed-tensors.",
     )
     convert.add_argument("source", metavar="SOURCE", help="a model folder or a Hugging Face name")
     convert.add_argument("destination", metavar="DESTINATION", help="a folder that does not exist yet")
+    convert.add_argument(
+        "--scheme",
+        choices=WRITTEN_NAMES,
+        default="fp8_block",
+        metavar="NAME",
+        help=f"one of {', '.join(WRITTEN_NAMES)} (default: fp8_block); bfloat16 dequantizes",
+    )
+    convert.add_argument(
+        "--group-size",
+        type=int,
+        choices=BLOCK_SIDES[1:],
+        metavar="N",
+        help="how many values share a scale in int4 or uint4: 16, 32, 64, 128 (the default) or 256",
+    )
+    convert.add_argument("--search", action="store_true", help="try several scales for each block of 4 bits")
+    convert.add_argument("--requantize", action="store_true", help="take a source that is quantized already")
+    convert.add_argument("--s", dest="skip", action="append", help=argparse.SUPPRESS)  # once short for --skip
     convert.add_argument(
         "--skip",
         action="append",
@@ -66,6 +86,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         words.insert(0, "report")
     arguments = parser.parse_args(words)
     if arguments.command == "convert":
+        arguments.options = _options(arguments, convert)
         return arguments
     names = arguments.schemes or []
     if arguments.source is None and len(names) > 1 and set(names[-1]) & set("./\\"):
@@ -74,3 +95,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         report.error(f"--scheme must be among {', '.join(SCHEMES)}, got {unknown[0]!r}")
     arguments.schemes = list(dict.fromkeys(arguments.schemes or SCHEMES))
     return arguments
+
+
+def _options(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Options:
+    scheme, name = arguments.scheme, arguments.scheme
+    element = element_of(SCHEMES[name]) if name in SCHEMES else None
+    if arguments.search and not (element and element.search):
+        parser.error(f"--search needs a --scheme of 4 bits, got {name}")
+    if arguments.group_size:
+        if not (element and element.is_integer and element.per_byte == 2):
+            parser.error(f"--group-size needs --scheme int4 or uint4, got {name}")
+        scheme = replace(SCHEMES[name], block=(1, arguments.group_size))
+    return Options(scheme, arguments.skip or (), arguments.include, arguments.search, arguments.requantize)

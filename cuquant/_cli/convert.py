@@ -1,13 +1,12 @@
 """`cuquant convert`: what a conversion did, or would do, as text."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from .._checkpoints.block_fp8 import BlockFP8
 from .._checkpoints.contents import is_weights
-from .._checkpoints.conversion import Conversion, prepare
+from .._checkpoints.conversion import Conversion, Options, prepare
 from .._checkpoints.destination import check_destination, creating, size_text
 from .._checkpoints.write import write_model
+from .._formats.schemes import SCHEMES, Scheme
 from .._measure.hardware import Device, choose_device
 from .signals import signals_raising
 from .stderr import progress, warn
@@ -16,27 +15,33 @@ from .text import by_reason, computed_by, count, paragraphs, table
 _FILES_NAMED = 12
 
 
-def run(source: str, destination: str, skip: Sequence[str], include: Sequence[str], dry_run: bool) -> str:
+def run(source: str, destination: str, options: Options, dry_run: bool) -> str:
     path = check_destination(destination)  # before any download
-    plan = prepare(source, BlockFP8(), skip, warn, include)
+    plan = prepare(source, options, warn)
     if dry_run:
         return _listing(plan, path)
     plan.require_work()
-    device = choose_device()
-    with signals_raising(), creating(path, plan.size) as draft, progress(plan.source_size, "B") as advance:
+    device, total = choose_device(), sum(stored.size for stored in plan.tensors.values())
+    with signals_raising(), creating(path, plan.size) as draft, progress(total, "B") as advance:
         errors = write_model(plan, device, draft, advance)
     return _summary(plan, path, device, errors)
 
 
 def _listing(plan: Conversion, destination: Path) -> str:
     rows = []
-    for name, stored in sorted(plan.model.tensors.items()):
-        action = "leave" if name in plan.left else "convert"
+    for name, stored in sorted(plan.tensors.items()):
+        action = (
+            "convert"
+            if name not in plan.left
+            else "dequantize"
+            if name in plan.checkpoint.weights
+            else "leave"
+        )
         rows.append((action, name, stored.dtype, " x ".join(map(str, stored.shape)), plan.left.get(name, "")))
     return paragraphs(
         table(rows, "<<<><"),
         [f"Would convert {_converted(plan)}"],
-        by_reason("Would leave {} unchanged:", plan.left),
+        _left(plan, "Would leave", "Would drop"),
         _files("Would copy", plan.copied) + _files("Would not copy", plan.not_copied),
         [_sizes(plan), f"This was a dry run: {destination} was not written."],
     )
@@ -46,15 +51,35 @@ def _summary(plan: Conversion, destination: Path, device: Device, errors: dict[s
     worst = max(errors, key=errors.__getitem__)
     return paragraphs(
         [f"Converted {_converted(plan)}", computed_by(device)],
-        by_reason("Left {} unchanged:", plan.left),
+        _left(plan, "Left", "Dropped"),
         _files("Copied", plan.copied) + _files("Did not copy", plan.not_copied),
         [_sizes(plan), f"Worst relative error: {errors[worst]:.2%}, in {worst}", f"Wrote {destination}"],
     )
 
 
 def _converted(plan: Conversion) -> str:
-    number, side = len(plan.model.tensors) - len(plan.left), plan.format.block
-    return f"{count(number, 'tensor')} of {plan.source} to FP8 in {side} x {side} blocks."
+    target = _described(plan.writer.scheme) if plan.writer else "bfloat16"
+    return f"{count(len(plan.converted), 'tensor')} of {plan.source} to {target}."
+
+
+def _described(scheme: Scheme) -> str:
+    rows, cols = scheme.block or (None, None)
+    element = {"e4m3": "FP8", "e2m1": "MXFP4" if scheme == SCHEMES["mxfp4"] else "NVFP4"}.get(scheme.element)
+    blocks = (
+        "by rows" if cols is None else f"in groups of {cols}" if rows == 1 else f"in {rows} x {cols} blocks"
+    )
+    return f"{element or scheme.element.upper()} {blocks}"
+
+
+def _left(plan: Conversion, leave: str, drop: str) -> list[str]:
+    dequantized = {name: reason for name, reason in plan.left.items() if name in plan.checkpoint.weights}
+    unchanged = {name: reason for name, reason in plan.left.items() if name not in dequantized}
+    return [
+        *by_reason(leave + " {} unchanged:", unchanged),
+        *by_reason(leave + " {} dequantized:", dequantized),
+        *by_reason(drop + " {}:", dict.fromkeys(plan.dropped, "for the old format's activations")),
+        *([f"{plan.advice}."] if plan.advice else []),
+    ]
 
 
 def _files(verb: str, names: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._api.quantize import dequantize, quantize
 from .._api.quantized import Quantized
+from .._backends import to_numpy
 from .._formats.rotations import Rotation
 from .._spec import Array
 from .hardware import Device
@@ -58,13 +59,24 @@ class Cost(NamedTuple):
 
 
 def measure(
-    device: Device, name: str, x: Array, scheme: str, rotation: Rotation | None, signal: float
+    device: Device,
+    name: str,
+    x: Array,
+    scheme: str,
+    rotation: Rotation | None,
+    signal: float,
+    tensor_scale: float | None = None,
 ) -> Cost:
-    """`signal` is ``sum_of_squares(x)``, which all schemes share."""
+    """`signal` is ``sum_of_squares(x)``, which all schemes share. A slab has its tensor's scale."""
     q, seconds = _timed(device, x, scheme, rotation)
-    noise = sum_of_squared_errors(x, q, signal)
     require_match(device, name, x, q, scheme)
-    return Cost.of([x], [q], signal, noise)._replace(seconds=seconds)
+    if tensor_scale is not None:
+        q = quantize(x, scheme, rotation=rotation, tensor_scale=tensor_scale, out=q)
+    return Cost.of([x], [q], signal, sum_of_squared_errors(x, q, signal))._replace(seconds=seconds)
+
+
+def tensor_scale_of(q: Quantized) -> float:
+    return float(to_numpy(q.scales if q.tensor_scale is None else q.tensor_scale))
 
 
 def sum_of_squares(x: Array) -> float:

@@ -5,7 +5,7 @@ import numpy as np
 from .._api.quantize import dequantize, quantize
 from .._api.quantized import Quantized
 from .._backends import to_numpy
-from .._formats.schemes import BLOCK_SIDES
+from .._formats.schemes import BLOCK_SIDES, Scheme
 from .._integers import align, ceil_div
 from .._spec import Array, Shape
 from . import MeasureError
@@ -15,7 +15,7 @@ _SAMPLE = 1 << 16  # values: the reference is far slower than the GPU
 _SAMPLE_WIDTH = 2 * max(BLOCK_SIDES)
 
 
-def require_match(device: Device, name: str, x: Array, q: Quantized, scheme: str) -> None:
+def require_match(device: Device, name: str, x: Array, q: Quantized, scheme: str | Scheme) -> None:
     if device.is_gpu and (problem := mismatch(x, q)):
         raise MeasureError(
             f"{name}: MISMATCH between {device.name} and the reference in {scheme}: {problem}. "

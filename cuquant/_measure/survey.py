@@ -1,17 +1,24 @@
-"""Puts every tensor of a dataset through every scheme, one tensor at a time."""
+"""Puts every tensor of a dataset through every scheme, a slab at a time."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from .._api.quantize import quantize
+from .._api.scales import tensor_name
+from .._formats.dtypes import FLOAT32
+from .._formats.schemes import SCHEMES
 from .._spec import Shape
 from . import MeasureError
-from .cost import Cost, measure
+from .cost import Cost, measure, tensor_scale_of
 from .dataset import Dataset, Tensor
 from .hardware import Device
 from .layer import Layer, typical_shape
 from .subject import Subject, Unfit, narrowed, usual_rotation
+
+_SLAB = 1 << 22  # values
+_GPU_SLAB = 1 << 26  # more than the L2 cache holds, which would flatter the throughput
 
 
 class Trial(NamedTuple):
@@ -65,9 +72,25 @@ def _time_layer(report: Report) -> None:
 
 
 def _add(report: Report, tensor: Tensor) -> None:
-    """A function of its own, so that one tensor's arrays are freed before the next is read."""
+    """A large tensor is read three times: for its norm, for the scales that span it, and to be measured."""
     device = report.device
-    x, signal = Subject.of(device.xp.asarray(narrowed(tensor.read())))  # narrowed first, to upload half
-    rotation = usual_rotation(x.shape[-1], signal)
-    for (scheme, rotated), costs in report.costs.items():
-        costs[tensor.name] = measure(device, tensor.name, x, scheme, rotation if rotated else None, signal)
+    size = _GPU_SLAB if device.is_gpu else _SLAB
+
+    def read() -> Iterator[Subject]:  # narrowed first, to upload half
+        return (Subject.of(device.xp.asarray(narrowed(x))) for x in tensor.slabs(device.xp, size))
+
+    whole = list(read()) if math.prod(tensor.shape) <= size else None
+    rotation = usual_rotation(tensor.shape[-1], sum(slab.signal for slab in whole or read()))
+    rotations = {trial: rotation if trial.hadamard else None for trial in report.costs}
+    scales = {trial: 0.0 for trial in report.costs if not whole and tensor_name(SCHEMES[trial.scheme])}
+    for x, _ in read() if scales else ():
+        for trial, scale in scales.items():
+            scales[trial] = max(scale, tensor_scale_of(quantize(x, trial.scheme, rotation=rotations[trial])))
+    parts: dict[Trial, list[Cost]] = {trial: [] for trial in report.costs}
+    for x, signal in whole or read():
+        for trial, costs in parts.items():
+            cost = measure(device, tensor.name, x, trial.scheme, rotations[trial], signal, scales.get(trial))
+            repeated = FLOAT32.itemsize * bool(costs and trial in scales)
+            costs.append(cost._replace(output_bytes=cost.output_bytes - repeated))
+    for trial, costs in parts.items():
+        report.costs[trial][tensor.name] = Cost.total(costs)

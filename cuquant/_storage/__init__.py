@@ -13,6 +13,7 @@ from .._backends import to_numpy
 from .._backends.moves import moved, name_of
 from .._spec import Array
 from . import files, metadata, records
+from .arrays import held_by
 from .metadata import KEY as KEY
 from .replace import replacing
 
@@ -131,7 +132,7 @@ def _read(file: files.Opened, namespace: Any) -> dict[str, Quantized | Array]:
         data = files.read_bytes(file.stream, key, stored.start, stored.size)
         if key in sums and zlib.crc32(data) != sums[key]:
             raise ValueError(f"is damaged: the bytes of {key!r} do not match their checksum")
-        return _held_by(namespace, files.decoded(key, stored, data), key)
+        return held_by(namespace, files.decoded(key, stored, data), key)
 
     # One at a time, so that the host never holds more than one of a GPU's arrays.
     for name, record in quantized.items():
@@ -147,18 +148,3 @@ def _read(file: files.Opened, namespace: Any) -> dict[str, Quantized | Array]:
             raise ValueError(f"is damaged: {key!r} names both a tensor and a quantized array")
         result[key] = moved(take(key), namespace)
     return dict(sorted(result.items()))
-
-
-def _held_by(namespace: Any, array: Array, key: str) -> Array:
-    """JAX narrows 64-bit arrays unless told not to, and says nothing when that changes their values."""
-    if name_of(namespace) != "jax.numpy" or array.itemsize < 8:
-        return array
-    from jax.dtypes import canonicalize_dtype
-
-    with np.errstate(all="ignore"):
-        narrow = array.astype(canonicalize_dtype(array.dtype), copy=False)
-    if not np.array_equal(narrow, array, equal_nan=True):
-        raise ValueError(
-            f"holds {key!r} as {array.dtype}, whose values JAX would change: set jax_enable_x64, or use NumPy"
-        )
-    return narrow

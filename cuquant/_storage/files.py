@@ -33,7 +33,7 @@ _NAMES = {
     "F8_E8M0": "float8_e8m0fnu",
     "F4": "float4_e2m1fn",
 }
-_CODES = {name: code for code, name in _NAMES.items()}
+CODES = {name: code for code, name in _NAMES.items()}
 DTYPES: dict[str, DType] = {code: np.dtype(name) for code, name in _NAMES.items()}
 METADATA = "__metadata__"
 
@@ -65,8 +65,8 @@ def library() -> Any:
 
 def encoded(array: Array) -> tuple[Entry, Array]:
     """A NumPy array's entry, and the bytes that a file holds for it."""
-    if array.dtype.name not in _CODES:
-        raise TypeError(f"its dtype must be one of {', '.join(_CODES)}, got {array.dtype}")
+    if array.dtype.name not in CODES:
+        raise TypeError(f"its dtype must be one of {', '.join(CODES)}, got {array.dtype}")
     if not array.dtype.isnative:  # astype does not swap the types of ml_dtypes
         array = array.byteswap().view(array.dtype.newbyteorder("="))
     data = _as_bytes(array)
@@ -74,7 +74,7 @@ def encoded(array: Array) -> tuple[Entry, Array]:
         if not array.ndim or array.shape[-1] % 2:
             raise ValueError(f"float4_e2m1fn needs an even width, got shape {array.shape}")
         data = data[::2] & 15 | data[1::2] << 4
-    return Entry(_CODES[array.dtype.name], array.shape, data.size), data
+    return Entry(CODES[array.dtype.name], array.shape, data.size), data
 
 
 def decoded(name: str, stored: Stored, data: Array) -> Array:
@@ -179,8 +179,11 @@ def _stored(path: Path, start: int, name: str, entry: Any) -> Stored:
 
 
 def read_bytes(stream: BinaryIO, name: str, start: int, size: int) -> Array:
+    return read_into(np.empty(size, np.uint8), stream, name, start)
+
+
+def read_into(data: Array, stream: BinaryIO, name: str, start: int) -> Array:
     stream.seek(start)
-    data: Array = np.empty(size, np.uint8)
-    if stream.readinto(data) != size:  # type: ignore[attr-defined]
+    if stream.readinto(data) != data.size:  # type: ignore[attr-defined]
         raise ValueError(f"is cut short in {name!r}")
     return data

@@ -238,7 +238,7 @@ def test_progress_goes_to_a_terminal(convert, monkeypatch):
 def test_a_gpu_that_differs_from_the_reference_writes_nothing(convert, monkeypatch, capsys):
     make_model()
     monkeypatch.setattr(command, "choose_device", lambda: Device(np, "a stand-in GPU"))
-    monkeypatch.setattr(write, "quantize", lambda x, scheme: cuquant.quantize(-x, scheme))
+    monkeypatch.setattr(write, "quantize", lambda x, scheme, **_: cuquant.quantize(-x, scheme))
     assert _cli.main(["convert", "m", "out"]) == 1
     assert "MISMATCH between a stand-in GPU and the reference" in capsys.readouterr().err
     assert [path.name for path in Path().iterdir()] == ["m"]

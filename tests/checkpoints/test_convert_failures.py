@@ -39,10 +39,10 @@ def midway(monkeypatch):
     """Runs an action as the first shard is being written."""
 
     def arrange(action):
-        def quantize(x, scheme):
+        def quantize(x, scheme, **options):
             monkeypatch.setattr(write, "quantize", cuquant.quantize)
             action()
-            return cuquant.quantize(x, scheme)
+            return cuquant.quantize(x, scheme, **options)
 
         monkeypatch.setattr(write, "quantize", quantize)
 

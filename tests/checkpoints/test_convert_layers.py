@@ -13,7 +13,7 @@ FUSED = "fused with a layer that is left"
 
 def chosen(shapes, skip=(), dtype="BF16", include=(), **config):
     tensors = {name: Stored(Path(), dtype, shape, 0, 0) for name, shape in shapes.items()}
-    return choose(tensors, config, skip, block=128, include=include)
+    return choose(tensors, config, skip, multiples=(128, 128), include=include)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_kinds(module, reason):
         ("layers.0.fc1.weight", (256, 128), {"vocab_size": 256}, None),
         ("fc.weight", RAGGED, {}, "a side is not a multiple of 128"),
         ("fc.weight", RAGGED[::-1], {}, "a side is not a multiple of 128"),
-        ("fc.weight", (0, 128), {}, "a side is not a multiple of 128"),
+        ("fc.weight", (0, 128), {}, "empty"),
         ("fc.weight", SQUARE, {"dtype": "I8"}, "dtype I8"),
         ("conv.weight", (128, 128, 128), {}, "not a linear layer's weight"),
         ("attn.in_proj_weight", SQUARE, {}, "not a linear layer's weight"),

@@ -5,11 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from cuquant._checkpoints.block_fp8 import BlockFP8
-from cuquant._checkpoints.conversion import prepare
+from cuquant._checkpoints.conversion import Options, prepare
 from cuquant._checkpoints.destination import creating
 from cuquant._checkpoints.write import write_model
-from cuquant._formats.schemes import SCHEMES
 from cuquant._measure.hardware import choose_device
 
 from .test_convert import CONVERTED, make_model
@@ -20,7 +18,7 @@ def test_nothing_is_printed_and_no_handler_is_set(hub, capsys):  # noqa: F811
     make_model("snapshot")
     hub.reachable = False
     warnings, counts, handler = [], [], signal.getsignal(signal.SIGTERM)
-    plan = prepare("owner/model", BlockFP8(), [], warnings.append)
+    plan = prepare("owner/model", Options(), warnings.append)
     with creating(Path("out"), plan.size) as draft:
         assert signal.getsignal(signal.SIGTERM) is handler
         assert set(write_model(plan, choose_device(), draft, counts.append)) == set(CONVERTED)
@@ -32,9 +30,4 @@ def test_nothing_is_printed_and_no_handler_is_set(hub, capsys):  # noqa: F811
 
 def test_a_refusal_is_a_value_error():
     with pytest.raises(ValueError, match="no such file or folder"):
-        prepare("./model", BlockFP8(), [], pytest.fail)
-
-
-def test_the_formats_block_is_its_schemes():
-    format = BlockFP8()
-    assert SCHEMES[format.scheme].block == (format.block, format.block)
+        prepare("./model", Options(), pytest.fail)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from cuquant import _cli
+from cuquant._measure import survey
 
 X = np.random.default_rng(0).standard_normal((6, 200)).astype(np.float16).astype(np.float32)
 INDEX = "model.safetensors.index.json"
@@ -234,6 +236,39 @@ def test_only_the_index_and_its_shards_are_downloaded(read, hub):
         Path("remote", other).touch()
     online = read("owner/model")
     assert set(online[0]) == {"a", "b"}
-    assert hub.downloaded == [INDEX, *SHARDS.values()]
+    assert hub.downloaded == ["config.json", INDEX, *SHARDS.values()]
     hub.reachable = False
     assert read("owner/model") == online
+
+
+@pytest.mark.parametrize("shape", [(700, 96), (3, 300, 96), (5, 2, 40, 96)], ids=str)
+@pytest.mark.parametrize("file", ["w.safetensors", "w.npy"])
+def test_slabs_give_the_figures_of_the_whole(capsys, monkeypatch, shape, file):
+    x = (
+        np.random.default_rng(0).standard_normal(shape, np.float32)
+        * np.linspace(1, 9, shape[-2], dtype="f4")[:, None]
+    )
+    save_file({"w": x}, "w.safetensors")
+    np.save("w.npy", np.asfortranarray(x))
+
+    def figures():
+        assert _cli.main(["report", file, "--json", "--scheme", "fp8_block", "fp8_tensor", "nvfp4"]) == 0
+        report = json.loads(capsys.readouterr().out)
+        rows = report["results"] + report["rotated_results"]
+        return [row[key] for row in rows for key in ("values", "bits_per_value", "relative_error")]
+
+    whole = figures()
+    monkeypatch.setattr(survey, "_SLAB", 12_000)
+    assert figures() == pytest.approx(whole, 1e-9)
+
+
+def test_memory_does_not_grow_with_a_tensor(read, monkeypatch):
+    monkeypatch.setattr(survey, "_SLAB", 1 << 14)
+    save_file({"w": (big := np.ones((16384, 64), np.float32))}, "w.safetensors")
+    read("w.safetensors")  # which imports
+    tracemalloc.start()
+    try:
+        read("w.safetensors")
+        assert tracemalloc.get_traced_memory()[1] < big.nbytes / 2
+    finally:
+        tracemalloc.stop()

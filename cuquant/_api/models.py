@@ -1,0 +1,114 @@
+"""Whole models: loading the quantized ones that people have, and writing those that servers read."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._backends.moves import name_of
+from .._formats.schemes import Scheme
+
+if TYPE_CHECKING:
+    from .._checkpoints.loaded import LoadedModel
+
+
+def load_model(source: str | os.PathLike[str], namespace: Any = np) -> "LoadedModel":
+    """Open a Hugging Face model, quantized or not, under the names and shapes of the unquantized one.
+
+    Parameters
+    ----------
+    source : str or path
+        A folder, or a name on Hugging Face. The format is block FP8, compressed-tensors, gpt-oss's MXFP4,
+        ModelOpt's FP8 or NVFP4, or 4-bit GPTQ or AWQ.
+    namespace : {numpy, cupy, jax.numpy}
+        The library of the tensors. They are on its current device.
+
+    Returns
+    -------
+    mapping of str to Quantized or array
+        It has the model's ``config``, and reads a tensor each time that it is asked for one.
+
+    Raises
+    ------
+    ValueError
+        If a file is missing or cut, a scale is missing or misshapen, or the method is unknown.
+
+    Examples
+    --------
+    >>> model = cuquant.load_model("RedHatAI/Qwen3-8B-FP8-dynamic", cupy)  # doctest: +SKIP
+    >>> y = x @ model["model.layers.0.mlp.down_proj.weight"].T  # doctest: +SKIP
+    """
+    from .._checkpoints.loaded import LoadedModel
+
+    name_of(namespace)
+    return LoadedModel(_text(source, "source"), namespace, _warn)
+
+
+def convert(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    scheme: str | Scheme = "fp8_block",
+    *,
+    skip: Sequence[str] = (),
+    include: Sequence[str] = (),
+    search: bool = False,
+    requantize: bool = False,
+) -> dict[str, float]:
+    """Write a model with its linear layers in a format that servers read. It appears whole or not at all.
+
+    Parameters
+    ----------
+    source : str or path
+        As for `load_model`.
+    destination : str or path
+        A folder that does not exist yet.
+    scheme : {"fp8_block", "fp8_row", "int8_row", "int4", "uint4", "nvfp4", "mxfp4", "bfloat16"} or Scheme
+        "bfloat16" dequantizes. For other groups, give one such as ``Scheme("int4", (1, 64), "bfloat16")``.
+    skip, include : sequence of str
+        Patterns for more layers to leave, and to convert.
+    search : bool
+        As in `quantize`.
+    requantize : bool
+        Take a source that is quantized already, and round its weights a second time.
+
+    Returns
+    -------
+    dict of str to float
+        The relative error of each weight that was converted.
+
+    Examples
+    --------
+    >>> errors = cuquant.convert("HuggingFaceTB/SmolLM2-135M-Instruct", "small", "nvfp4")  # doctest: +SKIP
+    """
+    from .._checkpoints.conversion import Options, prepare
+    from .._checkpoints.destination import check_destination, creating
+    from .._checkpoints.write import write_model
+    from .._measure.hardware import choose_device
+
+    options = Options(scheme, _patterns(skip, "skip"), _patterns(include, "include"), search, requantize)
+    path = check_destination(_text(destination, "destination"))  # before any download
+    plan = prepare(_text(source, "source"), options, _warn)
+    plan.require_work()
+    if plan.advice:
+        _warn(f"{plan.source}: {plan.advice}")
+    with creating(path, plan.size) as draft:
+        return write_model(plan, choose_device(), draft, lambda done: None)
+
+
+def _text(path: str | os.PathLike[str], name: str) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a string or a path, got {type(path).__name__}")
+    return os.fspath(path)
+
+
+def _patterns(patterns: Sequence[str], name: str) -> list[str]:
+    listed = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise TypeError(f"{name} must hold strings, got {patterns!r}")
+    return listed
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

@@ -1,0 +1,57 @@
+"""What `load_model` returns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .._api.quantized import Quantized
+from .._spec import Array
+from . import assembly
+from .checkpoint import Checkpoint, read_config, reader_in
+from .errors import Warn
+from .locate import folder_of, locate_model
+from .model import Model
+
+
+class LoadedModel(Mapping[str, Quantized | Array]):
+    """A model's tensors by name, each read when it is asked for, and its `config`."""
+
+    def __init__(self, source: str, namespace: Any, warn: Warn) -> None:
+        path = locate_model(source, warn, reader_in).path
+        model, folder = Model(path), folder_of(path)
+        self._checkpoint = Checkpoint(model, read_config(folder), reader_in(folder))
+        self._checkpoint.refuse_strays()
+        self._source, self._namespace, self._warn, self._warned = source, namespace, warn, False
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._checkpoint.config
+
+    def __getitem__(self, name: str) -> Quantized | Array:
+        checkpoint = self._checkpoint
+        if name not in self:
+            raise KeyError(name)
+        if name not in checkpoint.weights:
+            return checkpoint.model.read(name, self._namespace)
+        weight = assembly.whole(checkpoint.weights[name], self._namespace, checkpoint.dtype)
+        if not isinstance(weight, Quantized) and not self._warned:
+            self._warned = True
+            self._warn(
+                f"{self._source}: {name} and any like it come back dequantized, as no Quantized holds "
+                "reordered columns, 8-bit zero points, or groups that are no multiple of 16"
+            )
+        return weight
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._checkpoint.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._checkpoint.tensors))
+
+    def __len__(self) -> int:
+        return len(self._checkpoint.tensors)
+
+    # Mapping's would read every tensor, and then fail to compare arrays.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<model {self._source!r}: {len(self)} tensors, {len(self._checkpoint.weights)} quantized>"
