@@ -1,18 +1,20 @@
-"""Checks `cuquant convert`: with transformers as the consumer, and for its peak memory.
+"""Checks `cuquant convert` and the example model against transformers, and the commands' peak memory.
 
-    python -m benchmarks.checkpoints loss [MODEL]    # needs torch, transformers and accelerate
-    python -m benchmarks.checkpoints memory          # Linux
+    python -m benchmarks.checkpoints loss [MODEL]        # needs torch, transformers and accelerate
+    python -m benchmarks.checkpoints schemes [MODEL]     # and compressed-tensors
+    python -m benchmarks.checkpoints perplexity [MODEL]  # and JAX
+    python -m benchmarks.checkpoints memory              # Linux
 
-Neither needs a GPU.
+None needs a GPU.
 """
 
 import argparse
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -21,7 +23,13 @@ import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-PASSAGES = 64
+import cuquant
+
+PASSAGES, WINDOW = 64, 512
+SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Its width is 576.
+INT4, UINT4 = (cuquant.Scheme(element, (1, 64), "bfloat16") for element in ("int4", "uint4"))
+WRITTEN = {name: name for name in ("fp8_row", "int8_row", "nvfp4", "mxfp4")} | {"int4": INT4, "uint4": UINT4}
 # A child's ru_maxrss starts from its parent's, and VmHWM does not.
 MEASURED = """import sys; from cuquant._cli import main
 status = main(); print(open("/proc/self/status").read()); sys.exit(status)"""
@@ -91,6 +99,78 @@ def compare_losses(name, scratch):
     assert abs(after / before - 1) < 0.02
 
 
+def compare_weights(name, scratch):
+    """Also for a small model whose sides block FP8 can take, and for what "bfloat16" makes of each."""
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 2, "num_hidden_layers": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().save_pretrained(
+        scratch / "tiny"
+    )
+    jobs = [(name, *item) for item in WRITTEN.items()]
+    jobs += [(scratch / "tiny", scheme, scheme) for scheme in ("fp8_block", "int4", "uint4")]
+    print("| model | scheme | layers | loaded as | largest relative difference |\n|---|---|---|---|---|")
+    for number, (source, label, scheme) in enumerate(jobs):
+        layers = len(cuquant.convert(source, folder := scratch / str(number), scheme))
+        cuquant.convert(folder, back := scratch / f"{number}-back", "bfloat16")
+        assert largest_difference(back, "bfloat16") == 0
+        # compressed-tensors decodes FP4 to bfloat16 whatever the model's dtype.
+        for dtype in ["float32", "bfloat16"][label in ("nvfp4", "mxfp4") :]:
+            worst = largest_difference(folder, dtype)
+            print(f"| {Path(source).name} | {label} | {layers} | {dtype} | {worst:.2g} |", flush=True)
+            assert worst <= (2**-7 if dtype == "bfloat16" else 0)
+
+
+def largest_difference(folder, dtype):
+    import torch
+    import transformers
+
+    auto, worst = transformers.AutoModelForCausalLM, 0
+    model, problems = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    assert not any(problems.values()), problems
+    with torch.no_grad():
+        assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()  # the first call dequantizes
+    theirs = model.state_dict()
+    for key, ours in cuquant.load_model(folder).items():
+        ours = cuquant.dequantize(ours, dtype) if isinstance(ours, cuquant.Quantized) else ours
+        want, got = ours.astype(np.float32), theirs[key].float().numpy()
+        worst = max(worst, (abs(got - want) / np.maximum(abs(want), 1e-30)).max())
+    return worst
+
+
+def compare_perplexities(name, scratch):
+    import jax.numpy as jnp
+    import torch
+
+    from examples import llama
+
+    model, tokenizer = load(name)
+    text = tokenizer("\n\n".join(passages())).input_ids
+    windows = [torch.tensor([text[at : at + WINDOW]]) for at in range(0, len(text), WINDOW)]
+    with torch.no_grad():
+        total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in windows)
+    theirs = math.exp(total / (len(text) - len(windows)))
+    print(f"{len(text)} tokens\n\n| weights | cache | perplexity |\n|---|---|---|")
+    print(f"| transformers, float32 | | {theirs:.2f} |")
+
+    def row(label, source, scheme=None, cache=None):
+        loaded = cuquant.load_model(source, jnp)
+        ours = llama.perplexity(
+            llama.config_of(loaded.config), llama.weights_of(loaded, scheme), text, cache, WINDOW
+        )
+        print(f"| {label} | {cache or ''} | {ours:.2f} |", flush=True)
+        return ours
+
+    assert abs(row("bfloat16", name) / theirs - 1) < 0.01
+    row("fp8_block", name, "fp8_block")  # convert would refuse its partial blocks
+    for label, scheme in WRITTEN.items():
+        for search in [False, True][: 1 + ("4" in label)]:
+            cuquant.convert(name, folder := scratch / f"{label}{search}", scheme, search=search)
+            row(label + ", search" * search, folder)
+    for cache in "fp8_row", "int8_row", "uint4":
+        row("bfloat16", name, cache=cache)
+
+
 def generate(folder, shards, layers):
     """The layers of a Llama of width 2048, in bfloat16."""
     shapes = {f"self_attn.{p}_proj": (2048, 2048) for p in "qkvo"}
@@ -107,27 +187,37 @@ def generate(folder, shards, layers):
         save_file(tensors, folder / f"model-{shard + 1:05}-of-{shards:05}.safetensors")
 
 
-def measure_memory(scratch):
+def peak_megabytes(*arguments):
+    output = subprocess.check_output([sys.executable, "-c", MEASURED, *arguments])
+    return int(re.search(rb"VmHWM:\s*(\d+) kB", output)[1]) * 1024 / 1e6
+
+
+def measure_memory(_, scratch):
     """The larger model is ten times the size of flan-t5-small."""
-    print("| model | shards | largest shard | peak memory | time |\n|---|---|---|---|---|")
+    print("| model | shards | largest shard | peak memory |\n|---|---|---|---|")
     for shards, layers in (2, 1), (6, 4):
         source = scratch / f"model{shards}"
         generate(source, shards, layers)
         sizes = [file.stat().st_size / 1e6 for file in source.glob("*.safetensors")]
-        start = time.perf_counter()
-        output = subprocess.check_output([sys.executable, "-c", MEASURED, "convert", source, f"{source}-fp8"])
-        seconds = time.perf_counter() - start
-        peak = int(re.search(rb"VmHWM:\s*(\d+) kB", output)[1]) * 1024 / 1e6
-        print(f"| {sum(sizes):.0f} MB | {shards} | {max(sizes):.0f} MB | {peak:.0f} MB | {seconds:.0f} s |")
+        peak = peak_megabytes("convert", source, f"{source}-fp8")
+        print(f"| {sum(sizes):.0f} MB | {shards} | {max(sizes):.0f} MB | {peak:.0f} MB |")
+    for rows in 4096, 38_400:
+        x = np.random.default_rng(0).standard_normal((rows, 4096), np.float32).astype(ml_dtypes.bfloat16)
+        save_file({"w": x}, file := scratch / f"{rows}.safetensors")
+        print(f"report on one tensor of {x.nbytes / 1e6:.0f} MB: {peak_megabytes('report', file):.0f} MB")
 
 
 if __name__ == "__main__":
+    checks = {
+        "loss": (compare_losses, "google/flan-t5-small"),
+        "schemes": (compare_weights, SMALL_LLAMA),
+        "perplexity": (compare_perplexities, SMALL_LLAMA),
+        "memory": (measure_memory, None),
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("check", choices=["loss", "memory"])
-    parser.add_argument("model", nargs="?", default="google/flan-t5-small")
+    parser.add_argument("check", choices=checks)
+    parser.add_argument("model", nargs="?")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if arguments.check == "loss":
-            compare_losses(arguments.model, Path(scratch))
-        else:
-            measure_memory(Path(scratch))
+        check, model = checks[arguments.check]
+        check(arguments.model or model, Path(scratch))

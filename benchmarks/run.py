@@ -20,6 +20,7 @@ from . import (
     experts,
     jax_calls,
     mixtures,
+    models,
     overhead,
     peers,
     producers,
@@ -47,6 +48,8 @@ OTHERS = [
     "portable",
     "jax-products",
     "mixtures",
+    "llama",
+    "loading",
     "experts",
     "caches",
     "consumers",
@@ -192,6 +195,10 @@ def main():
         table("Experts of 4 bits, by tokens", mixtures.four_bits(copy))
         if "jax.jit" in peers.installed():
             table("An expert layer in JAX, under jit", mixtures.whole_layer())
+    if "llama" in wanted and "jax.jit" in peers.installed():
+        table("The example's model, at Llama-3-8B's shapes", models.llama_rows())
+    if "loading" in wanted and "jax.jit" in peers.installed():
+        table("Loading a model", models.loading_rows())
     if "experts" in wanted:
         table("Masked experts", experts.rows(copy, bool(rivals)))
     if "caches" in wanted:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support.targets import unavailable
+from ..support.targets import need_model, unavailable
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 # Each is evaluated after the notebook's last cell.
@@ -46,23 +46,13 @@ def code_cells(path):
     return [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
 
 
-def need_model():
-    from huggingface_hub import hf_hub_download
-
-    try:
-        for file in "tokenizer.json", "model.safetensors":
-            hf_hub_download("distilbert/distilgpt2", file)
-    except Exception as error:  # the hub's client has no one class for these
-        unavailable(f"distilbert/distilgpt2 cannot be downloaded: {error}")
-
-
 @each_notebook
 def test_it_runs_and_its_claims_hold(path, tmp_path):
     for package in "matplotlib", "safetensors", "huggingface_hub":
         if not find_spec(package):
             unavailable(f"{package} is not installed")
     if path.stem == "why_rotate":
-        need_model()
+        need_model("distilbert/distilgpt2")
     # As a script, which needs no Jupyter. It draws the figures, since a bad one may fail only then.
     lines = ["".join(cell["source"]) for cell in code_cells(path)]
     lines += ["for number in plt.get_fignums(): plt.figure(number).canvas.draw()"]

@@ -149,6 +149,16 @@ def emulated(gpu, **options):
     return Target(emulator.Emulator(gpu, **options), emulator.Emulated)
 
 
+def need_model(name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for file in "tokenizer.json", "model.safetensors":
+            hf_hub_download(name, file)
+    except Exception as error:  # the hub's client has no one class for these
+        unavailable(f"{name} cannot be downloaded: {error}")
+
+
 def need_gpu():
     if reason := why_no_gpu():
         pytest.skip(reason)
