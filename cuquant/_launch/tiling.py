@@ -12,6 +12,7 @@ from .plan import Plan
 from .views import View
 
 CTA_THREADS = 256
+FEW_THREADS = 128  # small CTAs even out masked work, and let transforms overlap
 
 
 class Tiling(NamedTuple):

@@ -8,13 +8,12 @@ from ..._formats.gates import Gate, gate_config
 from ..._formats.matrices import Transform
 from ..._formats.schemes import Block
 from ..._integers import ceil_div
-from ..._launch import Part, Plan, reads, writes
-from ..._launch.tiling import Tiling
+from ..._launch import Part, Plan, reads
+from ..._launch.tiling import FEW_THREADS, Tiling
 from ..._launch.views import View
 from .. import elementwise
-from ..hadamard import lanes, schedules, staged
+from ..hadamard import fused, lanes, schedules, staged
 from ..hadamard import passes as hadamard
-from ..hadamard.schedules import FEW_THREADS
 from . import blocks, tilings
 from .norm import Normed
 
@@ -94,19 +93,6 @@ def of_norm(
     return read if read and read.tiles.holds(block, x.shape[2]) else None
 
 
-def normalize(plan: Plan, x: View, normed: Normed, y: View) -> None:
-    x = elementwise.read_by_rows(plan, x)
-    tiles, norm = normed.in_tiles(x, tilings.for_norm(y))
-    read = Input(x, tiles, steps=Part({}, {"norm": norm}))
-    read.launch(plan, "cast/rms_norm", {}, {"y": tiles.array(y, writes)})
-
-
-def normalized_apart(plan: Plan, x: View, normed: Normed) -> View:
-    y = View.dense(plan.scratch(x.shape, float_dtype(x.dtype, "x")))
-    normalize(plan, x, normed, y)
-    return y
-
-
 def _lanes(plan: Plan, transform: Transform | None, tiles: Tiling) -> Mapping[str, Part]:
     return {"lanes": lanes.part(plan, transform, tiles.pack)} if transform else {}
 
@@ -123,7 +109,7 @@ def _rotated(
     dtype, width = float_dtype(x.dtype, "x"), None if x.joined else x.shape[2]
     whole_row = bool(normed) or not cols
     steps = staged.for_cast(transform, dtype, width, cols, whole_row, plan.gpu)
-    steps = steps or schedules.for_cast(transform, dtype, width, cols, whole_row, plan.gpu)
+    steps = steps or fused.for_cast(transform, dtype, width, cols, whole_row, plan.gpu)
     if blocks.spans_rows(block) or not steps or (normed and steps.tile < x.shape[2]):
         return None
     if (two_passes or block is None) and steps.threads < 32:

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 from ..._formats.dtypes import float_dtype
 from ..._integers import align, ceil_div, ceil_pow2
 from ..._launch import Part, reads, writes
-from ..._launch.tiling import Tiling
+from ..._launch.tiling import FEW_THREADS, Tiling
 from ..._launch.views import View
 from ..._reference import norms
 from ..._spec import Array, Arrays, Spec, Specs
-from ..hadamard.schedules import FEW_THREADS
 from .options import RESIDUAL, WEIGHT
 
 SUM = "out[1]"  # of x and the residual

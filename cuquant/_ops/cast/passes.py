@@ -14,6 +14,7 @@ from .inputs import Input
 from .maxima import Maxima
 from .norm import SUM, Normed
 from .options import COUNTERS, MASK, SEED, TENSOR_SCALE
+from .rms_norm import normalized_apart
 
 if TYPE_CHECKING:
     from .quantize import Quantize
@@ -72,7 +73,7 @@ def first_pass(plan: Plan, cast: "Quantize", operands: Buffers) -> None:
         if block is None and not (cast.gate or cast.norm or mask):
             (x,) = as_one_row(x)
         if cast.norm:
-            x = inputs.normalized_apart(plan, x, Normed(cast.norm, views))
+            x = normalized_apart(plan, x, Normed(cast.norm, views))
         read = inputs.of_cast(plan, x, x, mask, block, cast.gate, cast.transform, two_passes=True)
         if rule_of(cast.scheme).two_levels:
             maxima.of_finite_blocks(plan, read, block, _sharing(cast, operands), slot)
@@ -115,7 +116,7 @@ def _input(
         one_pass = own is not None and own[0] == 1 and (given or not two_levels)
         if one_pass and own and (read := inputs.of_norm(plan, x, result, normed, own, cast.transform)):
             return read, result, counters
-        x = inputs.normalized_apart(plan, x, normed)
+        x = normalized_apart(plan, x, normed)
     if block is None and not (cast.gate or mask or counters or empty):
         x, result = as_one_row(x, result)
     read = inputs.of_cast(plan, x, result, mask, block, cast.gate, None if empty else cast.transform)

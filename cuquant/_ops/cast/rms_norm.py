@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 from ..._formats.dtypes import float_dtype
-from ..._launch import Plan
-from ..._launch.views import folded
+from ..._launch import Part, Plan, writes
+from ..._launch.views import View, folded
 from ..._spec import Array, Arrays, Spec, Specs
+from .. import elementwise
 from ..base import Buffers, Orders, Partitioning, Stack, by_rows, check_rank
-from . import inputs as cast_inputs
-from . import options
+from . import options, tilings
+from .inputs import Input
 from .norm import SUM, Norm, Normed
 from .options import RESIDUAL, WEIGHT
 
@@ -45,7 +46,7 @@ class RmsNorm(NamedTuple):
         if (x := operands["x"]).spec.size:
             outputs = {name: operands[name] for name in ("out", SUM) if name in operands}
             with folded(plan, {"x": x, **options.beside_array(operands, x.spec.shape)}, outputs) as views:
-                cast_inputs.normalize(plan, views["x"], Normed(self.norm, views), views["out"])
+                _normalize(plan, views["x"], Normed(self.norm, views), views["out"])
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         multiples, axes, *_ = by_rows(inputs["x"], None)
@@ -54,3 +55,16 @@ class RmsNorm(NamedTuple):
     def stack(self, inputs: Specs) -> Stack:
         shape = inputs["x"].shape
         return Stack(self, {"x": shape, **options.shapes_in_stack(inputs, shape)}, [[WEIGHT.name]])
+
+
+def _normalize(plan: Plan, x: View, normed: Normed, y: View) -> None:
+    x = elementwise.read_by_rows(plan, x)
+    tiles, norm = normed.in_tiles(x, tilings.for_norm(y))
+    read = Input(x, tiles, steps=Part({}, {"norm": norm}))
+    read.launch(plan, "cast/rms_norm", {}, {"y": tiles.array(y, writes)})
+
+
+def normalized_apart(plan: Plan, x: View, normed: Normed) -> View:
+    y = View.dense(plan.scratch(x.shape, float_dtype(x.dtype, "x")))
+    _normalize(plan, x, normed, y)
+    return y

@@ -8,11 +8,11 @@ import numpy as np
 from ..._formats.layouts import ROW
 from ..._formats.schemes import element_of
 from ..._launch import Buffer, Part, Plan, fast_divmod, updates
+from ..._launch.tiling import FEW_THREADS
 from ..._launch.views import View, folded, per_batch, view_in_place
 from ..._reference import slots
 from ..._spec import VECTOR_BYTES, Array, Arrays, Spec, Specs
 from ..base import Buffers, Orders, Partitioning
-from ..hadamard.schedules import FEW_THREADS
 from . import blocks, inputs, passes
 from .options import TENSOR_SCALE
 from .quantize import TENSOR_ZERO_POINT, Quantize

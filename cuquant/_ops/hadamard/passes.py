@@ -12,7 +12,7 @@ from ..._launch.tiling import grid
 from ..._launch.views import View
 from ..._spec import DType
 from .. import elementwise
-from . import clusters, schedules, staged
+from . import clusters, plain, schedules, staged
 from .schedules import Schedule
 from .stages import Stage
 
@@ -36,7 +36,7 @@ class Source(NamedTuple):
     def has_packs_of_codes(self) -> bool:
         """Whether x is aligned packs of codes, in which neighbours share a scale."""
         shared = self.scales is not None and self.scales.config["Block"]["COLS"] != 1
-        return shared and self.x.is_aligned(schedules.CODES)
+        return shared and self.x.is_aligned(plain.CODES)
 
     def is_dense(self, width: int) -> bool:
         return self.x.is_flat and self.x.shape[2] == width and not self.gate and not self.mask
@@ -73,7 +73,7 @@ def _column_steps(plan: Plan, x: View, y: View, transform: Transform) -> Schedul
         return None
     aligned = all(view.transposed.is_aligned(16 // y.dtype.itemsize) for view in (x, y))
     question = transform.order, transform.width, y.dtype, aligned, plan.gpu
-    return clusters.for_columns(*question) or schedules.for_columns(*question)
+    return clusters.for_columns(*question) or plain.for_columns(*question)
 
 
 def _down_columns(plan: Plan, x: View, y: View, steps: Schedule, transform: Transform, scale: float) -> None:
@@ -97,14 +97,14 @@ def along_rows(plan: Plan, source: Source, y: View, transform: Transform, scale:
     (order, block, transposed, _), signs = transform, schedules.signs_of(transform)
     (batches, rows, cols), span, finite = source.x.shape, block, source.scales is not None
     steps = clusters.for_rows(order, block, source.dtype, plan.gpu)
-    if not steps and (outer := schedules.outer(order, block, source.dtype, plan.gpu)):
+    if not steps and (outer := plain.outer(order, block, source.dtype, plan.gpu)):
         source = _outer_pass(plan, source, outer, transform, "None" if transposed else signs)
         order, span, signs = 1, outer.first.stride, signs if transposed else "None"
 
     if not steps and source.has_packs_of_codes:
-        steps = schedules.for_codes(order, span, y.dtype, plan.gpu)
+        steps = plain.for_codes(order, span, y.dtype, plan.gpu)
     steps = steps or staged.for_rows(order, span, source.dtype, plan.gpu)
-    steps = steps or schedules.for_rows(order, span, source.dtype, y.dtype, plan.gpu)
+    steps = steps or plain.for_rows(order, span, source.dtype, y.dtype, plan.gpu)
     width = align(align(cols, block), steps.unit)
     if not source.is_dense(width) or source.x.misalignment or steps.tile * source.x.bits % 128:
         steps = steps._replace(prefetch=0)  # it takes one range of whole vectors

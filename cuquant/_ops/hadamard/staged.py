@@ -3,9 +3,10 @@
 from ..._formats.matrices import Transform
 from ..._integers import ceil_div
 from ..._launch import Gpu
+from ..._launch.tiling import FEW_THREADS
 from ..._spec import DType
 from . import schedules
-from .schedules import FEW_THREADS, IDLE, MOST_THREADS, REDUCTION_BYTES, SMALL_ORDERS, Schedule
+from .schedules import IDLE, MOST_THREADS, REDUCTION_BYTES, SMALL_ORDERS, Schedule
 from .stages import Stage, StagedMma
 
 _SLAB = 64  # columns
@@ -24,7 +25,7 @@ def for_rows(order: int, block: int, x: DType, gpu: Gpu) -> Schedule | None:
 def for_cast(
     transform: Transform, x: DType, width: int | None, cols: int | None, whole_row: bool, gpu: Gpu
 ) -> Schedule | None:
-    """As `schedules.for_cast`."""
+    """As `fused.for_cast`."""
     order, block, *_ = transform
     fits = block == width or (not whole_row and cols and block % cols == 0)
     if not fits or block < 2048 or not (first := _first(order, block, x, gpu, not cols)):
