@@ -152,13 +152,15 @@ def attend(config: Config, layer: Layer, x: Tensor, cache: tuple[Tensor, Tensor]
 
     cache = written(cache[0], k), written(cache[1], v)
     k, v = (values_of(part).reshape(batch, length, *part.shape[1:]) for part in cache)
-    flash = jax.default_backend() == "gpu" and q.dtype.itemsize == 2
+    flash = jax.default_backend() == "gpu" and x.dtype.itemsize == 2
+    if not flash:  # a CPU has no product of float16
+        q, k, v = (part.astype(np.float32) for part in (q, k, v))
     attention = partial(jax.nn.dot_product_attention, implementation="cudnn" if flash else None)
     if count > 1:
         y = attention(q, k[:, :count], v[:, :count], is_causal=True)
     else:
         y = attention(q, k, v, key_value_seq_lengths=jnp.full(batch, positions[0] + 1))
-    return layer.out(y.reshape(batch, count, -1)), cache
+    return layer.out(y.reshape(batch, count, -1).astype(x.dtype)), cache
 
 
 def feed_forward(layer: Layer, x: Tensor) -> Array:
@@ -257,6 +259,8 @@ def main(argv: list[str] | None = None) -> None:
         weights = weights_of(model, options.scheme)
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
+    except KeyError as key:
+        parser.exit(1, f"{parser.prog}: {options.model} lacks {key}\n")
 
     if options.perplexity:
         print(

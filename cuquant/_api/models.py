@@ -92,7 +92,7 @@ def convert(
     plan = prepare(_text(source, "source"), options, _warn)
     plan.require_work()
     if plan.advice:
-        _warn(f"{plan.source}: {plan.advice}")
+        _warn(f"{plan.source.name}: {plan.advice}")
     with creating(path, plan.size) as draft:
         return write_model(plan, choose_device(), draft, lambda done: None)
 

@@ -33,23 +33,25 @@ def slabs(weight: Weight, xp: Any, dtype: DType, size: int) -> Iterator[Array]:
 
 
 def _slabs(weight: Weight, scaling: Scaling, xp: Any, dtype: DType, size: int) -> Iterator[Quantized | Array]:
-    step = ceil_div(size, math.prod(weight.shape[1:]))
-    height = (
-        (scaling.block or (None,))[0] if len(weight.shape) == 2 else 1
-    )  # of a block, along the first axis
-    step = align(step, math.lcm(_ROWS, height or 1)) if len(weight.shape) == 2 else step
+    step, height = (
+        ceil_div(size, math.prod(weight.shape[1:])),
+        1,
+    )  # of the first axis: in a slab, and in a block
+    if len(weight.shape) == 2:
+        height = (scaling.block and scaling.block[0]) or 0
+        step = align(step, math.lcm(_ROWS, height or 1))
     build = _quantized if _is_held(scaling, weight.shape) else _values
     for number, codes in enumerate(weight.codes(xp, step)):
-        own = scaling
-        if height and step < weight.shape[0]:
-            rows, zeros = slice(number * step // height, (number + 1) * step // height), scaling.zero_points
-            own = scaling._replace(
-                scales=scaling.scales[rows], zero_points=None if zeros is None else zeros[rows]
-            )
-        if scaling.element == "int4":
-            codes = codes ^ 0x88
+        is_cut = height and step < weight.shape[0]
+        own = _rows(scaling, number * step // height, step // height) if is_cut else scaling
+        codes = codes ^ 0x88 if scaling.element == "int4" else codes
         slab = build(xp, codes, own, (len(codes), *weight.shape[1:]), dtype)
         yield _swapped(slab) if weight.transposed else slab
+
+
+def _rows(scaling: Scaling, start: int, count: int) -> Scaling:
+    rows, zeros = slice(start, start + count), scaling.zero_points
+    return scaling._replace(scales=scaling.scales[rows], zero_points=None if zeros is None else zeros[rows])
 
 
 def _swapped(slab: Quantized | Array) -> Quantized | Array:
@@ -69,12 +71,12 @@ def _is_held(scaling: Scaling, shape: Shape) -> bool:
 
 def _spread(array: Array, scaling: Scaling, shape: Shape, sides: tuple[int | None, int | None]) -> Array:
     """From one for each of the file's blocks to one for each of these, which are no larger."""
-    for axis, theirs, ours in zip((-2, -1), scaling.block or (), sides, strict=False):
-        if axis == -1 and ours == 1 and scaling.groups is not None:
-            array = array[..., scaling.groups]
-        elif theirs and theirs != ours:
-            array = array[..., np.arange(0, shape[axis], ours) // theirs, *[slice(None)] * (axis == -2)]
-    return array
+    rows, cols = scaling.block or (None, None)
+    if rows and rows != sides[0]:
+        array = array[..., np.arange(0, shape[-2], sides[0]) // rows, :]
+    if sides[1] == 1 and scaling.groups is not None:
+        return array[..., scaling.groups]
+    return array[..., np.arange(0, shape[-1], sides[1]) // cols] if cols and cols != sides[1] else array
 
 
 def _quantized(xp: Any, codes: Array, scaling: Scaling, shape: Shape, dtype: DType) -> Quantized:

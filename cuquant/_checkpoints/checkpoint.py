@@ -35,9 +35,7 @@ class Checkpoint:
     def __init__(self, model: Model, config: dict[str, Any], reader: Reader | None) -> None:
         self.model, self.config, self.dtype = model, config, _dtype_of(config)
         self.weights: dict[str, Weight] = {}  # those that are quantized
-        self.tensors: dict[
-            str, Stored
-        ] = {}  # a quantized weight's is as if its values lay where its codes do
+        self.tensors: dict[str, Stored] = {}  # for those, as if their values lay where their codes do
         self.method = reader.METHOD if reader else None
         owners, taken = {}, set[str]()
         for codes, stored in model.tensors.items():
@@ -89,5 +87,5 @@ def _is_stray(name: str, tensors: Mapping[str, Stored], is_quantized: bool) -> b
 
     if name.endswith((".scales", "_scales")):
         return is_quantized or any(holds_codes(name[: -len(".scales")] + end) for end in _CODES_OF_SCALES)
-    is_weight = name.endswith("weight") or tensors[name].dtype.startswith("F")
-    return name.endswith(_PARTS) or (is_quantized and is_weight and holds_codes(name))
+    signs = is_quantized, name.endswith("weight"), tensors[name].dtype.startswith("F")
+    return name.endswith(_PARTS) or (holds_codes(name) and sum(signs) >= 2)

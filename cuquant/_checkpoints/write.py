@@ -26,27 +26,25 @@ from .fused import joined_sets
 
 _SLAB = 1 << 22  # values
 _FLOATS = ("F16", "BF16", "F32", "F64")
-Advance = Callable[
-    [int], object
-]  # called with each count of bytes done, by the sizes of `Conversion.tensors`
+Advance = Callable[[int], object]  # called with each count of bytes done, as `Source.tensors` has them
 
 
 def write_model(plan: Conversion, device: Device, folder: Path, advance: Advance) -> dict[str, float]:
     """Returns the relative error of each converted tensor."""
-    for name in *plan.copied, *map(plan.shard_name, plan.shards):
+    for name in *plan.source.copied, *map(plan.shard_name, plan.shards):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    for name in plan.copied:
-        with (plan.folder / name).open("rb") as original, new_file(folder / name) as stream:
+    for name in plan.source.copied:
+        with (plan.source.folder / name).open("rb") as original, new_file(folder / name) as stream:
             shutil.copyfileobj(original, stream)
     errors, scales = {}, _tensor_scales(plan, device)
     for file, names in plan.shards.items():
         # Some versions of transformers refuse a file that names no format.
-        metadata = {"format": "pt", **plan.model.files[file]}
+        metadata = {"format": "pt", **plan.source.model.files[file]}
         metadata.pop(KEY, None)  # the checksums that `save` wrote are those of the old bytes
         with new_file(folder / plan.shard_name(file)) as stream:
             shard = Writer(stream, plan.entries(names), metadata)
             for name in names:
-                if name in plan.left and name not in plan.checkpoint.weights:
+                if name in plan.left and name not in plan.source.checkpoint.weights:
                     _copy(plan, name, shard, advance)
                 else:
                     errors[name] = _convert(plan, name, shard, advance, device, scales.get(name))
@@ -57,9 +55,9 @@ def write_model(plan: Conversion, device: Device, folder: Path, advance: Advance
 
 
 def _copy(plan: Conversion, name: str, shard: Writer, advance: Advance) -> None:
-    dtype = plan.model.tensors[name].dtype
+    dtype = plan.source.model.tensors[name].dtype
     is_weight = name.endswith(("weight", ".bias")) or ".experts." in name  # a mask may well hold infinity
-    for data in plan.model.pieces(name, 8 * _SLAB):
+    for data in plan.source.model.pieces(name, 8 * _SLAB):
         with np.errstate(invalid="ignore"):  # signalling NaNs
             if dtype in _FLOATS and is_weight and not np.isfinite(data.view(DTYPES[dtype])).all():
                 raise _not_finite(plan, name)
@@ -70,7 +68,7 @@ def _copy(plan: Conversion, name: str, shard: Writer, advance: Advance) -> None:
 def _convert(
     plan: Conversion, name: str, shard: Writer, advance: Advance, device: Device, tensor_scale: float | None
 ) -> float:
-    stored, signal, noise = plan.checkpoint.tensors[name], 0.0, 0.0
+    stored, signal, noise = plan.source.tensors[name], 0.0, 0.0
     for number, (x, squares) in enumerate(_slabs(plan, name, device)):
         if plan.writer and name not in plan.left:
             scheme = plan.writer.scheme
@@ -80,11 +78,11 @@ def _convert(
             pieces = plan.writer.pieces(name, q.to(np), stored.shape, number == 0)
             noise += sum_of_squared_errors(x, q, squares)
         else:
-            y = x.astype(plan.checkpoint.dtype if name in plan.left else BFLOAT16)
+            y = x.astype(plan.source.checkpoint.dtype if name in plan.left else BFLOAT16)
             pieces = {name: to_numpy(y)}
             noise += squared_distance(x, y, is_tiny(squares, x))
         if not math.isfinite(noise):
-            raise ModelError(f"{plan.source}: {name} holds values too large for its new dtype")
+            raise ModelError(f"{plan.source.name}: {name} holds values too large for its new dtype")
         for key, piece in pieces.items():
             shard.append(key, piece)
         signal += squares
@@ -94,7 +92,7 @@ def _convert(
 
 def _slabs(plan: Conversion, name: str, device: Device) -> Iterator[tuple[Array, float]]:
     """Each with the sum of its squares. Dequantizing to float32 rounds nothing."""
-    for x in plan.checkpoint.slabs(name, device.xp, _SLAB, FLOAT32):
+    for x in plan.source.checkpoint.slabs(name, device.xp, _SLAB, FLOAT32):
         if not math.isfinite(squares := sum_of_squares(x)):
             raise _not_finite(plan, name)
         yield x, squares
@@ -119,7 +117,7 @@ def _tensor_scales(plan: Conversion, device: Device) -> dict[str, float]:
 
 
 def _not_finite(plan: Conversion, name: str) -> ModelError:
-    return ModelError(f"{plan.source}: {name} holds NaN or infinity")
+    return ModelError(f"{plan.source.name}: {name} holds NaN or infinity")
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:

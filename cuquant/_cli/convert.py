@@ -21,7 +21,7 @@ def run(source: str, destination: str, options: Options, dry_run: bool) -> str:
     if dry_run:
         return _listing(plan, path)
     plan.require_work()
-    device, total = choose_device(), sum(stored.size for stored in plan.tensors.values())
+    device, total = choose_device(), sum(stored.size for stored in plan.source.tensors.values())
     with signals_raising(), creating(path, plan.size) as draft, progress(total, "B") as advance:
         errors = write_model(plan, device, draft, advance)
     return _summary(plan, path, device, errors)
@@ -29,12 +29,12 @@ def run(source: str, destination: str, options: Options, dry_run: bool) -> str:
 
 def _listing(plan: Conversion, destination: Path) -> str:
     rows = []
-    for name, stored in sorted(plan.tensors.items()):
+    for name, stored in sorted(plan.source.tensors.items()):
         action = (
             "convert"
             if name not in plan.left
             else "dequantize"
-            if name in plan.checkpoint.weights
+            if name in plan.source.checkpoint.weights
             else "leave"
         )
         rows.append((action, name, stored.dtype, " x ".join(map(str, stored.shape)), plan.left.get(name, "")))
@@ -42,7 +42,7 @@ def _listing(plan: Conversion, destination: Path) -> str:
         table(rows, "<<<><"),
         [f"Would convert {_converted(plan)}"],
         _left(plan, "Would leave", "Would drop"),
-        _files("Would copy", plan.copied) + _files("Would not copy", plan.not_copied),
+        _files("Would copy", plan.source.copied) + _files("Would not copy", plan.source.not_copied),
         [_sizes(plan), f"This was a dry run: {destination} was not written."],
     )
 
@@ -52,14 +52,14 @@ def _summary(plan: Conversion, destination: Path, device: Device, errors: dict[s
     return paragraphs(
         [f"Converted {_converted(plan)}", computed_by(device)],
         _left(plan, "Left", "Dropped"),
-        _files("Copied", plan.copied) + _files("Did not copy", plan.not_copied),
+        _files("Copied", plan.source.copied) + _files("Did not copy", plan.source.not_copied),
         [_sizes(plan), f"Worst relative error: {errors[worst]:.2%}, in {worst}", f"Wrote {destination}"],
     )
 
 
 def _converted(plan: Conversion) -> str:
     target = _described(plan.writer.scheme) if plan.writer else "bfloat16"
-    return f"{count(len(plan.converted), 'tensor')} of {plan.source} to {target}."
+    return f"{count(len(plan.converted), 'tensor')} of {plan.source.name} to {target}."
 
 
 def _described(scheme: Scheme) -> str:
@@ -72,12 +72,14 @@ def _described(scheme: Scheme) -> str:
 
 
 def _left(plan: Conversion, leave: str, drop: str) -> list[str]:
-    dequantized = {name: reason for name, reason in plan.left.items() if name in plan.checkpoint.weights}
+    dequantized = {
+        name: reason for name, reason in plan.left.items() if name in plan.source.checkpoint.weights
+    }
     unchanged = {name: reason for name, reason in plan.left.items() if name not in dequantized}
     return [
         *by_reason(leave + " {} unchanged:", unchanged),
         *by_reason(leave + " {} dequantized:", dequantized),
-        *by_reason(drop + " {}:", dict.fromkeys(plan.dropped, "for the old format's activations")),
+        *by_reason(drop + " {}:", dict.fromkeys(plan.source.dropped, "for the old format's activations")),
         *([f"{plan.advice}."] if plan.advice else []),
     ]
 
@@ -89,6 +91,6 @@ def _files(verb: str, names: list[str]) -> list[str]:
 
 
 def _sizes(plan: Conversion) -> str:
-    before, after = plan.source_size, plan.size
+    before, after = plan.source.size, plan.size
     share = f" ({after / before:.0%})" if before else ""
     return f"Size of the tensors: {size_text(before)} -> {size_text(after)}{share}"

@@ -84,6 +84,25 @@ def test_ignore_covers_exactly_the_layers_that_are_left():
     assert left == [f"model.layers.1.self_attn.{part}_proj.weight" for part in "qkv"]
 
 
+@pytest.mark.parametrize(("stem", "tower"), [("language_model.model", "vision_tower"), ("model", "visual")])
+def test_ignore_has_the_names_that_transformers_gives_beside_a_tower(stem, tower):
+    names = [f"{stem}.layers.0.fc", f"{stem}.layers.1.fc", f"{stem}.embed_tokens", f"{tower}.blocks.0.fc"]
+    plain(**{f"{name}.weight": normal((8, 8)) for name in names})
+    cuquant.convert("m", "out", "fp8_row", skip="layers.1")
+    assert [name for name in settings()["ignore"] if name.startswith("model.language")] == [
+        "model.language_model.layers.1.fc"
+    ]
+
+
+@pytest.mark.parametrize(("scheme", "width"), [("nvfp4", 16), ("uint4", 128), ("int8_row", 8), ("mxfp4", 8)])
+def test_experts_that_transformers_cannot_load_come_with_a_warning(scheme, width):
+    plain(**{"layers.0.experts.0.w1.weight": normal((8, width)), "layers.0.fc.weight": normal((8, 128))})
+    with pytest.warns(UserWarning, match="m: ") as caught:
+        cuquant.convert("m", "out", scheme)
+    assert re.search("transformers .* experts", str(caught[0].message))
+
+
+@pytest.mark.filterwarnings("ignore:.*transformers")
 def test_layers_that_servers_join_share_a_tensor_scale():
     sets = [["attn.q_proj", "attn.k_proj", "attn.v_proj"], ["attn.o_proj"], ["experts.0.w2"]]
     sets += [[f"experts.{i}.w1", f"experts.{i}.w3"] for i in (0, 1)]
@@ -127,11 +146,26 @@ def test_bfloat16_narrows_plain_layers():
         cuquant.convert("out", "again", "bfloat16")
 
 
+def test_bfloat16_leaves_no_float16_weight_and_drops_no_parameter():
+    made, kept = ALL["AWQ"](), ["model.embed_tokens.weight", "model.layers.0.altup.correct_output_scale"]
+    made._replace(
+        tensors=made.tensors | dict(zip(kept, [np.ones((4, 4), "f2"), np.ones(4, "f4")], strict=True))
+    ).save()
+    cuquant.convert("m", "out", "bfloat16")
+    assert [load_model("out")[name].dtype for name in kept] == [BF16, np.float32]
+
+
+def test_a_plain_model_may_have_another_tools_settings_beside_it():
+    make_model()
+    Path("m/quantize_config.json").write_text('{"bits": 4, "group_size": 128}')
+    assert sorted(cuquant.convert("m", "out")) == sorted(CONVERTED)
+
+
 def test_a_quantized_source_needs_requantize(convert):  # noqa: F811
     made = ALL["compressed NVFP4"]()
     other = {name.replace("layers.0", "layers.1"): x for name, x in made.tensors.items()}
     made._replace(tensors=made.tensors | other).save()
-    with pytest.raises(ValueError, match="is already quantized; --requantize"):
+    with pytest.raises(ValueError, match=r"is already quantized .*; --requantize"):
         cuquant.convert("m", "out", "int4")
     lines = convert("m", "out", "--scheme", "int4", "--requantize", "--skip", "layers.1")
     assert {"Left 1 tensor dequantized:", "Dropped 2 tensors:"} <= set(lines)

@@ -24,7 +24,7 @@ def test_nothing_is_printed_and_no_handler_is_set(hub, capsys):  # noqa: F811
         assert set(write_model(plan, choose_device(), draft, counts.append)) == set(CONVERTED)
     (warning,) = warnings
     assert warning.startswith("owner/model: using the cached copy")
-    assert sum(counts) == plan.source_size
+    assert sum(counts) == plan.source.size
     assert capsys.readouterr() == ("", "")
 
 

@@ -150,6 +150,8 @@ def test_an_unknown_method_is_refused_before_the_weights_come(hub):  # noqa: F81
     [
         ("GPTQ", "g_idx", np.full(makers.COLS, 3, np.int32)),
         ("compressed NVFP4", "weight_global_scale", np.float32([0])),
+        ("compressed INT4", "weight_zero_point", np.ones((makers.ROWS, 3), np.int8)),
+        ("compressed INT8", "weight_scale", np.ones((makers.ROWS, 1), np.uint8)),
     ],
 )
 def test_impossible_values_are_refused(format, part, value):
@@ -182,6 +184,25 @@ def test_a_report_passes_over_scales_whose_codes_it_cannot_read(read):  # noqa: 
     Path("config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
     cuquant.save("shard.safetensors", {f"{WEIGHT}_scale_inv": x, "plain": x})
     assert list(read("shard.safetensors")[0]) == ["plain"]
+
+
+def test_float8_weights_with_no_scale_and_no_format_are_refused():
+    makers.Made({}, {WEIGHT: np.ones((2, 2), makers.E4M3)}, None).save()
+    with pytest.raises(ValueError, match=f"{WEIGHT} is part of a quantized weight"):
+        load_model("m")
+
+
+@pytest.mark.parametrize("value", ["none", {"level": 1}], ids=str)
+def test_a_key_that_names_no_method_declares_nothing(read, value):  # noqa: F811
+    make_model()
+    Path("m/config.json").write_text(json.dumps({"quantization": value}))
+    assert "model.embed_tokens.weight" in read("m")[0]
+
+
+def test_an_older_config_may_leave_the_strategy_out():
+    made = makers.compressed_integers()
+    made._replace(settings=makers.compressed("int", 4, None, group_size=128)).save()
+    assert load_model("m")[WEIGHT].scheme == as_scheme("int4")
 
 
 def test_bad_arguments():

@@ -110,6 +110,15 @@ def test_perplexity_counts_each_windows_own_tokens(folder):
     assert got == pytest.approx(np.exp(np.mean(losses)), 1e-3)
 
 
+def test_float16_is_as_good(folder):
+    model = cuquant.load_model(folder, jnp)
+    config, weights = llama.config_of(model.config), llama.weights_of(model)
+    halves = jax.tree.map(lambda x: x.astype(np.float16), weights)
+    assert llama.perplexity(config, halves, TEXT) == pytest.approx(
+        llama.perplexity(config, weights, TEXT), 0.01
+    )
+
+
 def test_llama_3_stretches_only_the_long_waves():
     rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
     scaled = CONFIG | {"rope_scaling": rope | {"original_max_position_embeddings": 64}}

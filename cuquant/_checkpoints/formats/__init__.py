@@ -1,5 +1,6 @@
 """The formats of quantized checkpoints: which one a model declares, and which one a scheme is written in."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,17 @@ WRITTEN_NAMES = "fp8_block", "fp8_row", "int8_row", "int4", "uint4", "nvfp4", "m
 KEYS = "quantization_config", "compression_config", "quantization"
 
 
+def mentions(config: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each key that speaks of quantization, with the settings of the model or part that has it."""
+    parts = (part for part in (config, *config.values()) if isinstance(part, dict))
+    return ((part, key) for part in parts for key in KEYS if part.get(key))
+
+
 def declared(folder: Path, config: dict[str, Any]) -> Settings | None:
-    """In the configuration of a model or of a part of it, or else in a file that only one tool writes."""
-    for part in config, *config.values():
-        for key in KEYS:
-            if isinstance(part, dict) and part.get(key):
-                return Settings(f"{folder / CONFIG}: ", part).within(key)
+    """In the configuration, or else in a file that only one tool writes."""
+    for part, key in mentions(config):
+        if isinstance(part[key], dict) and part[key].keys() & {"quant_method", "quant_algo"}:
+            return Settings(f"{folder / CONFIG}: {key}.", part[key])
     for name, method in SETTINGS_FILES.items():
         if (folder / name).is_file():
             return Settings(f"{folder / name}: ", {"quant_method": method} | read_json(folder / name))

@@ -159,5 +159,14 @@ class Writer(Protocol):
         """The `quantization_config`. Of the modules that are left, those not among `matrices` hold others."""
 
 
+def groups_of(part: Part | None, count: int) -> np.ndarray[Any, Any] | None:
+    """Each column's. compressed-tensors writes -1 for the usual order."""
+    if part is None or ((groups := part.read()) == -1).all():
+        return None
+    if groups.min() < 0 or groups.max() >= count:
+        raise part.refuse(f"must name groups from 0 to {count - 1}, got {groups.min()} to {groups.max()}")
+    return np.asarray(groups)
+
+
 def entry(dtype: str, *shape: int) -> Entry:
     return Entry(dtype, shape, math.prod(shape) * DTYPES[dtype].itemsize)

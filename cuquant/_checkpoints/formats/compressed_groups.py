@@ -24,12 +24,11 @@ class Group(NamedTuple):
         weights, targets = settings.within("weights"), settings.values.get("targets")
         if not isinstance(targets, list) or not all(map(_is_target, targets)):
             raise settings.refuse("targets", "a list of names and regular expressions")
-        is_float, bits = (
-            weights.choice("type", ["int", "float"], "int") == "float",
-            weights.choice("num_bits", [4, 8]),
-        )
+        is_float = weights.choice("type", ["int", "float"], "int") == "float"
+        bits = weights.choice("num_bits", [4, 8])
+        implied = "group" if weights.values.get("group_size") else "tensor"
         block: Block
-        match weights.choice("strategy", ["tensor", "channel", "group", "tensor_group", "block"]):
+        match weights.choice("strategy", ["tensor", "channel", "group", "tensor_group", "block"], implied):
             case "tensor":
                 block = None
             case "channel":

@@ -13,9 +13,8 @@ from ..._integers import ceil_div
 from ..._spec import Array, Shape
 from ..._storage.files import CODES, Entry, Stored
 from . import scaled
-from .base import FLOATS, Parts, Scaling, Settings, Weight, entry
+from .base import FLOATS, Parts, Scaling, Settings, Weight, entry, groups_of
 from .compressed_groups import FORMATS, Group
-from .gptq import groups_of
 from .nibbles import packed, transposed, unpacked
 
 WRITTEN = [SCHEMES[name] for name in ("fp8_row", "int8_row", "nvfp4", "mxfp4")] + [
@@ -98,17 +97,27 @@ class CompressedTensors:
         return pieces
 
     def settings(self, modules_left: list[str], matrices: Collection[str]) -> dict[str, Any]:
+        names = sorted({*modules_left, *_renamed(modules_left, matrices)})
         # A name matches only itself. A pattern reaches into a tower, or after what a loader moves.
         loose = [
-            module for module in modules_left if not (module in matrices and module.startswith("model."))
+            name
+            for name in modules_left
+            if name != "lm_head" and not (name in matrices and name.startswith("model."))
         ]
         return {
             "quant_method": self.METHOD,
             "quantization_status": "compressed",
             "format": self.groups[0].format,
             "config_groups": {"group_0": self.groups[0].settings()},
-            "ignore": modules_left + [rf"re:(.*\.)?{re.escape(module)}(\..*)?$" for module in loose],
+            "ignore": names + [rf"re:(.*\.)?{re.escape(module)}(\..*)?$" for module in loose],
         }
+
+
+def _renamed(modules: Collection[str], matrices: Collection[str]) -> list[str]:
+    """As transformers names the layers of a language model that has a tower beside it."""
+    has_tower = any(name.startswith(("visual.", "language_model.")) for name in matrices)
+    old = re.compile(r"^(language_model\.)?model\.(?=layers\.)")
+    return [old.sub("model.language_model.", name) for name in modules if has_tower]
 
 
 def _fp4(name: str, parts: Parts, group: Group) -> Weight:
@@ -141,12 +150,16 @@ def _with_zeros_and_groups(weight: Weight, name: str, parts: Parts, group: Group
     shapes = scaled.scale_shapes(weight.shape, group.block)
     rows, count = shapes[0] or (1, 1)
     groups = parts.optional(f"{name}_g_idx", ["I32", "I64"], weight.shape[1:])
-    in_words = ceil_div(rows * group.bits, 32), count
     if group.symmetric:  # older versions wrote zeros
-        parts.optional(f"{name}_zero_point", ["I8", "I32", "F8_E4M3", *FLOATS], *shapes, in_words)
-        return weight._replace(
-            scaling=lambda xp: weight.scaling(xp)._replace(groups=groups_of(groups, count))
-        )
+        unused = parts.optional(f"{name}_zero_point", ["I8", "F8_E4M3", *FLOATS], *shapes)
+
+        def symmetric(xp: Any) -> Scaling:
+            if unused and unused.read().any():
+                raise unused.refuse("must be zeros, as its group is symmetric")
+            return weight.scaling(xp)._replace(groups=groups_of(groups, count))
+
+        return weight._replace(scaling=symmetric)
+    in_words = ceil_div(rows * group.bits, 32), count
     zeros = parts.take(f"{name}_zero_point", ["I8", "I32"], in_words, *shapes)
     parts.take(zeros.name, [zeros.dtype], *([in_words] if zeros.dtype == "I32" else shapes))
 

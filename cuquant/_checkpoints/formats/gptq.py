@@ -10,7 +10,7 @@ from ..._formats.schemes import scales_shape
 from ..._integers import ceil_div
 from ..._spec import Array
 from ..._storage.files import Stored
-from .base import FLOATS, Part, Parts, Scaling, Settings, Weight
+from .base import FLOATS, Parts, Scaling, Settings, Weight, groups_of
 from .nibbles import transposed, unpacked
 
 _ONES = 0x11111111
@@ -61,12 +61,3 @@ class Gptq:
             return (transposed(whole[:, at : at + step]).view(np.uint8) for at in range(0, rows, step))
 
         return Weight(shape, scaling, codes)
-
-
-def groups_of(part: Part | None, count: int) -> np.ndarray[Any, Any] | None:
-    """Each column's. compressed-tensors writes -1 for the usual order."""
-    if part is None or ((groups := part.read()) == -1).all():
-        return None
-    if groups.min() < 0 or groups.max() >= count:
-        raise part.refuse(f"must name groups from 0 to {count - 1}, got {groups.min()} to {groups.max()}")
-    return np.asarray(groups)

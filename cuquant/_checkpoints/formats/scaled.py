@@ -22,7 +22,8 @@ def scale_shapes(shape: Shape, block: Block) -> list[Shape]:
 
 def eight_bits(parts: Parts, element: str, codes: Part, scale_name: str, block: Block) -> Weight:
     shapes = scale_shapes(codes.shape, block)
-    scales = parts.take(scale_name, (*FLOATS, "F8_E8M0", "U8"), *shapes)
+    exponents = ["F8_E8M0", "U8"] if element == "e4m3" and block and block[1] else []
+    scales = parts.take(scale_name, [*FLOATS, *exponents], *shapes)
     block = block or ((None, None) if len(codes.shape) > 2 else None)
 
     def scaling(xp: Any) -> Scaling:
