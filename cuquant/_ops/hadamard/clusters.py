@@ -7,7 +7,8 @@ from .schedules import Schedule
 from .stages import Stage
 
 _MOST_CTAS = 8
-TILE, THREADS, REGISTERS, BREADTH, AHEAD = 16384, 0, 80, 2, 1
+_TILE, _REGISTERS = 16384, 80  # so that three CTAs share a multiprocessor
+_SECTORS = 2  # of each row, down columns
 
 
 def for_rows(order: int, block: int, x: DType, gpu: Gpu) -> Schedule | None:
@@ -21,7 +22,7 @@ def for_rows(order: int, block: int, x: DType, gpu: Gpu) -> Schedule | None:
 
 def for_columns(order: int, block: int, y: DType, aligned: bool, gpu: Gpu) -> Schedule | None:
     """Where one CTA cannot hold two sectors of each row."""
-    vector, breadth = 16 // y.itemsize, BREADTH * 32 // y.itemsize
+    vector, breadth = 16 // y.itemsize, _SECTORS * 32 // y.itemsize
     unit = block * breadth
     if order > 1 or not aligned or 4 * unit <= gpu.shared_bytes or not (cluster := _cluster(unit, gpu)):
         return None
@@ -34,7 +35,7 @@ def for_columns(order: int, block: int, y: DType, aligned: bool, gpu: Gpu) -> Sc
 
 def _cluster(unit: int, gpu: Gpu) -> int:
     """0 if there is none."""
-    cluster = min(unit // TILE, _MOST_CTAS)
+    cluster = min(unit // _TILE, _MOST_CTAS)
     return cluster if gpu.arch >= 90 and 4 * unit // cluster < gpu.shared_bytes else 0
 
 
@@ -42,7 +43,7 @@ def _schedule(
     first: Stage, middle: Stage, last: Stage, unit: int, cluster: int, x: DType, gpu: Gpu
 ) -> Schedule:
     tile = unit // cluster
-    threads = THREADS or tile // 64
-    ctas = schedules.resident_ctas(tile, threads, REGISTERS, gpu)
-    prefetch = AHEAD * ctas * gpu.multiprocessors // cluster * cluster
+    threads = tile // 64
+    ctas = schedules.resident_ctas(tile, threads, _REGISTERS, gpu)
+    prefetch = ctas * gpu.multiprocessors // cluster * cluster
     return Schedule(first, middle, last, unit, tile, threads, ctas, prefetch, cluster=cluster)

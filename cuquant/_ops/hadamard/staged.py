@@ -11,7 +11,9 @@ from .stages import Stage, StagedMma
 
 _SLAB = 64  # columns
 _MOST_RADIX = 256
-STRIDE, HEIGHT, REGISTERS, PACK, WARPS = 256, 2, 96, 64, 0
+_STRIDE = 256  # the widest: the last stage takes what a slab leaves of it
+_HEIGHT = 2  # in 16 rows, which gives a thread 64 sums
+_PACK, _REGISTERS = 64, 96
 
 
 def for_rows(order: int, block: int, x: DType, gpu: Gpu) -> Schedule | None:
@@ -30,13 +32,13 @@ def for_cast(
     fits = block == width or (not whole_row and cols and block % cols == 0)
     if not fits or block < 2048 or not (first := _first(order, block, x, gpu, not cols)):
         return None
-    last = Stage.contiguous(PACK, 1, first.spacing)
+    last = Stage.contiguous(_PACK, 1, first.spacing)
     return _schedule(first, last, x, gpu, max(FEW_THREADS // first.threads, 1))
 
 
 def _first(order: int, block: int, x: DType, gpu: Gpu, at_once: bool) -> StagedMma | None:
     """With `at_once`, the threads can hold all the results."""
-    stride = min(block // order, STRIDE)
+    stride = min(block // order, _STRIDE)
     while block // stride < 24 and stride > _SLAB:
         stride //= 2
     radix, room = block // stride, gpu.shared_bytes - REDUCTION_BYTES
@@ -48,9 +50,9 @@ def _first(order: int, block: int, x: DType, gpu: Gpu, at_once: bool) -> StagedM
         or 4 * block > room
     ):
         return None
-    height = min(ceil_div(radix, 16), HEIGHT)
+    height = min(ceil_div(radix, 16), _HEIGHT)
     shares, slabs = ceil_div(radix, 16 * height), stride // _SLAB
-    while slabs > 1 and shares * slabs > (WARPS or schedules.most_warps(block, gpu)) and not at_once:
+    while slabs > 1 and shares * slabs > schedules.most_warps(block, gpu) and not at_once:
         slabs //= 2
     threads = 32 * shares * slabs
     return StagedMma(x, radix, stride, stride // 8, height, threads) if threads <= MOST_THREADS else None
@@ -58,6 +60,6 @@ def _first(order: int, block: int, x: DType, gpu: Gpu, at_once: bool) -> StagedM
 
 def _schedule(first: StagedMma, last: Stage, x: DType, gpu: Gpu, per_cta: int) -> Schedule:
     tile = first.radix * first.stride
-    ctas = schedules.resident_ctas(per_cta * tile, per_cta * first.threads, REGISTERS, gpu)
+    ctas = schedules.resident_ctas(per_cta * tile, per_cta * first.threads, _REGISTERS, gpu)
     prefetch = schedules.prefetch_distance(tile, x, gpu, ctas * per_cta)
     return Schedule(first, IDLE, last, tile, tile, first.threads, ctas, prefetch)
