@@ -21,8 +21,13 @@ from .test_sources import cut, hub, read, refusal  # noqa: F401  (each test work
 
 
 @pytest.fixture
-def namespace(library, monkeypatch):
+def with_kernels(monkeypatch):
+    """Before `library`, which would take the hub's setting for the lack of a GPU."""
     monkeypatch.delenv("CUQUANT_INTERPRET")
+
+
+@pytest.fixture
+def namespace(with_kernels, library, monkeypatch):
     monkeypatch.setattr(arrays, "_CHUNK", 50_000)  # several, the last one short
     package = type(library.put(np.zeros(1))).__module__.partition(".")[0]
     return import_module(package if package in ("numpy", "cupy") else "jax.numpy")
