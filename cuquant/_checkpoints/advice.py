@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from .._formats.schemes import BLOCK_SIDES, Scheme, element_of, rule_of
+from .._formats.schemes import Scheme, element_of, rule_of, widest_side
 from .._storage.files import Stored
 from .formats.block_fp8 import BlockFP8
 
@@ -13,7 +13,7 @@ def on_shapes(scheme: Scheme, unfit: Collection[Stored]) -> str | None:
     if not unfit:
         return None
     width, element = math.gcd(*(stored.shape[1] for stored in unfit)), element_of(scheme)
-    group = max(side for side in BLOCK_SIDES if width % side == 0)
+    group = widest_side(width)
     if element.per_byte == 1 or group == 1:
         flag = "--scheme fp8_row"
     else:

@@ -10,7 +10,7 @@ from .._api.quantize import dequantize
 from .._api.quantized import Quantized
 from .._api.scales import as_float32
 from .._formats.dtypes import E8M0
-from .._formats.schemes import BLOCK_SIDES, Scheme
+from .._formats.schemes import BLOCK_SIDES, Scheme, widest_side
 from .._integers import align, ceil_div
 from .._spec import Array, DType, Shape
 from .formats.base import Scaling, Weight
@@ -60,7 +60,7 @@ def _swapped(slab: Quantized | Array) -> Quantized | Array:
 
 def _side(side: int | None) -> int | None:
     """A scheme's, into which a file's blocks divide."""
-    return side and max(ours for ours in BLOCK_SIDES if side % ours == 0)
+    return side and widest_side(side)
 
 
 def _is_held(scaling: Scaling, shape: Shape) -> bool:

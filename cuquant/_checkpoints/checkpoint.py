@@ -87,5 +87,7 @@ def _is_stray(name: str, tensors: Mapping[str, Stored], is_quantized: bool) -> b
 
     if name.endswith((".scales", "_scales")):
         return is_quantized or any(holds_codes(name[: -len(".scales")] + end) for end in _CODES_OF_SCALES)
-    signs = is_quantized, name.endswith("weight"), tensors[name].dtype.startswith("F")
-    return name.endswith(_PARTS) or (holds_codes(name) and sum(signs) >= 2)
+    # A plain model may have integers under any name, and narrow floats that are no weight.
+    is_weight, is_float = name.endswith("weight"), tensors[name].dtype.startswith("F")
+    is_suspect = (is_weight or is_float) if is_quantized else (is_weight and is_float)
+    return name.endswith(_PARTS) or (holds_codes(name) and is_suspect)

@@ -18,7 +18,8 @@ class LoadedModel(Mapping[str, Quantized | Array]):
     def __init__(self, source: str, namespace: Any, warn: Warn) -> None:
         path = locate_model(source, warn, reader_in).path
         model, folder = Model(path), folder_of(path)
-        self._checkpoint = Checkpoint(model, read_config(folder), reader_in(folder))
+        config = read_config(folder)
+        self._checkpoint = Checkpoint(model, config, reader_in(folder, config))
         self._checkpoint.refuse_strays()
         self._source, self._namespace, self._warn, self._warned = source, namespace, warn, False
 

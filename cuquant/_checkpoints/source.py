@@ -63,7 +63,8 @@ def open_source(name: str, may_be_quantized: bool, warn: Warn) -> Source:
     folder, model = folder_of(path), Model(path)
     check(folder)
     side_files = _adopt_side_files(model, folder) if path.is_dir() else []
-    checkpoint = Checkpoint(model, read_config(folder), reader_in(folder))
+    config = read_config(folder)
+    checkpoint = Checkpoint(model, config, reader_in(folder, config))
     _check_tensors(name, may_be_quantized, checkpoint)
     dropped = _CALIBRATED if checkpoint.weights else ()
     if not (tensors := {key: x for key, x in checkpoint.tensors.items() if not key.endswith(dropped)}):
@@ -74,9 +75,10 @@ def open_source(name: str, may_be_quantized: bool, warn: Warn) -> Source:
 def _check_settings(name: str, may_be_quantized: bool, folder: Path) -> None:
     if not (folder / CONFIG).is_file():
         raise ModelError(f"{name}: has no {CONFIG}, which is where loaders learn the format")
-    for _, key in () if may_be_quantized else formats.mentions(read_config(folder)):
-        raise _already_quantized(name, f"its {CONFIG} has {key}")
-    reader_in(folder)
+    config = read_config(folder)
+    if not may_be_quantized and (keys := [key for _, key in formats.mentions(config)]):
+        raise _already_quantized(name, f"its {CONFIG} has {keys[0]}")
+    reader_in(folder, config)
 
 
 def _check_tensors(name: str, may_be_quantized: bool, checkpoint: Checkpoint) -> None:

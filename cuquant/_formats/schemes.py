@@ -118,6 +118,11 @@ def as_scheme(scheme: str | Scheme) -> Scheme:
     return SCHEMES[scheme]
 
 
+def widest_side(length: int) -> int:
+    """Of a block, among those that divide `length`."""
+    return max(side for side in BLOCK_SIDES if length % side == 0)
+
+
 def codes_shape(shape: Shape, scheme: Scheme) -> Shape:
     return *shape[:-1], ceil_div(shape[-1], element_of(scheme).per_byte)
 
