@@ -12,7 +12,7 @@ from .._ops import Dequantize, Matmul
 from .._ops.cast.dequantize import ZERO_POINTS
 from .._ops.cast.options import MASK
 from .._ops.matmul import experts
-from .._ops.matmul.experts import GROUP_SIZES
+from .._ops.matmul.experts import GROUP_SIZES, RANGES
 from .._spec import Array, DType, Shape
 from .axes import inverse, run_and_move_back, to_last
 from .quantized import Quantized, dequantizing
@@ -101,6 +101,14 @@ def matmul(
         _backends.run(operation, inputs, {"out": _with_vector_axes(out, ranks, None)})
         return out
     return _with_vector_axes(_backends.run(operation, inputs)[0], ranks, 0)
+
+
+def matmul_in_ranges(a: Quantized | Array, b: Quantized | Array, ranges: Array, dtype: DType) -> Array:
+    """``a[:, i:j] @ b[i:j]`` for each range. Those are not empty, and hold whole blocks and steps."""
+    working, inputs = _working_dtype(a, b), dict[str, Array]()
+    left, right = _summed_last(a, b, working)
+    operation = Matmul(_reader("a", left, inputs), _reader("b", right, inputs), working, dtype)
+    return _backends.run(operation, inputs | {RANGES: ranges})[0]
 
 
 def _checked_backend(**operands: Any) -> Backend:

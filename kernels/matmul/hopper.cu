@@ -23,7 +23,7 @@ struct Hopper {
   using B = OperandOrWeights<typename Config::B>;
   using Out = Output<typename Config::Out>;
   using Epilogue = ::Epilogue<A, B, USED<typename Config::Bias>>;
-  using Schedule = ::Schedule<A::ROWS, B::ROWS, typename Config::Schedule::Mask>;
+  using Schedule = ::Schedule<A::ROWS, B::ROWS, typename Config::Schedule>;
   using Dealer = ::Dealer<Schedule>;
   static constexpr bool SWAPPED = Config::SWAPPED, DECODED = Config::B::DECODED;
   static constexpr int TALL = SWAPPED ? B::ROWS : A::ROWS, WIDE = SWAPPED ? A::ROWS : B::ROWS;
@@ -90,8 +90,9 @@ struct Hopper {
     __syncthreads();
     if (schedule.sharers > 1) meet_cluster();
 
-    Share share = {schedule.first_step(), schedule.end_step(), schedule.sharers,
-                   schedule.rank_of(schedule.split(), 0), schedule.end_step() == schedule.steps};
+    auto [first, end] = schedule.own_steps();
+    Share share = {first, end, schedule.sharers, schedule.rank_of(schedule.split(), 0),
+                   end == schedule.steps};
     Loop loop(share, shared.buffers, shared.barriers);
     Ring<Epilogue, 1> epilogues(shared.epilogue, shared.epilogue_barriers);
     Dealer dealer(schedule, shared.dealt);
@@ -108,6 +109,11 @@ struct Hopper {
     }
   }
 
+  DEVICE void take_steps(Share& share, Tile tile) const {
+    auto [first, end] = schedule.ranges.of(tile.batch, {share.first_step, share.end_step});
+    share.first_step = first, share.end_step = end;
+  }
+
   // Of a. Dead rows would cost as much as live ones, so an expert's come in boxes of a few. The rest of a
   // panel keeps what it held, which reaches only sums that are never stored.
   static DEVICE int fetched_rows(Tile tile) {
@@ -118,7 +124,7 @@ struct Hopper {
 
   DEVICE void fetch_panels(Dealer& dealer, Loop& loop) const {
     Boxes a_boxes(a.map), b_boxes(b.map, schedule.down == 1);
-    int first = loop.share.first_step, end = loop.share.end_step, sharers = loop.share.sharers;
+    const int &first = loop.share.first_step, &end = loop.share.end_step, sharers = loop.share.sharers;
     // Of the operand that they share, each sharer fetches its share of the rows for all of them.
     u16 ranks = sharers > 1 ? ((1 << sharers) - 1) << loop.share.first_sharer : 0;
     u16 a_ranks = schedule.share_a ? ranks : 0, b_ranks = ranks - a_ranks;
@@ -132,6 +138,7 @@ struct Hopper {
       }
     }
     auto fetch_tile = [&](Tile tile) {
+      take_steps(loop.share, tile);
       int a_batch = a.own(tile.batch), b_batch = b.own(tile.batch);
       int a_rows = fetched_rows(tile), a_end = smaller(a_top + a_share, a_rows);
       auto fetch_a = [&](auto& panel, int step, Mbarrier& landed) {
@@ -165,6 +172,7 @@ struct Hopper {
     u32 thread = threadIdx.x - 32 * (MULTIPLIERS + 1);
     await_previous_kernel(false);
     dealer.each_tile([&](Tile tile) {
+      take_steps(loop.share, tile);
       loop.fetch_scales(a, b, tile, thread);
       if constexpr (!Epilogue::IS_EMPTY) {
         epilogues.await_empty().fill(a, b, bias, tile, thread, 32 * SCALE_FETCHERS);
@@ -180,6 +188,7 @@ struct Hopper {
     await_previous_kernel(false);
     Rows covered = dealer.each_tile([&](Tile tile) {
       typename Loop::Sum sums[WIDE / 2] = {};
+      take_steps(loop.share, tile);
       loop.sum(sums, warp);
       if (schedule.splits > 1) {  // and so this is the only tile
         meet_cluster();           // every CTA is done with its buffers

@@ -42,7 +42,7 @@ struct Portable {
   B b;
   Bias<typename Config::Bias> bias;
   Out out;
-  Schedule<A::ROWS, B::ROWS, typename Config::Schedule::Mask> schedule;
+  Schedule<A::ROWS, B::ROWS, typename Config::Schedule> schedule;
 
   DEVICE void run() const {
     Shared& shared = *shared_memory<Shared>();
@@ -58,13 +58,14 @@ struct Portable {
   DEVICE void multiply_tile(Shared& shared, Tile tile) const {
     int warp = threadIdx.x / 32, layer = warp / (TALL_WARPS * WIDE_WARPS);
     int top = warp % TALL_WARPS * 16 * STRIPS, left = warp / TALL_WARPS % WIDE_WARPS * 2 * SUMS;
-    int steps = schedule.steps, rounds = (steps + DEEP - 1) / DEEP;
+    Steps own = schedule.ranges.of(tile.batch, {0, int(schedule.steps)});
+    int steps = own.end - own.first, rounds = (steps + DEEP - 1) / DEEP;
 
     Chunks<A::ROWS, THREADS, DEEP> of_a(a, tile.batch, tile.row, tile.end);
     Chunks<B::ROWS, THREADS, DEEP> of_b(b, tile.batch, tile.col, b.rows);
     auto fetch = [&](int round, int stage) {
       if (round < rounds) {
-        int step = round * DEEP + of_a.layer();
+        int step = own.first + round * DEEP + of_a.layer();
         Panels& panels = shared.stages[stage][of_a.layer()];
         of_b.fetch(panels.tall, step);
         UNROLL
@@ -77,7 +78,7 @@ struct Portable {
     // A step loads its scales a round ahead.
     auto step_of = [&](int round) {
       return Step(a, b, tile.batch, tile.col + top, tile.row + left,
-                  smaller(round * DEEP + layer, steps - 1));
+                  own.first + smaller(round * DEEP + layer, steps - 1));
     };
 
     Step next = step_of(0);

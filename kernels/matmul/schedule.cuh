@@ -12,12 +12,34 @@ struct Rows {
   u32 first, end;
 };
 
+// The steps from `first` to `end`.
+struct Steps {
+  int first, end;
+};
+
+// Each batch sums its own range of the same operands, as the gradient of each expert's weights does.
+template <class Config>
+struct Ranges {
+  const int* bounds;  // for each, where it begins and ends, in values. It has whole steps, and at least one
+
+  DEVICE Steps of(int batch, Steps) const {
+    auto step = [&](int side) { return int(read<u32>(bounds + 2 * batch + side) / Config::STEP_VALUES); };
+    return {step(0), step(1)};
+  }
+};
+
+template <>
+struct Ranges<void> {
+  DEVICE Steps of(int, Steps all) const { return all; }
+};
+
 // A cluster works on one or two tiles (`sharers`), which share their rows of a or else those of b.
 // It divides the steps of each among `splits` CTAs.
 //
 // With Counts, a batch is an expert, and only its live rows have tiles. The first begins where they do.
-template <int ROWS, int COLS, class Counts>
+template <int ROWS, int COLS, class Config>
 struct Schedule {
+  using Counts = Config::Mask;
   static constexpr bool COUNTED = USED<Counts>;
 
   u32 batches, rows;
@@ -26,14 +48,16 @@ struct Schedule {
   u32 sharers, splits, steps;
   bool share_a;
   Mask<Counts> mask;
+  Ranges<typename Config::Ranges> ranges;
   const int* first_row;  // of packed experts, on a device that has only some
 
   DEVICE u32 cluster_size() const { return sharers * splits; }
   DEVICE u32 sharer() const { return blockIdx.x & (sharers - 1); }
   DEVICE u32 split() const { return blockIdx.x % cluster_size() / sharers; }
   DEVICE u32 rank_of(u32 split, u32 sharer) const { return split * sharers + sharer; }
-  DEVICE int first_step() const { return steps * split() / splits; }
-  DEVICE int end_step() const { return steps * (split() + 1) / splits; }
+  DEVICE Steps own_steps() const {
+    return {int(steps * split() / splits), int(steps * (split() + 1) / splits)};
+  }
 
   DEVICE u32 first_job() const { return blockIdx.x / cluster_size(); }
   DEVICE u32 stride() const { return gridDim.x / cluster_size(); }

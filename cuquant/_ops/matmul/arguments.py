@@ -105,6 +105,7 @@ class Product(NamedTuple):
     out: View
     decoding: Decoding | None
     counts: Counts | None
+    ranges: Buffer | None
 
     @property
     def packed(self) -> bool:
@@ -127,6 +128,11 @@ class Product(NamedTuple):
     @property
     def steps(self) -> int:
         return ceil_div(self.b.bytes, STEP_BYTES)
+
+    @property
+    def summed(self) -> float:
+        """The share of the steps that a batch takes, on average."""
+        return 1 / self.batches if self.ranges else 1
 
     @property
     def panels(self) -> int:
@@ -156,6 +162,10 @@ class Product(NamedTuple):
         shares = {"sharers": sharers, "splits": splits, "steps": self.steps, "share_a": share_a}
         arguments: dict[str, Any] = {**tiles, "band": min(_BAND_ROWS // rows, tiles["down"]), **shares}
         arguments["mask"] = counts and MASK.part({MASK.name: counts.view}, counts.packed)
+        values = self.panels * STEP_BYTES // self.a.view.dtype.itemsize
+        arguments["ranges"] = self.ranges and Part(
+            {"STEP_VALUES": values}, {"bounds": reads(self.ranges.slot)}
+        )
         if counts and counts.first_row:
             arguments["first_row"] = reads(counts.first_row.slot)
         return Part({}, arguments)

@@ -20,7 +20,9 @@ def tangent_terms(
 ) -> list[Array]:
     """The result's tangent is their sum, once each has its shape and then its dtype."""
     if GROUP_SIZES in inputs and "b" in tangents:
-        raise TypeError("matmul has no derivative in b under group_sizes: use jax.lax.stop_gradient on it")
+        raise TypeError(
+            "matmul has no derivative in b under group_sizes: use cuquant.jax.ragged_dot, or stop_gradient"
+        )
     factors = {name: array for name, array in inputs.items() if name != "bias"}
     return [
         experts.bias_of_rows(xp, inputs, tangent.astype(FLOAT32), rows)

@@ -11,6 +11,7 @@ from ..cast.options import MASK
 
 # Inputs. FIRST_ROW is where the groups begin, on a device that has only some of the experts.
 GROUP_SIZES, FIRST_ROW = "group_sizes", "first_row"
+RANGES = "ranges"  # (experts, 2) int32: the part of the summed axis that each takes. `slabs` makes them
 
 
 def check(inputs: Specs | Arrays, a: Shape, b: Shape) -> None:
@@ -76,6 +77,27 @@ def grouped_product(xp: Any, inputs: Arrays, a: Array, b: Array) -> Array:
     sums = xp.matmul(a[xp.clip(sources, 0, rows - 1)], b[owners].mT).reshape(count * height, cols)
     places = xp.arange(rows) + shifts[_owners(xp, bounds, rows)]
     return xp.where(live_rows(xp, inputs, rows), sums[xp.clip(places, 0, count * height - 1)], 0)
+
+
+def slabs(xp: Any, sizes: Array, rows: int, height: int) -> tuple[Array, Array]:
+    """Gives each group one slab of rows or more. Returns the slabs' ranges of rows, and the RANGES.
+
+    The rows in no group come last, in slabs that no range has.
+    """
+    bounds = xp.append(_bounds(xp, {GROUP_SIZES: sizes}, rows), rows)
+    counts = xp.maximum(-(-xp.diff(bounds) // height), 1)
+    firsts = xp.cumsum(xp.concatenate([xp.zeros(1, np.int32), counts]))
+    owners = _owners(xp, firsts, rows // height + len(counts))
+    tops = bounds[owners] + (xp.arange(len(owners)) - firsts[owners]) * height
+    sources = xp.stack([tops, xp.minimum(tops + height, bounds[owners + 1])], axis=1)
+    return sources.astype(np.int32), (height * xp.stack([firsts[:-2], firsts[1:-1]], axis=1)).astype(np.int32)
+
+
+def ranged_product(xp: Any, ranges: Array, a: Array, b: Array) -> Array:
+    """Both are masked, so that a NaN stays in its own range."""
+    place = xp.arange(a.shape[-1])
+    is_own = (ranges[:, :1, None] <= place) & (place < ranges[:, 1:, None])
+    return xp.matmul(xp.where(is_own, a, 0), xp.where(is_own, b, 0).mT)
 
 
 def of_shard(xp: Any, inputs: Arrays, shape: Shape, place: Sequence[Any]) -> dict[str, Array]:

@@ -17,7 +17,7 @@ from ..cast import blocks
 from ..cast.dequantize import ZERO_POINTS, Dequantize
 from ..cast.options import MASK
 from .arguments import STEP_BYTES, Counts, Decoding, Product, Side, is_mappable
-from .experts import FIRST_ROW, GROUP_SIZES
+from .experts import FIRST_ROW, GROUP_SIZES, RANGES
 
 MOST_ROWS = 2**31 - 2**10  # so that a tile's rows are all counted by an int
 
@@ -82,7 +82,7 @@ def arranged(plan: Plan, a: Operand, b: Operand, buffers: Buffers, working: DTyp
 
     # Against one matrix of b, a's batches are just more rows.
     is_shared = all(prod(each.shape[:-2]) == 1 for each in (b, biases) if each)
-    joins = is_shared and not (counts or a.keeps_rows) and prod(batch) * m <= MOST_ROWS
+    joins = is_shared and not (counts or RANGES in buffers or a.keeps_rows) and prod(batch) * m <= MOST_ROWS
     with folded(plan, a.foldable() if joins else {}, {"out": out}, keep_rows=not joins) as joined:
         of_a, a_repeats = (joined, 1) if joins else _folded_alone(plan, a, batch)
         of_b, b_repeats = _folded_alone(plan, b, b_batch)
@@ -96,7 +96,7 @@ def arranged(plan: Plan, a: Operand, b: Operand, buffers: Buffers, working: DTyp
             _side(plan, of_a, a_repeats, a.reader, working),
             _side(plan, of_b, b_repeats, b.reader, working),
         )
-        yield Product(*sides, added, joined["out"], decoding, counts)
+        yield Product(*sides, added, joined["out"], decoding, counts, buffers.get(RANGES))
 
 
 def _counts(plan: Plan, buffers: Buffers, batch: list[int]) -> Counts | None:

@@ -14,7 +14,7 @@ from ..base import Axes, Buffers, Orders, Partitioning, Shard, Stack
 from ..cast.dequantize import Dequantize
 from ..cast.options import MASK
 from . import experts, hopper, portable
-from .experts import GROUP_SIZES
+from .experts import GROUP_SIZES, RANGES
 from .operands import MOST_ROWS, Operand, arranged
 
 T = TypeVar("T")
@@ -25,6 +25,7 @@ class Matmul(NamedTuple):
 
     A plain operand is the input "a" or "b". A quantized one has its reader's inputs: "a.codes", and so on.
     "masked_m" has a count for each of a's matrices. With "group_sizes", the result lacks b's first axis.
+    With "ranges", two matrices give a result for each.
     """
 
     a: Dequantize | None  # to float32
@@ -56,6 +57,7 @@ class Matmul(NamedTuple):
             raise ValueError(f"a product takes M and N under 2^31 and K under 2^29, got {m}, {n} and {k}")
         bias = inputs["bias"].shape[:-1] if "bias" in inputs else ()
         batch = () if GROUP_SIZES in inputs else np.broadcast_shapes(a_batch, b_batch, bias)
+        batch = inputs[RANGES].shape[:1] if RANGES in inputs else batch
         return {"out": Spec.dense((*batch, m, n), self.dtype)}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
@@ -63,6 +65,8 @@ class Matmul(NamedTuple):
             reader.reference(xp, inputs_of(side, inputs))[0] if reader else inputs[side].astype(np.float32)
             for side, reader in self.readers.items()
         )
+        if RANGES in inputs:
+            return (experts.ranged_product(xp, inputs[RANGES], a, b).astype(self.dtype),)
         sums = experts.grouped_product(xp, inputs, a, b) if GROUP_SIZES in inputs else xp.matmul(a, b.mT)
         return (self._finish(xp, inputs, sums),)
 
@@ -103,6 +107,8 @@ class Matmul(NamedTuple):
                     values = multiple and multiple * (_per_byte(reader) if d == rank else 1)
                     multiples[d] = values and (before := multiples[d]) and lcm(before, values)
         multiples[rank] = (depth := multiples[rank]) and depth // _per_byte(self.a)
+        if RANGES in inputs:
+            axes[RANGES], multiples[rank] = (0, None), None
         if "bias" in inputs:
             axes["bias"] = (*leading(inputs["bias"].shape[:-1]), rank - 1)
         if MASK.name in inputs:  # a shard of the rows has no more live ones than the whole
@@ -134,7 +140,7 @@ class Matmul(NamedTuple):
         return (shard.add(y, 0) if grouped else y,)  # each row is zero on all devices but one
 
     def stack(self, inputs: Specs) -> Stack | None:
-        if GROUP_SIZES in inputs:
+        if GROUP_SIZES in inputs or RANGES in inputs:
             return None
         rank, shapes, readers = len(self.results(inputs)["out"].shape), dict[str, Shape](), {}
 

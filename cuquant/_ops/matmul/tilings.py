@@ -78,7 +78,9 @@ def _candidates(product: Product) -> Iterator[Tiling]:
     ends = [wide for load in product.loads for wide in _widths(product, load)]
     widths = {*ends, *(wide for wide in _widths(product, Load(1, 64)) if min(ends) < wide < max(ends))}
     for wide, (sharers, share_a), splits in combinations(sorted(widths), sharing, _SPLITS):
-        fits = splits <= max(product.steps // 2, 1) and sharers * splits <= _MOST_CTAS
+        fits = (
+            splits <= (1 if product.ranges else max(product.steps // 2, 1)) and sharers * splits <= _MOST_CTAS
+        )
         if fits and (sharers == 1 or wide >= 64):
             yield Tiling(wide, wide < _TALL or bool(product.decoding), sharers, splits, share_a)
 
@@ -101,8 +103,8 @@ def _microseconds(gpu: Gpu, product: Product, tiling: Tiling, load: Load) -> flo
 
     store = 0.0137 * wide
     between = store + 3.2 * is_split  # a wave of split tiles is new CTAs
-    summing = waves * ceil_div(product.steps, tiling.splits) * step + (waves - 1) * between
-    reading = load.batches * (load.rows * a.bytes + b.rows * b.bytes) / 3e6
+    summing = waves * ceil(product.steps * product.summed / tiling.splits) * step + (waves - 1) * between
+    reading = load.batches * (load.rows * a.bytes + b.rows * b.bytes) * product.summed / 3e6
     slower: float = (summing**5 + reading**5) ** 0.2  # they overlap, though not perfectly
     adding = is_split * (0.73 + 0.0046 * wide * tiling.splits)
     # A grid that fills over half the GPU leaves the next kernel no room to start beside it.
