@@ -4,6 +4,7 @@ A back end needs nothing else, so it runs a new operation with no change.
 """
 
 from .base import Computation, Operation, Partitioning, planned
+from .cast.both_ways import BothWays
 from .cast.dequantize import Dequantize
 from .cast.fake_quantize import FakeQuantize
 from .cast.quantize import Quantize
@@ -16,6 +17,7 @@ from .matmul.product import Matmul
 __all__ = [
     "CEIL_TO_POW2",
     "COPY",
+    "BothWays",
     "Computation",
     "Dequantize",
     "FakeQuantize",

@@ -67,3 +67,10 @@ def spread(xp: Any, scales: Array | None, block: Block, shape: tuple[int, ...]) 
             crop = (..., slice(shape[axis])) + (slice(None),) * (-1 - axis)
             scales = xp.repeat(scales, side, axis)[crop]
     return scales
+
+
+def in_slabs(xp: Any, x: Array, bounds: Array, height: int) -> Array:
+    """For each range of a matrix's rows: those rows, and then zeros up to `height`."""
+    rows = bounds[:, :1] + xp.arange(height, dtype=np.int32)
+    is_live = (rows < bounds[:, 1:]).reshape(-1, 1)
+    return xp.where(is_live, x[xp.minimum(rows, len(x) - 1).reshape(-1)], xp.zeros((), x.dtype))

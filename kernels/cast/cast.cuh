@@ -59,15 +59,20 @@ struct Cast {
       input.each_fragment(at, live,
                           [&](const auto& fragment, Coord at, Shape live) { f(fragment, at, live, tensor); });
     };
-    // A second pass runs backwards, to begin with what the first left in the L2 cache.
-    u32 job = SOURCE == ScaleSource::Maxima ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    Coord at = Tile::origin(grid[Tile::index(job)]);
+    Coord at = origin();
     await_previous_kernel();
     if constexpr (MASKED) {
       each_live_tile<Tile, Block>(mask, shape, grid.across, take_tile);
     } else {
       take_tile(at, shape);
     }
+  }
+
+  // Of this thread's fragment. A second pass runs backwards, to begin with what the first left in the L2
+  // cache.
+  DEVICE Coord origin() const {
+    u32 job = SOURCE == ScaleSource::Maxima ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+    return Tile::origin(grid[Tile::index(job)]);
   }
 
   // The one scale of a batch, or the one above its blocks' scales.

@@ -31,6 +31,11 @@ struct Quantize : Cast<Config> {
 
   DEVICE void quantize_fragment(const auto& fragment, Coord at, Shape live, Scale tensor) const {
     auto scaling = this->scaling_of(fragment, at, live, tensor);
+    store_scales(scaling, at, live);
+    codes.store(live, at, this->codes_of(fragment, at, scaling));
+  }
+
+  DEVICE void store_scales(auto& scaling, Coord at, Shape live) const {
     if constexpr (SCALE_RUN > 0) {
       Blocks::each([&](int r, int i) {
         if (Block block(at, r, i); i % (SCALE_RUN * Blocks::SPAN) == 0 && block.is_mine(live)) {
@@ -39,6 +44,5 @@ struct Quantize : Cast<Config> {
         }
       });
     }
-    codes.store(live, at, this->codes_of(fragment, at, scaling));
   }
 };

@@ -21,6 +21,7 @@ from cuquant._launch.source import KERNELS, source
 from cuquant._ops import (
     CEIL_TO_POW2,
     COPY,
+    BothWays,
     Dequantize,
     FakeQuantize,
     Hadamard,
@@ -106,6 +107,8 @@ def covering_launches(gpu):
     yield from launches(gpu, down_columns(32), dense((64, 64), BF16, order=(1, 0)))
     yield from launches(gpu, down_columns(4096), dense((64, 4096), BF16, order=(1, 0)))
     yield from producers(gpu, 4, 2048)
+    slabs = dense((3, 2), np.dtype(np.int32))
+    yield from launches(gpu, BothWays(Scheme(), Scheme(), 128), dense((256, 256), BF16), slabs=slabs)
     yield from launches(gpu, CEIL_TO_POW2, dense((4, 64), FLOAT32))
     yield from launches(gpu, COPY, dense((4, 64), BF16))
     yield from round_trip(gpu, SCHEMES["uint4"], dense((4, 1024), FLOAT32), block=32, seed=1)

@@ -19,6 +19,7 @@ from ..support.checks import (
 )
 from ..support.products import check_groups, check_masked, check_product, operand
 from ..support.targets import get
+from .test_both_ways import check_both_ways, check_ranges
 from .test_gates import GPT_OSS, check_gate
 from .test_rms_norm import check_fused_norm, check_norm
 from .test_write_rows import check as check_write
@@ -92,6 +93,9 @@ def run_producers(tool):
     for scheme in "fp8", "fp8_block", "nvfp4":
         assert_same_bits(fake_quantize(x, scheme, axis=0), fake_quantize(to_device(x), scheme, axis=0))
         check_fused(gpu, x.T.copy(), scheme, Rotation(128, 1), axis=0)
+    for scheme in map(SCHEMES.get, ["fp8", "fp8_block", "fp8_tensor"]):
+        check_both_ways(gpu, x, scheme, scheme)
+    check_both_ways(gpu, x, Scheme(), Scheme(), [0, 129, 1], 128)
     for block in 11008, 18944, 25600, 65536:
         check_rotation(gpu, normal((3, block)), Rotation(block, 1))
     check_fused(gpu, normal((3, 11008)), "fp8", Rotation(seed=1))
@@ -120,6 +124,7 @@ def run_products(tool):
                 check_groups(target, a, w, counts, bias=normal((4, 136)), out=out)
                 a, out = operand(target, (4, m, 320), left), target.put(normal((4, m, 136)))
                 check_masked(target, a, w, counts, out=out)
+            check_ranges(target, "fp8", "fp8", n=201)  # whose result TMA does not store
 
 
 @pytest.mark.parametrize("tool", ComputeSanitizerTool)

@@ -4,6 +4,7 @@ from ..._formats.schemes import Block
 from ..._integers import align, ceil_div, ceil_pow2, clamp
 from ..._launch.tiling import CTA_THREADS, Tiling
 from ..._launch.views import View
+from ..._spec import Spec
 from ..hadamard import lanes
 
 _REGISTER_BYTES = 128 * 1024  # what one CTA can hold of a tile
@@ -11,6 +12,13 @@ _PACK = 16  # elements that make one vector of codes
 
 LONG_ROW = Tiling(_PACK, threads_across=512, thread_packs=2)  # a piece of a row that takes two passes
 FOLD = Tiling(8, threads_across=4, threads_down=64, thread_rows=4)  # down the columns of partial maxima
+SIDES = 16, 32, 64, 128  # of the blocks that are cast both ways at once
+
+
+def both_ways(x: Spec, height: int | None) -> Tiling:
+    """A warp's 32 rows make whole sectors of the transposed codes."""
+    pack = _PACK if x.dtype.itemsize == 2 else _PACK // 2
+    return Tiling(pack, SIDES[-1] // pack, (height or SIDES[-1]) // 8, 8, least_threads=CTA_THREADS // 2)
 
 
 def for_norm(y: View) -> Tiling:
