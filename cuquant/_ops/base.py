@@ -35,6 +35,7 @@ class Partitioning(NamedTuple):
     also_cut_by: tuple[str, ...] = ()  # inputs whose cuts count where the first has none
     summed: Shape = ()  # dimensions along which the shards' results are added
     on_shard: Callable[[Shard, Arrays], Sequence[Array]] | None = None  # if that is not just the operation
+    localized: Callable[[Shard, Arrays], Arrays] | None = None  # the inputs that depend on a shard's place
 
 
 class Stack(NamedTuple):

@@ -19,11 +19,27 @@ def seed_words(xp: Any, seed: int | Array) -> Array:
     return xp.concatenate([high, seed]).astype(np.uint32)
 
 
+def folded(xp: Any, words: Array) -> Array:
+    """The two words of a seed, from a longer key. An rbg key repeats its halves, so a XOR would not do."""
+    zero, pairs = xp.zeros(1, np.uint32), xp.pad(words, (0, len(words) % 2)).reshape(-1, 2, 1)
+    state: tuple[Array, ...] = zero, zero
+    for first, second in pairs:
+        state = philox((first, second, zero, zero), state)[:2]
+    return xp.concatenate(state)
+
+
 def counters(xp: Any, words: Array, shape: Shape) -> Array:
     """Four words for each row of an array: the seed's, and those of the index of its first element."""
     rows = xp.arange(prod(shape[:-1]), dtype=np.uint32).reshape(*shape[:-1], 1)
     seeds = xp.broadcast_to(words, (*shape[:-1], 2))
     return xp.concatenate([seeds, *_product(shape[-1] % 2**32, rows)], axis=-1)
+
+
+def advanced(xp: Any, rows: Array, steps: Array, width: int) -> Array:
+    """The counters of the same rows, from so many times `width` elements on."""
+    high, low = _product(width, steps.astype(np.uint32))
+    low = low + rows[..., 3:]
+    return xp.concatenate([rows[..., :2], rows[..., 2:3] + high + (low < rows[..., 3:]), low], axis=-1)
 
 
 def draws(xp: Any, rows: Array, width: int) -> Array:
@@ -37,7 +53,7 @@ def draws(xp: Any, rows: Array, width: int) -> Array:
     return xp.take_along_axis(halves, (low & 7).astype(np.int32) + xp.arange(width, dtype=np.int32), axis=-1)
 
 
-def philox(counter: tuple[Array, ...], key: tuple[Array, Array]) -> tuple[Array, ...]:
+def philox(counter: tuple[Array, ...], key: tuple[Array, ...]) -> tuple[Array, ...]:
     """Philox4x32-10 (Salmon et al., 2011)."""
     for _ in range(10):
         a, b = _product(0xD2511F53, counter[0]), _product(0xCD9E8D57, counter[2])

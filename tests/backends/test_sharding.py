@@ -79,6 +79,17 @@ def test_a_cut_through_a_block_is_still_right(mode, function, spec):
     assert_same_trees(function(x), run(function, mesh_of(mode), (x, spec))[0])
 
 
+@pytest.mark.parametrize("scheme", ["mxfp8", Scheme(block=(None, 1))], ids=str)
+def test_cut_columns_draw_the_noise_of_whole_ones(mesh, scheme):
+    x, function = (
+        normal((4, 64 if scheme == "mxfp8" else 22)),
+        partial(quantize, scheme=scheme, stochastic_seed=3),
+    )
+    got, traffic = run(function, mesh, (x, P(None, "b")))
+    assert_same_trees(function(x), got)
+    assert not traffic
+
+
 def test_rows_need_no_traffic_for_noise_swizzling_or_a_rotation(mesh):
     x = normal((1024, 64))
     function = partial(there_and_back, scheme="mxfp8", layout="swizzled", stochastic_seed=3)

@@ -52,6 +52,9 @@ class Xla(Backend):
             seed = noise.seed_words(np, seed)
         elif jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
             seed = jax.random.key_data(seed)
+            seed = _folded(seed) if seed.ndim == 1 and seed.size > 2 else seed
+        elif (seed.shape, seed.dtype) == ((4,), np.uint32):  # an rbg key with no type
+            seed = _folded(seed)
         SEED.check(self.spec(seed))
         return _counters(seed, shape)
 
@@ -77,6 +80,11 @@ def _results(operation: Operation, interpret: bool, inputs: Arrays, outs: Arrays
 @partial(jax.jit, static_argnums=1, inline=True)
 def _counters(seed: Array, shape: Shape) -> Array:
     return noise.counters(jnp, noise.seed_words(jnp, seed), shape)
+
+
+@partial(jax.jit, inline=True)
+def _folded(words: Array) -> Array:
+    return noise.folded(jnp, words)
 
 
 @jax.custom_jvp

@@ -97,13 +97,18 @@ class _Work:
 
     def on_shard(self, run: Run, cuts: Cuts | None, *arrays: Array) -> list[Array]:
         inputs = dict(zip(self.inputs, arrays, strict=True))
-        if cuts and (sharing := tuple(name for d in self.partitioning.spanned for name in cuts[d])):
+        if not cuts:
+            return list(run(self.operation, inputs))
+        places = [jax.lax.axis_index(names) if names else None for names in cuts]
+        shard = Shard(jax.numpy, run, places, lambda part, d: jax.lax.psum(part, cuts[d]))
+        if localized := self.partitioning.localized:
+            with numpy_rules():
+                inputs |= localized(shard, inputs)
+        if sharing := tuple(name for d in self.partitioning.spanned for name in cuts[d]):
             first, second = self.partitioning.passes
             shared = (jax.lax.pmax(result, sharing) for result in run(first, inputs))
             return list(run(second, inputs | dict(zip(first.results(self.inputs), shared, strict=True))))
-        if cuts and (on_shard := self.partitioning.on_shard):
-            places = [jax.lax.axis_index(names) if names else None for names in cuts]
-            shard = Shard(jax.numpy, run, places, lambda part, d: jax.lax.psum(part, cuts[d]))
+        if on_shard := self.partitioning.on_shard:
             with numpy_rules():
                 return list(on_shard(shard, inputs))
         return list(run(self.operation, inputs))

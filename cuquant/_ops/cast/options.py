@@ -133,7 +133,7 @@ class Seed(Option):
 class Counters(Option):
     """In place of a seed, where arrays may be stacked or sharded: that and a first index, for each row."""
 
-    name, whole_axis = "counters", -1  # they begin at the first column
+    name = "counters"
 
     def axes(self, spec: Spec) -> Axes:
         return *range(len(spec.shape) - 1), None

@@ -14,7 +14,7 @@ from ..._formats.search import Factors
 from ..._launch import Plan
 from ..._reference import casts, elements, floats, gates, layouts, noise, scale_rules, search, transforms
 from ..._spec import Array, Arrays, Shape, Spec, Specs
-from ..base import Buffers, Orders, Partitioning, Stack, check_rank
+from ..base import Buffers, Orders, Partitioning, Shard, Stack, check_rank
 from . import blocks, options, passes
 from .norm import SUM, Norm
 from .options import COUNTERS, MASK, RESIDUAL, SEED, TENSOR_SCALE, WEIGHT
@@ -149,7 +149,16 @@ class Quantize(NamedTuple):
             multiples, spanned = [None if axis in spanned else m for axis, m in enumerate(multiples)], ()
         if self.scale is not None or TENSOR_SCALE.name in inputs:
             spanned = ()
-        return Partitioning(tuple(multiples), operands, spanned, (FirstPass(self), self))
+        return Partitioning(
+            tuple(multiples), operands, spanned, (FirstPass(self), self), localized=self._localized
+        )
+
+    def _localized(self, shard: Shard, inputs: Arrays) -> Arrays:
+        """Counters begin at the shard's first column."""
+        if COUNTERS.name not in inputs or shard.places[-1] is None:
+            return {}
+        width = self.shape_for(inputs["x"])[-1]
+        return {COUNTERS.name: noise.advanced(shard.xp, inputs[COUNTERS.name], shard.places[-1], width)}
 
     def stack(self, inputs: Specs) -> Stack | None:
         shape, cast, given = inputs["x"].shape, self._replace(order=None), TENSOR_SCALE.name in inputs
