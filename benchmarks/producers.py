@@ -1,9 +1,10 @@
-"""What comes before a product: norms, gates and round trips."""
+"""What comes before a product: norms, gates, round trips and the casts of training."""
 
 from functools import partial
 
 import cuquant
-from cuquant import Gate, Rotation
+from cuquant import SCHEMES, Gate, Rotation, _backends
+from cuquant._ops import BothWays
 from cuquant.testing import assert_all_close_or_tiny_diff
 
 from .cases import GIVEN_SCALE, WIDTH, Case, assert_mostly_equal
@@ -58,3 +59,10 @@ def cases():
     yield Case("fake_quantize FP8, axis=0", WIDTH, partial(cuquant.fake_quantize, axis=0))
     rotated = partial(cuquant.fake_quantize, rotation=Rotation(128, seed=0))
     yield Case("fake_quantize FP8, rotation of 128", WIDTH, rotated, compare=assert_mostly_close)
+
+
+def both_ways():
+    for name in "fp8", "fp8_block", "fp8_tensor", "mxfp8_up":
+        cast = BothWays(SCHEMES[name], SCHEMES[name])
+        call = partial(lambda cast, x: tuple(_backends.run(cast, {"x": x})), cast)
+        yield Case(f"{name.upper()}, both ways", WIDTH, call, reads=1 if cast.along.block else 2)

@@ -27,6 +27,7 @@ from . import (
     products,
     results,
     timing,
+    training,
 )
 from .cases import BF16, DTYPES, arrays_of
 
@@ -37,6 +38,7 @@ GROUPS = {
     "rotations": cases.rotations,
     "fused": cases.fused,
     "producers": producers.cases,
+    "both-ways": producers.both_ways,
     "microscaling": cases.microscaling,
     "integers": cases.integers,
     "awkward": cases.awkward,
@@ -50,6 +52,7 @@ OTHERS = [
     "mixtures",
     "llama",
     "loading",
+    "training",
     "experts",
     "caches",
     "consumers",
@@ -199,6 +202,9 @@ def main():
         table("The example's model, at Llama-3-8B's shapes", models.llama_rows())
     if "loading" in wanted and "jax.jit" in peers.installed():
         table("Loading a model", models.loading_rows())
+    if "training" in wanted and "jax.jit" in peers.installed():
+        table("A gated MLP, forward and backward", training.mlp_rows())
+        table("Experts, forward and backward", training.expert_rows())
     if "experts" in wanted:
         table("Masked experts", experts.rows(copy, bool(rivals)))
     if "caches" in wanted:

@@ -1,6 +1,8 @@
 """Low-precision quantization, Hadamard transforms and matrix products for NVIDIA GPUs."""
 
 import sys as _sys
+from importlib import import_module as _import_module
+from typing import Any as _Any
 
 from . import testing
 from ._api.caches import write_rows
@@ -74,6 +76,14 @@ __all__ = [
     "to_numpy",
     "write_rows",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    """`cuquant.jax` imports JAX, so it waits until it is used."""
+    if name != "jax":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _import_module(".jax", __name__)
+
 
 # A pickle names a function by its module. These are the ones that pickles from version 0.1 name.
 for _name in "_casts", "_groups", "_hadamard", "_quantize", "_rotate":
