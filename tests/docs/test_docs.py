@@ -33,8 +33,8 @@ def anchors(page):
 
 
 def test_the_reference_has_every_public_name():
-    assert {name.partition(".")[0] for name in CALLS} == set(cuquant.__all__) - {"SCHEMES", "testing"}
-    assert "| `SCHEMES` |" in (ROOT / "docs/api.md").read_text("utf-8")
+    documented = set(re.findall(r"^\| `((?:jax\.)?\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M))
+    assert documented == {*cuquant.__all__, *(f"jax.{name}" for name in cuquant.jax.__all__)} - {"testing"}
 
 
 @pytest.mark.parametrize("name", CALLS)

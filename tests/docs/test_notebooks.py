@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from ..support.properties import THOROUGH
 from ..support.targets import need_model, unavailable
 
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
@@ -33,6 +34,7 @@ CLAIMS = {
         "ratios[:, 4].min() < 0.8 and ratios[:, 4].max() > 1",
         "(ratios[:, 5] > 1).sum() == 7",
     ],
+    "training": ["final['bfloat16'] < 2.2", "abs(final['fp8'] / final['bfloat16'] - 1) < 0.01"],
     "jax_pipeline": [
         "errors['correlated'][-1] < 0.8 * errors['correlated'][0]",
         "errors['independent'][-1] > 0.99 * errors['independent'][0]",
@@ -55,6 +57,8 @@ def test_it_runs_and_its_claims_hold(path, tmp_path):
         need_model("distilbert/distilgpt2")
     # As a script, which needs no Jupyter. It draws the figures, since a bad one may fail only then.
     lines = ["".join(cell["source"]) for cell in code_cells(path)]
+    if not THOROUGH:  # each recipe trains for half a minute
+        lines = [line.replace("list(cuquant.jax.RECIPES)", "['fp8']") for line in lines]
     lines += ["for number in plt.get_fignums(): plt.figure(number).canvas.draw()"]
     lines += [f"assert {claim}" for claim in CLAIMS[path.stem]]
     (script := tmp_path / f"{path.stem}.py").write_text("\n".join(lines), encoding="utf-8")
