@@ -1,6 +1,8 @@
 """Names that the docstring examples use."""
 
 import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,9 @@ import cuquant
 
 # These have no examples, and import only where there is a GPU.
 collect_ignore = [f"cuquant/_backends/{name}.py" for name in ("cuda", "driver", "float8", "graphs")]
+if not shutil.which(os.environ.get("CXX", "g++")):
+    collect_ignore += "cuquant/testing/_raw.py", "docs/own-kernels.md"
+os.environ.setdefault("CUQUANT_CACHE_DIR", str(Path(__file__).parent / ".emulator_cache"))
 
 # Sharding is tested on simulated devices, and JAX must leave the GPU's memory to other processes too.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")

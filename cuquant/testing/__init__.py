@@ -22,8 +22,11 @@ from ._dtypes import (
     integral_dtypes,
     uint_dtypes,
 )
+from ._emulator.faults import KernelFault
 from ._experts import create_per_token_group_quant_test_data
+from ._quantized import assert_quantized_equal
 from ._random import numpy_random
+from ._raw import RawKernel, RawModule
 from ._sanitizer import ComputeSanitizerTool, compute_sanitizer
 from ._scale import compute_actual_scale
 from ._target import get_arch, get_current_target, is_cuda, is_hip, is_interpreter, supports_tma
@@ -55,10 +58,14 @@ __all__ = [
     "MAX_FINITE_FLOAT8E4NV",
     "MAX_FINITE_FLOAT8E5",
     "ComputeSanitizerTool",
+    "KernelFault",
+    "RawKernel",
+    "RawModule",
     "all_dtypes",
     "assert_all_close_or_tiny_diff",
     "assert_close",
     "assert_equal",
+    "assert_quantized_equal",
     "compute_actual_scale",
     "compute_sanitizer",
     "create_per_token_group_quant_test_data",

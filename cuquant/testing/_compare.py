@@ -137,9 +137,14 @@ def assert_all_close_or_tiny_diff(a: Array, b: Array) -> None:
     _refuse((steps > 0) & ~(finite[i] & finite[j]), "NaN or infinity on one side only", a, b)
     _refuse(signs[i] * signs[j] < 0, "signs differ", a, b)
     _refuse(steps > 1, f"codes are 2 or more steps apart (up to {steps.max()})", a, b)
-    share, limit = np.count_nonzero(steps) / a.size, 0.04 if a.size <= _FEW_CODES else 0.005
+    share, limit = np.count_nonzero(steps) / a.size, most_steps_apart(a.size)
     if share >= limit:
         _refuse(steps > 0, f"{share:.2%} of the codes (must be under {limit:.1%}) are one step apart", a, b)
+
+
+def most_steps_apart(count: int) -> float:
+    """The share of so many codes that may have rounded the other way."""
+    return 0.04 if count <= _FEW_CODES else 0.005
 
 
 def _tolerance(value: Any, name: str, default: float) -> float:

@@ -15,9 +15,9 @@ from cuquant._launch.views import copy
 from cuquant._ops import Partitioning
 from cuquant._ops.base import Stack
 from cuquant._spec import Spec
+from cuquant.testing import KernelFault
 
 from ..support import targets
-from ..support.emulator import KernelFault
 
 CLUSTER, WIDTH = 4, 64
 X, BASE = np.arange(2 * 16 * WIDTH, dtype=np.float32).reshape(2, 16, WIDTH) % 1001

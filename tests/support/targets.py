@@ -143,9 +143,15 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def need_compiler():
+    try:
+        emulator.build.compiler()
+    except RuntimeError as error:
+        unavailable(str(error))
+
+
 def emulated(gpu, **options):
-    if not emulator.build.COMPILER:
-        unavailable("no C++ compiler to build the kernels for the CPU")
+    need_compiler()
     return Target(emulator.Emulator(gpu, **options), emulator.Emulated)
 
 

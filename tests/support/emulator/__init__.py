@@ -4,10 +4,10 @@ Every access to global memory is checked against the bytes that the operands rea
 byte must be written.
 """
 
-import ctypes
 import itertools
 import struct
-import threading
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -16,15 +16,26 @@ from cuquant._backends.host import Host
 from cuquant._launch.source import KERNELS, source
 from cuquant._ops import Matmul
 from cuquant._spec import Spec
+from cuquant.testing import KernelFault
+from cuquant.testing._emulator import build, faults
+from cuquant.testing._emulator import launch as runtime
+from cuquant.testing._emulator.launch import ONE_GRID, READABLE, WRITABLE
 
-from . import build
-
-READABLE, WRITABLE = 1, 2
-_ONE_GRID = threading.Lock()  # XLA calls back from several threads
+HERE = Path(__file__).parent
+_HEADER = (HERE / "twin.hpp").read_text()
 
 
-class KernelFault(AssertionError):
-    pass
+@cache
+def runtime_library():
+    return build.runtime((HERE / "twin.cpp").read_text().replace('#include "twin.hpp"', _HEADER))
+
+
+@cache
+def built(code, name, target):
+    arch = target.removesuffix("a")
+    flags = [f"-D__CUDA_ARCH__={arch}0", *[f"-D__CUDA_ARCH_FEAT_SM{arch}_ALL"] * (arch != target)]
+    source = f"{_HEADER}\n{code}\nEXPORT(0, {name})\n"
+    return runtime.exported(build.library(source, "-w", "-nostdlib", *flags, runtime_library()))
 
 
 class Emulated(np.ndarray):
@@ -50,11 +61,11 @@ class Region:
         self.elements[...] = rights
 
     def packed(self):
-        return struct.pack("3P", self.start, self.bytes.size, self.bytes.ctypes.data)
+        return runtime.Region(self.start, self.bytes.size, self.bytes.ctypes.data)
 
 
 def descriptor(tensor_map, address):
-    """asynchronous.hpp's, of what the driver would accept."""
+    """twin.cpp's, of what the driver would accept."""
     _, shape, strides, box_rows = tensor_map
     assert all(n % 16 == 0 and 0 < n < 2**48 for n in (address, *strides))
     assert all(0 < n < 2**32 for n in shape)
@@ -126,27 +137,31 @@ class Emulator(Device):
 
     def launcher(self, launch):
         assert launch.shared_bytes <= self.gpu.shared_bytes
-        code = self.edit(source(launch.kernel, [build.HERE, KERNELS]))
-        kernel = build.kernel(code, launch.kernel.name, launch.kernel.target)
+        assert launch.threads in range(32, 1025, 32)
+        assert launch.cluster <= 8
+        code = self.edit(source(launch.kernel, [HERE, KERNELS]))
+        kernel = built(code, launch.kernel.name, launch.kernel.target)
 
         def run(addresses):
             self.forbid_dead_rows()
-            pointers = [addresses[slot] for slot in launch.reads + launch.writes]
-            parameters = struct.pack(f"{len(pointers)}P", *pointers)
-            parameters += b"".join(descriptor(each, addresses[each.slot]) for each in launch.maps)
-            parameters += launch.scalars
-            assert len(parameters) == kernel.parameter_bytes()
-            grid = launch.ctas, launch.threads, launch.shared_bytes, launch.cluster
-            regions = b"".join(region.packed() for region in self.regions), len(self.regions)
-            seed = ctypes.c_uint(next(self.seeds))
-            if fault := build.runtime().run_grid(kernel.entry, parameters, *grid, *regions, seed):
-                raise KernelFault(f"{launch.kernel.name}: {fault.decode()}")
+            values = [struct.pack("P", addresses[slot]) for slot in launch.reads + launch.writes]
+            values += [
+                b"".join(descriptor(each, addresses[each.slot]) for each in launch.maps) + launch.scalars
+            ]
+            assert [*map(len, values)] == [parameter.size for parameter in kernel.parameters]
+            sizes = (launch.ctas, 1, 1), (launch.threads, 1, 1), launch.shared_bytes, launch.cluster
+            grid, regions = (
+                runtime.Launch(None, None, *sizes, next(self.seeds)),
+                [r.packed() for r in self.regions],
+            )
+            if fault := runtime.run(runtime_library(), kernel, values, regions, grid):
+                raise faults.described(launch.kernel.name, fault)
 
         return run
 
     def launch_on(self, launch, reads, types):
         """One launch alone, as XLA makes it: on dense arrays, into new ones."""
-        with _ONE_GRID:
+        with ONE_GRID:  # XLA calls back from several threads
             inputs = [self.from_numpy(np.asarray(a), Spec.dense(a.shape, a.dtype)) for a in reads]
             self.names, self.regions = (), [Region(array, READABLE) for array in inputs]
             outs = [self.allocator(Spec.dense(type.shape, type.dtype))() for type in types]

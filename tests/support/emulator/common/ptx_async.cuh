@@ -1,4 +1,4 @@
-// kernels/common/ptx_async.cuh for the CPU, on asynchronous.hpp.
+// kernels/common/ptx_async.cuh for the CPU, on twin.cpp.
 #pragma once
 #include "common/entry.cuh"
 #include "common/ptx.cuh"

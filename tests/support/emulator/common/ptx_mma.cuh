@@ -50,7 +50,7 @@ inline void commit_wgmmas() { commit(Queue::Products); }
 template <int PENDING>
 void await_wgmmas() {
   finish(Queue::Products, PENDING);
-  warp_barrier();
+  __syncwarp();
 }
 
 template <class A, class B, class Sum, int N>

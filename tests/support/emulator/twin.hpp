@@ -1,14 +1,22 @@
-// What runtime.cpp offers the kernels. No standard header: one kernel then builds in a tenth of a second.
+// What the twins of ptx*.cuh need, beyond the emulator's core. The compiler includes this before a kernel.
 #pragma once
+#ifndef EMULATOR_RUNTIME
+#include "emulator/core.hpp"
+#include "emulator/export.hpp"
 
-struct Index {
-  unsigned x;
-};
-extern Index threadIdx, blockIdx, gridDim;
+#define __shared__ static  // so a kernel with clusters must keep to dynamic shared memory
+#define fminf __builtin_fminf
+#define fmaxf __builtin_fmaxf
+#define fabsf __builtin_fabsf
+#define copysignf __builtin_copysignf
+#endif
 
+#pragma GCC visibility push(default)
+namespace emulator {
 void cluster_barrier();
-void block_barrier();
-void warp_barrier();
+}
+using emulator::cluster_barrier;
+
 using Offer = unsigned[6];
 const Offer* exchange(const unsigned* words, int count);  // every lane offers words, and sees all 32 offers
 void check_access(const void* address, unsigned size, bool writing);
@@ -19,7 +27,7 @@ void* dynamic_shared();
 unsigned cluster_rank();
 void* shared_of(const void* address, unsigned rank);
 
-// From asynchronous.hpp. A thread's operations wait in groups, in one of these queues.
+// A thread's operations wait in groups, in one of these queues.
 enum class Queue { Copies, Stores, Products };
 void commit(Queue queue);
 void finish(Queue queue, unsigned pending);
@@ -39,3 +47,4 @@ double dot(const void* a, Number a_type, const void* b, Number b_type, int bytes
 // `a` is 64 rows in shared memory or, if it is null, `own_rows` has this lane's two.
 void multiply_later(void* sums, int count, const void* a, const void* own_rows, Number a_type, const void* b,
                     Number b_type, bool adding);
+#pragma GCC visibility pop

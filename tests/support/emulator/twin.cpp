@@ -1,10 +1,45 @@
-// Part of runtime.cpp: cp.async, mbarrier, TMA and wgmma.
+// An extension of the emulator's runtime: checked accesses, clusters, cp.async, mbarrier, TMA and wgmma.
 //
-// Each spoils its destination when it starts, and does its work only when a thread waits for it. So a missing
-// wait, or a stage that is released early, gives NaN.
-#pragma once
+// What is asynchronous spoils its destination when it starts, and does its work only when a thread waits for
+// it. So a missing wait, or a stage that is released early, gives NaN.
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "twin.hpp"
+
+using emulator::ctas, emulator::rank, emulator::fail, emulator::own_shared, emulator::State, emulator::Touch;
 
 namespace {
+
+using Group = std::vector<std::function<void()>>;
+
+struct Thread {
+  bool waited;
+  std::function<bool()> polled;
+  std::deque<Group> queues[3];  // the last group of each is still open
+} all_threads[emulator::MOST_CTAS][emulator::MOST_THREADS];
+
+Thread& current() { return all_threads[rank][emulator::thread]; }
+
+// For each of a cluster's warps, how many of its arrivals at barriers in memory are known to have happened.
+struct Clock : std::array<unsigned, emulator::MOST_CTAS * 32> {
+  void join(const Clock& other) {
+    for (size_t i = 0; i < size(); i++) (*this)[i] = std::max((*this)[i], other[i]);
+  }
+} clocks[emulator::MOST_CTAS][32];
+
+Clock& warp_clock() { return clocks[rank][emulator::thread / 32]; }
+unsigned& warp_arrivals() { return warp_clock()[32 * rank + emulator::thread / 32]; }
 
 void later(Queue queue, std::function<void()> work) {
   auto& groups = current().queues[int(queue)];
@@ -42,18 +77,36 @@ struct Barrier {
       }
       return phase % 2 != parity;
     };
-    if (!current().polled()) yield(State::Polling);
+    if (!current().polled()) emulator::yield(State::Polling);
     warp_clock().join(ended);
   }
 };
 
 std::map<const void*, Barrier> barriers;
 
-void forget_barriers() { barriers.clear(); }
+void begin_cluster() {
+  barriers.clear();
+  for (unsigned cta = 0; cta < emulator::launch->cluster; cta++) {
+    std::fill_n(clocks[cta], emulator::threads / 32, Clock{});
+    std::for_each_n(all_threads[cta], emulator::threads, [](Thread& thread) {
+      thread.waited = false;
+      for (auto& queue : thread.queues) queue.clear();
+    });
+  }
+}
+
+const auto HOOKS = emulator::extension = {
+    begin_cluster, [] { return current().polled(); }, [] { return warp_arrivals(); },
+    [](const Touch& before) { return warp_clock()[32 * before.rank + before.thread / 32] > before.stamp; }};
+
+emulator::Cells cells_at(const void* address, unsigned size, bool writing) {
+  if (uintptr_t(address) % size) fail("a misaligned access to shared memory");
+  return emulator::cells_of(emulator::space_near(address), address, size, writing);
+}
 
 Barrier& barrier_at(const void* address) {
   if (!barriers.contains(address)) fail("a barrier that is used before its init");
-  if (ctas[(static_cast<const char*>(address) - shared[0]) / SHARED_BYTES].ended) {
+  if (ctas[(static_cast<const char*>(address) - own_shared[0]) / emulator::SHARED_BYTES].ended) {
     fail("a barrier in the shared memory of a block that has ended");
   }
   return barriers[address];
@@ -87,9 +140,10 @@ void check_chunk(const char* address, unsigned size, bool writing) {
 
 // For a write that a barrier's bytes will order, and no thread.
 void spoil(char* to, size_t size, unsigned alignment) {
-  for (size_t i = 0; i < size; i += alignment) check_shared(to + i, alignment, true);
-  size_t place = to - shared[0];
-  std::fill_n(ctas[place / SHARED_BYTES].last_write + place % SHARED_BYTES / 4, size / 4, Touch{});
+  for (size_t i = 0; i < size; i += alignment) {
+    check_shared(to + i, alignment, true);
+    for (emulator::Cell& cell : cells_at(to + i, alignment, true)) cell.write = {};
+  }
   std::memset(to, 0xff, size);
 }
 
@@ -116,6 +170,34 @@ const auto VALUES = [] {
 }();
 
 }  // namespace
+
+void note_wait() { current().waited = true; }
+void* dynamic_shared() { return own_shared[rank]; }
+unsigned cluster_rank() { return rank; }
+
+void* shared_of(const void* address, unsigned other) {
+  return own_shared[other] + (static_cast<const char*>(address) - own_shared[rank]);
+}
+
+const Offer* exchange(const unsigned* words, int count) {
+  return emulator::meet(emulator::Meeting::Exchange, ~0u, words, 4 * count);
+}
+
+void check_access(const void* address, unsigned size, bool writing) {
+  if (!current().waited) fail("an access before the previous kernel has ended");
+  check_address(address, size, writing);
+}
+
+void check_address(const void* address, unsigned size, bool writing) {
+  if (uintptr_t(address) % size) fail("a misaligned access");
+  emulator::check_global(address, size, writing);
+}
+
+void check_shared(const void* address, unsigned size, bool writing) {
+  Touch now = emulator::touch_now(writing ? emulator::Use::Write : emulator::Use::Read, nullptr);
+  if (const Touch* other = emulator::touch(cells_at(address, size, writing), now))
+    fail(emulator::race_with(*other));
+}
 
 void commit(Queue queue) {
   auto& groups = current().queues[int(queue)];

@@ -1,0 +1,41 @@
+// Lets Python call a kernel, and tells it the kernel's parameters.
+#pragma once
+#include "emulator/runtime.hpp"
+
+namespace emulator {
+
+// As NumPy names the kinds of dtypes. "V" is a struct, and "O" a pointer.
+template <class T>
+constexpr char KIND = __is_class(T) || __is_union(T) ? 'V' : 'i';
+template <class T>
+constexpr char KIND<T*> = 'O';
+template <>
+constexpr char KIND<float> = 'f';
+template <>
+constexpr char KIND<double> = 'f';
+
+template <class Function>
+struct Signature;
+
+template <class Result, class... Parameters>
+struct Signature<Result (*)(Parameters...)> {
+  using Kernel = Result (*)(Parameters...);
+  static constexpr int TABLE[] = {sizeof...(Parameters), sizeof(Parameters)..., KIND<Parameters>...};
+
+  struct Call {
+    Call(Kernel kernel, Parameters&... values) { kernel(values...); }
+  };
+
+  // As in cuLaunchKernel, there is a pointer to each. Braces evaluate from left to right.
+  static void call(Kernel kernel, void** values) { Call{kernel, *static_cast<Parameters*>(*values++)...}; }
+};
+
+}  // namespace emulator
+
+#define EXPORT(label, ...)                                                       \
+  extern "C" EMULATOR_API const int* emulator_signature_##label() {              \
+    return emulator::Signature<decltype(+(__VA_ARGS__))>::TABLE;                 \
+  }                                                                              \
+  extern "C" EMULATOR_API void emulator_entry_##label(void** values) {           \
+    emulator::Signature<decltype(+(__VA_ARGS__))>::call(+(__VA_ARGS__), values); \
+  }

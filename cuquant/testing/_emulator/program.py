@@ -1,0 +1,200 @@
+"""A user's source as a library that reports every access: building it, and reading its symbols."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from subprocess import CalledProcessError
+from typing import NamedTuple
+
+from . import build, launch
+
+FILE = "kernel.cu"
+_SHARED = "emulator_shared"  # the dynamic shared memory, for which every `extern __shared__` is another name
+_GUARDS = "_ZGV", "__tls_guard"
+MOST_SHARED_BYTES = 227 * 1024
+_STANDARD = "assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string"
+_ALIASES = (
+    *(name for h in _STANDARD for name in (f"{h}.h", f"c{h}", f"cuda/std/c{h}")),
+    *("cuda.h", "cuda_runtime.h", "device_launch_parameters.h", "vector_types.h"),
+)
+_FLAGS = (
+    *build.FLAGS,
+    *(
+        "-x",
+        "c++",
+        "-nostdinc",
+        "-include",
+        "emulator/prelude.hpp",
+        "-Iheaders",
+        "-fpermissive",
+        "-Wno-narrowing",
+    ),
+    *(
+        "-fwrapv",
+        "-fsigned-char",
+        "-fno-builtin",
+        "-fno-threadsafe-statics",
+        "-fno-extern-tls-init",
+        "-fno-rtti",
+    ),
+    "-fno-gnu-unique",
+)
+_INSTRUMENTED = (
+    "-fsanitize=thread,alignment,integer-divide-by-zero,return,unreachable",
+    "-fsanitize-coverage=trace-pc",
+    "--param=tsan-instrument-func-entry-exit=0",
+    "-fstack-protector-strong",
+    "-Werror=frame-larger-than=524288",  # CUDA's limit too
+    "-g1",
+)
+_PASSED = {
+    "-D": "-D",
+    "--define-macro": "-D",
+    "-U": "-U",
+    "--undefine-macro": "-U",
+    "-I": "-I",
+    "--include-path": "-I",
+}
+_IGNORED = re.compile(
+    r"--?(std|use_fast_math|fmad|ftz|prec-(div|sqrt)|lineinfo|generate-line-info|G|device-debug|maxrregcount|arch"
+    r"|gpu-architecture|restrict|w|disable-warnings|extra-device-vectorization|Xptxas|ptxas-options"
+    r"|default-device|device-as-default-execution-space|diag-suppress)(=.*)?"
+)
+_LACKED = re.compile(
+    r"error: the emulator lacks (?P<construct>.*)"
+    r"|fatal error: (?P<header>\S+): No such file.*\n.*#\s*include\s*<"
+    r"|error: (?:there are no arguments to )?'(?P<name>"
+    r"__\w+|atomic[A-Z]\w+|(?:tex|surf)\dD\w*|cu(?:da|rand)[A-Z_]\w+|nvcuda|cooperative_groups|clock(?:64)?|malloc|free"
+    r"|(?:erfc?inv|erfcx|normcdfinv|r?norm(?:[34]d)?|rhypot|remquo|cyl_bessel_i[01]|[jy][01n])f?"
+    r")' (?:was not declared|has not been declared|does not name a type|that depend on)"
+    r"|(?P<launch><<<.*>>>)"
+)
+
+
+class Symbol(NamedTuple):
+    name: str
+    value: int
+    size: int
+    binding: str  # nm's letter
+    type: str
+    section: str
+
+
+class Program(NamedTuple):
+    path: Path
+    runtime: Path
+    kernels: dict[str, launch.Kernel]
+    symbols: list[Symbol]
+
+    @property
+    def base(self) -> int:
+        """The address at which it is loaded."""
+        return self.dynamic_shared - self._value_of("emulator_dynamic_shared")
+
+    @property
+    def dynamic_shared(self) -> int:
+        """The function that finds it."""
+        return launch.address_of(launch.loaded(self.path).emulator_dynamic_shared)
+
+    @property
+    def shared_variables(self) -> list[launch.SharedVariable]:
+        own = (s for s in self.symbols if s.type == "TLS" and s.value != self._value_of(_SHARED))
+        return [
+            launch.SharedVariable(s.value - self._value_of(_SHARED), s.size, s.name.startswith(_GUARDS))
+            for s in own
+        ]
+
+    @property
+    def rights(self) -> bytearray:
+        """To each byte from `base` on, where its constants and its __device__ variables are."""
+        rights = bytearray([launch.READABLE]) * max(s.value + s.size for s in self.symbols if s.type != "TLS")
+        for s in self.symbols:
+            if s.section in (".bss", ".data"):
+                rights[s.value : s.value + s.size] = [launch.READABLE | launch.WRITABLE] * s.size
+        return rights
+
+    def _value_of(self, name: str) -> int:
+        return next(symbol.value for symbol in self.symbols if symbol.name == name)
+
+
+def built(code: str, options: Sequence[str], expressions: Sequence[str]) -> Program:
+    """Its kernels are the name expressions, and the functions that are extern "C"."""
+    flags = *_FLAGS, *_translated(options)
+
+    def compiled(folder: Path, text: str, *more: str) -> str:
+        for name in _ALIASES:
+            (header := folder / "headers" / name).parent.mkdir(parents=True, exist_ok=True)
+            header.write_text('#include "emulator/standard.hpp"\n')
+        (folder / FILE).write_text(text, "utf-8")
+        try:
+            return build.tool(build.compiler(), *flags, *more, FILE, folder=folder)
+        except CalledProcessError as error:
+            raise _explained(error.stderr) from None
+
+    def make(folder: Path) -> None:
+        compiled(folder, code, "-c", "-o", "plain.o")
+        names = [*expressions, *(s.name for s in _symbols(folder / "plain.o") if _is_extern_c(s))]
+        compiled(folder, code + _exports(names, len(expressions)), *_INSTRUMENTED, "-c", "-o", "checked.o")
+        externs = (s.name for s in _symbols(folder / "checked.o") if (s.type, s.binding) == ("TLS", "U"))
+        links = *(f"-Wl,--defsym={name}={_SHARED}" for name in externs), "-Wl,--wrap=__stack_chk_fail,-z,defs"
+        try:
+            build.tool(
+                build.compiler(), "-shared", "checked.o", runtime, *links, "-o", "new.so", folder=folder
+            )
+        except CalledProcessError as error:
+            raise _explained(error.stderr) from None
+
+    runtime = build.runtime()
+    with tempfile.TemporaryDirectory() as scratch:  # the key has what the source includes
+        path = build.cached(
+            (compiled(Path(scratch), code, "-E"), flags, _INSTRUMENTED, expressions, runtime), make
+        )
+    symbols = _symbols(path)
+    numbers = {name: str(number) for number, name in enumerate(expressions)}
+    numbers |= {
+        name: name for s in symbols if (name := s.name.partition("emulator_entry_")[2]).isidentifier()
+    }
+    return Program(path, runtime, {name: launch.exported(path, n) for name, n in numbers.items()}, symbols)
+
+
+def _exports(names: Sequence[str], expressions: int) -> str:
+    return "\n".join(
+        [
+            '\n\n#line 1 "name_expressions"',
+            *(f"EXPORT({i if i < expressions else name}, {name})" for i, name in enumerate(names)),
+            f"__shared__ char {_SHARED}[{MOST_SHARED_BYTES}];",
+            f'extern "C" EMULATOR_API char* emulator_dynamic_shared() {{ return {_SHARED}; }}\n',
+        ]
+    )
+
+
+def _is_extern_c(symbol: Symbol) -> bool:
+    return symbol.binding == "T" and not symbol.name.startswith("_Z")
+
+
+def _symbols(path: Path) -> list[Symbol]:
+    rows = ([*map(str.strip, line.split("|"))] for line in build.tool("nm", "-f", "sysv", path).splitlines())
+    return [
+        Symbol(r[0], int(r[1] or "0", 16), int(r[4] or "0", 16), r[2], r[3], r[6])
+        for r in rows
+        if len(r) == 7
+    ]
+
+
+def _translated(options: Sequence[str]) -> Iterator[str]:
+    """NVRTC's options as the host compiler's."""
+    for option in options:
+        parts = re.fullmatch(r"(-[DUI]|--[\w-]+(?=[= ]))[= ]?(.+)", option.strip(), re.S)
+        if parts and (flag := _PASSED.get(parts[1])):
+            yield flag + (str(Path(parts[2]).absolute()) if flag == "-I" else parts[2])
+        elif not _IGNORED.fullmatch(option.strip()):
+            raise NotImplementedError(f"the emulator lacks the option {option!r}")
+
+
+def _explained(messages: str) -> Exception:
+    if lacked := _LACKED.search(messages):
+        what = "launches from a kernel" if lacked["launch"] else lacked[lacked.lastgroup or 0]
+        shown = "".join(messages[messages.rfind("\n", 0, lacked.start()) + 1 :].splitlines(True)[:2])
+        return NotImplementedError(f"the emulator lacks {what}:\n{shown.rstrip()}")
+    return ValueError(f"the source does not compile:\n{messages[:4000].rstrip()}")
