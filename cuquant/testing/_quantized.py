@@ -83,7 +83,8 @@ def _compare_codes(q: Quantized, want: Array, got: Array, live: Array, moved: Ar
     element = element_of(q.scheme)
     grid = np.unique(np.arange(256, dtype=np.uint8).view(element.type).astype(np.float32))
     steps = abs(want - got if element.is_integer else grid.searchsorted(want) - grid.searchsorted(got))
-    _refuse(q, differ & (steps > 1), "codes are 2 or more steps apart", want, got)
+    # Under the smaller of two MX scales, a block's largest value may have been clipped.
+    _refuse(q, differ & (steps > 1 + moved), "codes are 2 or more steps apart", want, got)
     count = int(live.sum())
     if (share := np.count_nonzero(differ | moved) / max(count, 1)) >= (limit := most_steps_apart(count)):
         _refuse(

@@ -15,7 +15,7 @@ from ._emulator.arguments import Arguments
 _MOST = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
 _MOST_THREADS, _USUAL_SHARED_BYTES = 1024, 48 * 1024
 
-_built = lru_cache(256)(program.built)
+_remembered = lru_cache(256)(program.built)  # tests often make a kernel anew for each example
 
 
 class RawModule:
@@ -47,6 +47,7 @@ class RawModule:
             raise TypeError(f"code must be a str, got {type(code).__name__}")
         self.code, self.options = code, _strings(options, "options")
         self.name_expressions = _strings(name_expressions or (), "name_expressions")
+        self._built: program.Program | None = None
 
     def compile(self) -> None:
         """Build it now."""
@@ -59,7 +60,11 @@ class RawModule:
         return kernel
 
     def _program(self) -> program.Program:
-        return _built(self.code, self.options, self.name_expressions)
+        if self._built is None:
+            has_own_headers = any(option.startswith(("-I", "--include-path")) for option in self.options)
+            build = program.built if has_own_headers else _remembered  # those may have changed
+            self._built = build(self.code, self.options, self.name_expressions)
+        return self._built
 
 
 class RawKernel:
@@ -141,7 +146,7 @@ def _run(built: program.Program, name: str, arguments: Arguments, grid: launch.L
             while wait([running], timeout=0.1).not_done:  # not every interrupt ends a wait
                 pass
         finally:
-            grid.stop = True
+            launch.stop(built.runtime, grid)
     return running.result()
 
 

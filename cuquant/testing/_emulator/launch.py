@@ -103,3 +103,8 @@ def run(
     with ONE_GRID:
         loaded(runtime).run_grid(ctypes.byref(launch))
     return launch.fault if launch.fault.kind else None
+
+
+def stop(runtime: Path, launch: Launch) -> None:
+    """Of one that another thread runs, or has yet to."""
+    loaded(runtime).stop_grid(ctypes.byref(launch))

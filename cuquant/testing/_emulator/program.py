@@ -145,7 +145,7 @@ def built(code: str, options: Sequence[str], expressions: Sequence[str]) -> Prog
         except CalledProcessError as error:
             raise _explained(error.stderr) from None
 
-    runtime = build.runtime()
+    launch.loaded(runtime := build.runtime())
     with tempfile.TemporaryDirectory() as scratch:  # the key has what the source includes
         path = build.cached(
             (compiled(Path(scratch), code, "-E"), flags, _INSTRUMENTED, expressions, runtime), make
@@ -184,7 +184,9 @@ def _symbols(path: Path) -> list[Symbol]:
 
 def _translated(options: Sequence[str]) -> Iterator[str]:
     """NVRTC's options as the host compiler's."""
-    for option in options:
+    rest = iter(options)
+    for option in rest:
+        option = f"{option} {next(rest, '')}" if option in _PASSED else option
         parts = re.fullmatch(r"(-[DUI]|--[\w-]+(?=[= ]))[= ]?(.+)", option.strip(), re.S)
         if parts and (flag := _PASSED.get(parts[1])):
             yield flag + (str(Path(parts[2]).absolute()) if flag == "-I" else parts[2])

@@ -64,8 +64,8 @@ Cta ctas[MOST_CTAS];
 unsigned rank, thread, threads;
 Word first_phase, cluster_phase;  // counts clusters and their barriers
 jmp_buf scheduler;
-bool in_fiber;      // a library also calls here as it loads
-const char* blame;  // of the next thread to run
+volatile bool in_fiber;  // a library also calls here as it loads
+const char* blame;       // of the next thread to run
 
 Fiber& current() { return ctas[rank].fibers[thread]; }
 Warp& current_warp() { return ctas[rank].warps[thread / 32]; }
@@ -120,8 +120,11 @@ void run_thread() {
 void resume(unsigned next) {
   static ucontext_t context;
   thread = next, threadIdx = current().index;
+  if (_setjmp(scheduler)) {
+    in_fiber = false;
+    return;
+  }
   in_fiber = true;
-  if (_setjmp(scheduler)) return void(in_fiber = false);
   Fiber& fiber = current();
   if (fiber.started) _longjmp(fiber.place, 1);
   if (!fiber.stack) fiber.stack = static_cast<char*>(malloc(STACK_BYTES));

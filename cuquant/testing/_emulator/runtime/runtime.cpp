@@ -5,11 +5,14 @@
 #undef _FORTIFY_SOURCE  // which refuses a jump to another stack
 #define EMULATOR_RUNTIME
 #include <fenv.h>
+#include <pthread.h>
 #include <setjmp.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include "barriers.hpp"
 #include "formats.hpp"
@@ -111,8 +114,12 @@ struct FloatMode {
   ~FloatMode() { fesetenv(&before); }
 };
 
+Launch* volatile running;
+pthread_t runner;
+
 extern "C" EMULATOR_API void run_grid(Launch* given) {
   FloatMode mode(given->flushes);
+  runner = pthread_self(), running = given;
   launch = given, gridDim = launch->grid, blockDim = launch->block;
   threads = blockDim.x * blockDim.y * blockDim.z;
   unwritten_read = {}, second_write = {}, in_atomic = false, blocks_left = SLICE;
@@ -125,6 +132,19 @@ extern "C" EMULATOR_API void run_grid(Launch* given) {
   for (unsigned i = 0; is_over() && i < launch->cluster * threads; i++)
     ctas[i / threads].fibers[i % threads].started = false;
   fflush(stdout);
+  running = nullptr;
+}
+
+// From another thread. A kernel stops at the end of its slice, unless it is in an empty loop, which has none.
+extern "C" EMULATOR_API void stop_grid(Launch* given) {
+  given->stop = true;
+  if (running == given) usleep(100'000);
+  if (running != given) return;
+  struct sigaction jump = {}, before;
+  jump.sa_handler = [](int) { in_fiber ? _longjmp(scheduler, 1) : void(); };
+  sigaction(SIGURG, &jump, &before);
+  for (; running == given; usleep(10'000)) pthread_kill(runner, SIGURG);
+  sigaction(SIGURG, &before, nullptr);
 }
 
 }  // namespace emulator
