@@ -20,6 +20,8 @@ from ._casts import Cast, Operand, Slabs, both_ways
 from ._gather import gathered
 from ._recipes import Recipe
 
+_BLOCK_TOKENS = 128  # of a block that would span all the groups
+
 
 class Layer(NamedTuple):
     """`y = x @ w`. With `sizes`, each group of the rows of x has one of the matrices of w."""
@@ -35,93 +37,94 @@ class Layer(NamedTuple):
         y: Array = _differentiable(self, x, w, sizes, key)
         return y
 
-    def forward(
-        self, x: Array, w: Array, sizes: Array | None, wants_dx: bool = False, wants_dw: bool = False
-    ) -> tuple[Array, tuple[Any, Any]]:
-        """With the x that the gradient of w needs, and the w for that of x."""
-        recipe, w = self.recipe, gathered(w, x) if sizes is None else w
-        for_dw = self._down_tokens(0, sizes, None) if wants_dw else None
-        x, kept_x = self._tokens_both_ways(x, Cast(recipe.forward[0]), for_dw, sizes, self.transposed[0])
-        for_dx = Cast(recipe.dgrad[1]) if wants_dx else None
-        kept_w, w = both_ways(w, for_dx, Cast(recipe.forward[1]), transposed=self.transposed[1])
-        return self._product(x, w, sizes, self.dtypes[2]), (kept_x, kept_w)
+    def forward(self, x: Array, w: Array, sizes: Array | None, keeps: bool) -> tuple[Array, Any, Any]:
+        """If it `keeps` them: with the x that the gradient of w needs, and the w for that of x."""
+        if sizes is None:
+            w = gathered(w, x)
+        (of_x, of_w), (x_transposed, w_transposed) = self.recipe.forward, self.transposed
+        for_dw, for_dx = (self._down_tokens(0, sizes), Cast(self.recipe.dgrad[1])) if keeps else (None, None)
+        x, kept_x = self._tokens_both_ways(x, Cast(of_x), for_dw, sizes, x_transposed)
+        kept_w, w = both_ways(w, for_dx, Cast(of_w), transposed=w_transposed)
+        return self._product(x, w, self.dtypes[2], sizes), kept_x, kept_w
 
-    def backward(self, x: Any, w: Any, sizes: Array | None, key: Array | None, dy: Array) -> tuple[Any, Any]:
+    def backward(
+        self, x: Operand, w: Operand, sizes: Array | None, key: Array | None, dy: Array
+    ) -> tuple[Array, Array]:
         keys = (None, None) if key is None else jax.random.split(key)
-        for_dx = None if w is None else Cast(self.recipe.dgrad[0], keys[0])
-        for_dw = None if x is None else self._down_tokens(1, sizes, keys[1])
-        along, down = self._tokens_both_ways(dy, for_dx, for_dw, sizes)
-        dx = None if w is None else self._product(along, w.mT, sizes, self.dtypes[0])
-        if x is None:
-            return dx, None
+        casts = Cast(self.recipe.dgrad[0], keys[0]), self._down_tokens(1, sizes, keys[1])
+        along, down = self._tokens_both_ways(dy, *casts, sizes)
+        dx, dtype = self._product(along, w.mT, self.dtypes[0], sizes), self.dtypes[1]
         if sizes is not None:
             _, ranges = experts.slabs(jnp, sizes, len(dy), self._slab_height)
-            return dx, matmul_in_ranges(x.mT, down, ranges, float_dtype(self.dtypes[1], "rhs")).astype(
-                self.dtypes[1]
-            )
-        if self.transposed[1]:
-            return dx, self._product(down.mT, x, None, self.dtypes[1]).mT
-        return dx, self._product(x.mT, down, None, self.dtypes[1])
-
-    def _product(self, a: Operand, b: Operand, sizes: Array | None, dtype: DType) -> Array:
-        if sizes is None and not isinstance(a, Quantized) and not isinstance(b, Quantized):
-            *batch, _, _ = range(a.ndim)
-            numbers = ((a.ndim - 1,), (a.ndim - 2,)), (batch, batch)
-            return jax.lax.dot_general(a, b.astype(a.dtype), numbers, self.precision, dtype)
-        return matmul(a, b, group_sizes=sizes, dtype=dtype).astype(dtype)
-
-    def _down_tokens(self, side: int, sizes: Array | None, key: Array | None) -> Cast:
-        """The cast of one of the operands of `wgrad`."""
-        scheme = self.recipe.wgrad[side]
-        return Cast(
-            scheme if sizes is None else scheme and _within_groups(scheme), key, self.recipe.wgrad_rotation
+            return dx, matmul_in_ranges(x.mT, down, ranges, float_dtype(dtype, "rhs")).astype(dtype)
+        return dx, self._product(down.mT, x, dtype).mT if self.transposed[1] else self._product(
+            x.mT, down, dtype
         )
 
+    def _product(self, a: Operand, b: Operand, dtype: DType, sizes: Array | None = None) -> Array:
+        if sizes is not None or isinstance(a, Quantized) or isinstance(b, Quantized):
+            return matmul(a, b, group_sizes=sizes, dtype=dtype).astype(dtype)
+        *batch, rows, cols = range(a.ndim)
+        numbers, both = (((cols,), (rows,)), (batch, batch)), jnp.promote_types(a.dtype, b.dtype)
+        wide = jnp.promote_types(both, dtype)
+        return jax.lax.dot_general(a.astype(both), b.astype(both), numbers, self.precision, wide).astype(
+            dtype
+        )
+
+    def _down_tokens(self, side: int, sizes: Array | None, key: Array | None = None) -> Cast:
+        """The cast of one of the operands of `wgrad`."""
+        scheme = self.recipe.wgrad[side]
+        scheme = _within_groups(scheme) if scheme and sizes is not None else scheme
+        return Cast(scheme, key, self.recipe.wgrad_rotation)
+
     def _tokens_both_ways(
-        self, x: Array, along: Cast | None, down: Cast | None, sizes: Array | None, transposed: bool = False
+        self, x: Array, along: Cast, down: Cast | None, sizes: Array | None, transposed: bool = False
     ) -> tuple[Any, Any]:
         if sizes is None:
             return both_ways(x, along, down, transposed=transposed)
-        if along and along.scheme and _joins_rows(as_scheme(along.scheme)):  # those in no group hold anything
-            x = jnp.where(experts.live_rows(jnp, {experts.GROUP_SIZES: sizes}, len(x)), x, 0)
+        if any(
+            cast and cast.scheme and _spans_groups(as_scheme(cast.scheme), cast is along)
+            for cast in (along, down)
+        ):
+            x = jnp.where(
+                experts.live_rows(jnp, {experts.GROUP_SIZES: sizes}, len(x)), x, 0
+            )  # the others hold anything
         bounds, _ = experts.slabs(jnp, sizes, len(x), self._slab_height)
         return both_ways(x, along, down, slabs=Slabs(bounds, self._slab_height))
 
     @property
     def _slab_height(self) -> int:
         """Whole blocks, of the schemes and the rotation, and whole steps of the product."""
-        rotation, sides = self.recipe.wgrad_rotation, [STEP_BYTES]
+        rotation, sides = self.recipe.wgrad_rotation, [_BLOCK_TOKENS]
         for scheme in map(as_scheme, filter(None, self.recipe.wgrad)):
             sides += (scheme.block and scheme.block[1]) or 1, STEP_BYTES * element_of(scheme).per_byte
         return lcm(*sides, int(rotation.block or 1) if rotation else 1)
 
 
 def _within_groups(scheme: str | Scheme) -> Scheme:
-    """A block that would span all the tokens takes a step of them."""
-    rows, cols = as_scheme(scheme).block or (STEP_BYTES, None)
-    return replace(as_scheme(scheme), block=(rows, cols or STEP_BYTES))
+    rows, cols = as_scheme(scheme).block or (_BLOCK_TOKENS, None)
+    return replace(as_scheme(scheme), block=(rows, cols or _BLOCK_TOKENS))
 
 
-def _joins_rows(scheme: Scheme) -> bool:
-    return scheme.block is None or scheme.block[0] != 1 or rule_of(scheme).two_levels
+def _spans_groups(scheme: Scheme, along_rows: bool) -> bool:
+    """Whether some scale does."""
+    return rule_of(scheme).two_levels or (along_rows and (scheme.block is None or scheme.block[0] != 1))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _differentiable(layer: Layer, x: Array, w: Array, sizes: Array | None, key: Array | None) -> Array:
-    return layer.forward(x, w, sizes)[0]
+    return layer.forward(x, w, sizes, keeps=False)[0]
 
 
-def _forward(layer: Layer, x: Any, w: Any, sizes: Any, key: Any) -> tuple[Array, Any]:
-    sizes, key = (a and a.value for a in (sizes, key))
-    y, kept = layer.forward(x.value, w.value, sizes, x.perturbed, w.perturbed)
+# What is kept must not depend on which gradients are wanted: calls that share a trace share its structure.
+def _forward(layer: Layer, x: Array, w: Array, sizes: Array | None, key: Array | None) -> tuple[Array, Any]:
+    y, *kept = layer.forward(x, w, sizes, keeps=True)
     return y, (*kept, sizes, key)
 
 
-def _backward(layer: Layer, kept: Any, dy: Any) -> tuple[Any, ...]:
-    if isinstance(dy, jax.custom_derivatives.SymbolicZero):
-        return (None,) * 4
+def _backward(layer: Layer, kept: Any, dy: Array) -> tuple[Any, ...]:
     x, w, sizes, key = kept
     return *layer.backward(x, w, sizes, key, dy), None, None
 
 
-_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+_differentiable.defvjp(_forward, _backward)

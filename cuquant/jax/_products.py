@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from .._backends.xla import seed_words
 from .._formats.dtypes import float_dtype
 from .._spec import Array
 from ._layer import Layer
@@ -59,8 +61,9 @@ def dot_general(
     key, like = _key_for(recipe, key), jax.eval_shape(exact, x, w)
     if not (x.size and w.size):
         return exact(x, w)
+    precision = tuple(precision) if isinstance(precision, list) else precision
     layer = Layer(recipe, precision, (x.dtype, w.dtype, like.dtype))
-    numbers = jax.tree.map(int, tuple((tuple(left), tuple(right)) for left, right in dimension_numbers))
+    numbers = tuple(tuple(tuple(map(int, np.ravel(axes))) for axes in pair) for pair in dimension_numbers)
     return _placed_as(like, partial(_dense, layer, numbers, like.shape), x, w, key)
 
 
@@ -119,28 +122,34 @@ def _key_for(recipe: Recipe, key: Key) -> Array | None:
             "this recipe rounds at random, so it needs key=: a JAX key, or a function that returns one"
         )
     key = key() if callable(key) else key
-    if not hasattr(key, "dtype"):
-        raise TypeError(f"key must be a JAX key, or a function that returns one, got {key!r}")
-    return key
+    try:
+        return jax.random.wrap_key_data(
+            seed_words(key[...]), impl="threefry2x32"
+        )  # which splits alike everywhere
+    except (AttributeError, TypeError, ValueError):
+        raise TypeError(f"key must be one JAX key, or a function that returns one, got {key!r}") from None
 
 
 def _placed_as(like: Any, function: Callable[..., Array], *arguments: Any) -> Array:
     """Explicit mesh axes give the result the sharding that `jax.lax` would. XLA shards the steps to it."""
-    if like.sharding is not None and (axes := like.sharding.mesh.explicit_axes):
-        function = jax.sharding.auto_axes(function, axes=axes, out_sharding=like.sharding)
+    mesh = like.sharding and like.sharding.mesh
+    if mesh and mesh.explicit_axes and not mesh.manual_axes:  # beside those, no axis can be automatic
+        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=like.sharding)
     return function(*arguments)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _dense(layer: Layer, numbers: Any, shape: Sequence[int], x: Array, w: Array, key: Array | None) -> Array:
     summed, batch = numbers
-    (x, x_transposed), (w, w_is_dense) = map(_as_matrices, (x, w), summed, batch)
-    return layer._replace(transposed=(x_transposed, not w_is_dense))(x, w.mT, None, key).reshape(shape)
+    (x, x_transposed), (turned, turned_transposed) = map(_as_matrices, (x, w), summed, batch)
+    layer = layer._replace(transposed=(x_transposed, not turned_transposed))
+    return layer(x, turned.mT, None, key).reshape(shape)
 
 
 @partial(jax.jit, static_argnums=0)
 def _ragged(layer: Layer, x: Array, w: Array, sizes: Array, key: Array | None) -> Array:
-    return layer(x, w, sizes if sizes.dtype == "int64" else sizes.astype("int32"), key)
+    most = min(len(x), jnp.iinfo(sizes.dtype).max)
+    return layer(x, w, sizes.clip(0, most).astype(np.int32), key)
 
 
 def _as_matrices(array: Array, summed: Sequence[int], batch: Sequence[int]) -> tuple[Array, bool]:

@@ -27,14 +27,10 @@ def test_nnx(recipe, least, most):
 
 
 def test_an_nnx_stream_gives_each_step_its_own_noise():
-    class Layer(nnx.Module):
-        def __init__(self, rngs):
-            self.kernel, self.noise = nnx.Param(jnp.ones((64, 16))), rngs.default.fork()
-
-        def __call__(self, x):
-            return dot_general(x, self.kernel[...], (((2,), (0,)), ((), ())), recipe="nvfp4", key=self.noise)
-
-    step, layer = nnx.jit(nnx.grad(lambda layer: (layer(X) * X[..., :16]).sum())), Layer(nnx.Rngs(0))
+    rngs = nnx.Rngs(0)
+    product = nnx.data(jax.tree_util.Partial(partial(dot_general, recipe="nvfp4"), key=rngs.default.fork()))
+    layer = nnx.Linear(64, 16, dot_general=product, rngs=rngs)
+    step = nnx.jit(nnx.grad(lambda layer: (layer(X) * X[..., :16]).sum()))
     assert 0.05 < error(step(layer).kernel[...], step(layer).kernel[...]) < 0.4
 
 

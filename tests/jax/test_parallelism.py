@@ -69,9 +69,12 @@ def test_no_more_collectives_than_without_quantization(recipe, mode, layout):
         assert max(map(error, run(), jax.jit(slopes(ours)).lower(*ARRAYS).compile(QUICKLY)(*ARRAYS))) < 0.005
 
 
-def test_shard_map_sums_the_gradient_of_shared_weights():
+@pytest.mark.parametrize("manual", ["ab", "a"])
+def test_shard_map_sums_the_gradient_of_shared_weights(manual):
     mesh, (x, w) = mesh_of("explicit"), (ARRAYS[0].reshape(512, 256), ARRAYS[1])
-    sharded = jax.shard_map(linear, mesh=mesh, in_specs=(P("a"), P()), out_specs=P("a"))
+    sharded = jax.shard_map(
+        linear, mesh=mesh, in_specs=(P("a"), P()), out_specs=P("a"), axis_names=set(manual)
+    )
     placed = jax.device_put((x, w), (NamedSharding(mesh, P("a")), NamedSharding(mesh, P())))
     slope = lambda f: jax.jit(jax.grad(lambda x, w: (f(x, w) ** 2).sum(), (0, 1)))  # noqa: E731
     with jax.set_mesh(mesh):

@@ -119,7 +119,32 @@ def test_the_backward_pass_keeps_codes(recipe, share):
 
     product = partial(linear, recipe=recipe, key=jax.random.key(0))
     assert kept(product, x, w) < share * (x.nbytes + w.nbytes)
-    assert kept(lambda x: product(x, w), x) < share * w.nbytes  # of frozen weights
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "int8"])
+def test_layers_of_one_shape_may_want_different_gradients(recipe):
+    x, *weights = (normal((32, 32), np.float32, seed) for seed in range(4))
+
+    def slopes(product):
+        layer = jax.checkpoint(
+            product
+        )  # the first layer's input is data, and the second's weights are frozen
+        return jax.jit(jax.grad(lambda u, v: layer(layer(layer(x, u), weights[1]), v).sum(), (0, 1)))(
+            *weights[::2]
+        )
+
+    assert max(map(error, slopes(partial(linear, recipe=recipe)), slopes(jnp.matmul))) < 0.1
+
+
+def test_operands_that_are_left_alone_are_not_narrowed():
+    x = jnp.full((4, 4), 1000, np.float16)
+    slope = jax.grad(lambda w: (linear(x, w, recipe="int8") * 1e-8).sum())(jnp.ones((4, 4)))
+    np.testing.assert_allclose(slope, 4e-5, rtol=1e-6)
+
+
+def test_it_takes_the_short_forms_that_lax_takes():
+    assert dot_general(ONES, ONES, ((1, 0), ((), ())), ["highest", "highest"]).shape == (4, 4)
+    assert ragged_dot(ONES, jnp.ones((2, 4, 4)), jnp.uint32([1, 2**32 - 1])).all()
 
 
 def test_stochastic_gradients_are_unbiased():
@@ -144,7 +169,8 @@ def test_any_kind_of_key_rounds(kind):
     codes = jax.jit(lambda key: quantize(x, stochastic_seed=key).codes)
     assert (codes(keys[0]) != codes(keys[1])).mean() > 0.1
     assert_same_bits(codes(keys[0]), codes(jax.random.key_data(keys[0])))
-    jax.eval_shape(jax.grad(lambda x: linear(x, x.T, recipe="nvfp4", key=lambda: keys[0]).sum()), x)
+    for key in lambda: keys[0], jax.random.key_data(keys[0]):
+        jax.eval_shape(jax.grad(lambda x, key=key: linear(x, x.T, recipe="nvfp4", key=key).sum()), x)
 
 
 @pytest.mark.sampled("jaxcpu90")
@@ -189,6 +215,7 @@ ONES, PAIR = jnp.ones((4, 4)), ("fp8", "fp8")
     [
         (lambda: linear(ONES, ONES, recipe="nvfp4"), ValueError, "needs key="),
         (lambda: linear(ONES, ONES, recipe="nvfp4", key=3), TypeError, "key must be"),
+        (lambda: linear(ONES, ONES, recipe="nvfp4", key=ONES[0, 0]), TypeError, "key must be"),
         (lambda: linear(ONES, ONES, recipe="fp4"), ValueError, "recipe.*fp8_tensor"),
         (lambda: linear(ONES, ONES.astype(int)), TypeError, "rhs must be float"),
         (lambda: linear(ONES, ONES[:3]), TypeError, "contracting dimensions"),

@@ -48,15 +48,7 @@ class Xla(Backend):
         return new if like.sharding.mesh.empty else sharding.placed_as(new, like)
 
     def counters(self, seed: Any, shape: Shape) -> Array:
-        if isinstance(seed, int):
-            seed = noise.seed_words(np, seed)
-        elif jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
-            seed = jax.random.key_data(seed)
-            seed = _folded(seed) if seed.ndim == 1 and seed.size > 2 else seed
-        elif (seed.shape, seed.dtype) == ((4,), np.uint32):  # an rbg key with no type
-            seed = _folded(seed)
-        SEED.check(self.spec(seed))
-        return _counters(seed, shape)
+        return _counters(noise.seed_words(np, seed) if isinstance(seed, int) else seed_words(seed), shape)
 
     def with_derivative(self, function: Function, formula: Function, *inputs: Any) -> Sequence[Array]:
         results = function(*(jax.lax.stop_gradient(a) if isinstance(a, jax.Array) else a for a in inputs))
@@ -79,12 +71,18 @@ def _results(operation: Operation, interpret: bool, inputs: Arrays, outs: Arrays
 
 @partial(jax.jit, static_argnums=1, inline=True)
 def _counters(seed: Array, shape: Shape) -> Array:
-    return noise.counters(jnp, noise.seed_words(jnp, seed), shape)
+    return noise.counters(jnp, seed, shape)
 
 
 @partial(jax.jit, inline=True)
-def _folded(words: Array) -> Array:
-    return noise.folded(jnp, words)
+def seed_words(seed: Array) -> Array:
+    """Of an integer, or of a key of any kind, with or without its type."""
+    is_key = jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+    seed = jax.random.key_data(seed) if is_key else seed
+    if seed.ndim == 1 and seed.dtype == np.uint32 and (seed.size > 2 if is_key else seed.size == 4):
+        return noise.folded(jnp, seed)
+    SEED.check(Spec.dense(seed.shape, seed.dtype))
+    return noise.seed_words(jnp, seed)
 
 
 @jax.custom_jvp
