@@ -19,6 +19,7 @@ def assert_quantized_equal(ref: Quantized, tri: Quantized, *, exact: bool = True
     """Check that two quantized arrays have the same scales and codes, whatever their layouts and devices.
 
     Padding does not count, nor rows beyond `masked_m`, nor the codes of a block whose scale is NaN in both.
+    A zero has no sign.
 
     Parameters
     ----------
@@ -43,8 +44,8 @@ def assert_quantized_equal(ref: Quantized, tri: Quantized, *, exact: bool = True
         if not isinstance(q, Quantized):
             raise TypeError(f"{name} must be a Quantized, got {type(q).__name__}")
     ref, tri = (q.to(np).with_layout("row") for q in (ref, tri))
-    for name, want, got in zip(_facts(ref), _facts(ref).values(), _facts(tri).values(), strict=True):
-        if want != got:
+    for name, want in _facts(ref).items():
+        if want != (got := _facts(tri)[name]):
             raise AssertionError(f"expected {name} {want}, got {got}")
     live = _live(ref, tri)
     if ref.tensor_scale is not None:
@@ -71,7 +72,7 @@ def assert_quantized_equal(ref: Quantized, tri: Quantized, *, exact: bool = True
             zeros[1],
         )
         codes[0] = np.where(moved, _values(tri, again, zeros[1]), codes[0])
-        _compare_codes(ref, *codes, live, moved, exact)  # type: ignore[call-arg]
+        _compare_codes(ref, codes[0], codes[1], live, moved, exact)
 
 
 def _compare_codes(q: Quantized, want: Array, got: Array, live: Array, moved: Array, exact: bool) -> None:

@@ -109,11 +109,8 @@ class RawKernel:
         """Raises `KernelFault`, and then leaves the arrays as they were."""
         __tracebackhide__ = True
         sizes = _sizes(grid, "grid"), _sizes(block, "block")
-        if (
-            not 0
-            <= operator.index(shared_mem)
-            <= (most := min(self.max_dynamic_shared_size_bytes, program.MOST_SHARED_BYTES))
-        ):
+        most = min(self.max_dynamic_shared_size_bytes, program.MOST_SHARED_BYTES)
+        if not 0 <= operator.index(shared_mem) <= most:
             raise ValueError(
                 f"shared_mem must be from 0 to max_dynamic_shared_size_bytes, {most}, got {shared_mem}"
             )

@@ -75,6 +75,24 @@ FAULTS = {
         2,
     ),
     "a copy too long": ("int a[4] = {};\nmemcpy(x + 62, a, 16);", "a write outside the arrays", 3),
+    "a half passed from beyond": (
+        "\n#include <cuda_fp16.h>\nx[t] = __half2float(((half*)x)[t + 65]);",
+        "a read outside",
+        4,
+    ),
+    "a struct passed in a race": (
+        "__shared__ int2 s[64]; struct F { static int f(int2 v) { return v.x; } };"
+        "s[t] = {};\nx[t] = F::f(s[t / 2]);",
+        "race",
+        3,
+    ),
+    "a write by the math library": ("modff(1.5f, (float*)x + 64);", "a write outside", 2),
+    "a far index into a table": (
+        "static const int c[4] = {1};\nx[t] = c[(1ull << 50) + t];",
+        "an illegal address",
+        3,
+    ),
+    "a division that overflows": ("int least = 1 << 31; x[t] = least / (t - 1);", "overflows", 2),
     "an assert": ("assert(t < 5);", "a failed assert", 2),
 }
 
@@ -104,6 +122,20 @@ def test_a_fault_names_its_thread_and_callers_and_changes_no_array():
     assert "byte 188 of args[0], which has 188" in str(fault)
     assert "called from line 3: put(x," in str(fault)
     assert not x.any()
+
+
+def test_a_users_names_do_not_reach_the_headers():
+    before = """#define T 64
+    #include <cuda_fp8.h>
+    #include <cuda_runtime.h>
+    #include <math_constants.h>
+    typedef long long int64_t;
+    extern "C" __device__ int first(const int2& pair) { return pair.x; }
+    """
+    body = """__shared__ alignas(16) half s[T]; __shared__ alignas(int2) int e[T];
+    s[t] = __float2half(CUDART_PI_F); s[t]++; frexpf(8, e + t);
+    x[t] = first({(short)__nv_fp8_e4m3(s[t]), 0}) + e[t] + PI + Format;"""
+    assert_equal(4 + 4 + 3 + 1, run(body, before=before, options=["-DPI=3", "-DFormat"]))
 
 
 def test_threads_may_wait_for_one_another_in_memory():
@@ -180,6 +212,7 @@ def test_a_bad_launch_is_refused(launch, kind, message):
         ("*x = tex1Dfetch<int>(0, 0);", {}, "tex1Dfetch"),
         ("", {"before": "#include <mma.h>\n"}, "mma.h"),
         ("", {"options": ["-rdc=true"]}, "-rdc"),
+        ("delete new int;", {}, "operator new"),
     ],
 )
 def test_what_it_lacks_is_named(body, options, name):

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from ..._integers import align
 from ..._spec import VECTOR_BYTES, Array
-from .launch import READABLE, WRITABLE, WRITTEN, Parameter, Region
+from .launch import READABLE, WRITABLE, Parameter, Region
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 _GAP = 2**20  # between arrays, so that an index past one does not reach the next
@@ -45,7 +45,7 @@ class Arguments:
 
     def write_back(self) -> None:
         for i, array in self.arrays.items():
-            if array.flags.writeable and (self._bytes(self.rights, i) & WRITTEN).any():
+            if (self._bytes(self.memory, i) != _bytes_of(array)).any() and array.flags.writeable:
                 _bytes_of(array)[...] = self._bytes(self.memory, i)
 
     def place_of(self, address: int) -> str:

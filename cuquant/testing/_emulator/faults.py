@@ -12,6 +12,8 @@ from .launch import Fault
 from .program import FILE, Program
 
 Index: TypeAlias = tuple[int, int, int]
+# The mangled names of copy constructors and assignments, whose lines are only their struct's.
+_COPYING = re.compile(r"(C[124]|aS)E(RK|O)S\w*_$")
 
 
 class KernelFault(AssertionError):
@@ -59,7 +61,7 @@ def described(name: str, fault: Fault, place: str = "") -> KernelFault:
 
 def located(error: KernelFault, fault: Fault, program: Program, code: str) -> KernelFault:
     """With the line, its callers, and that of the other thread in a race or at another barrier."""
-    own, other = (_lines(program, sites) for sites in (fault.sites[: fault.count], [fault.other_site]))
+    own, other = (_lines(program, sites) for sites in (fault.sites[: fault.count], fault.other_sites))
     error.line = next((line.number for line in own if not line.file), None)
     rows = [f"  {'called from' if i else 'at'} {line.shown(code)}" for i, line in enumerate(own[:6])]
     rows += (f"  thread {(*fault.other_thread,)} was at {line.shown(code)}" for line in other[:1])
@@ -75,8 +77,9 @@ def _lines(program: Program, sites: Sequence[int | None]) -> list[Line]:
 
 @lru_cache(256)  # Hypothesis meets a fault many times as it shrinks
 def _lines_at(path: Path, offsets: tuple[int, ...]) -> list[Line]:
-    found = build.tool("addr2line", "-i", "-e", path, *map(hex, offsets), source="")
-    places = ((Path(file), int(number)) for file, number in re.findall(r"^(.+):([1-9]\d*)", found, re.M))
+    found = build.tool("addr2line", "-f", "-i", "-e", path, *map(hex, offsets), source="")
+    frames = re.findall(r"^(\S+)\n(.+):([1-9]\d*)", found, re.M)
+    places = ((Path(file), int(number)) for function, file, number in frames if not _COPYING.search(function))
     return [
         Line("" if file.name == FILE else str(file), number)
         for file, number in places

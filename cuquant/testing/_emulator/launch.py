@@ -1,6 +1,7 @@
 """Calls the runtime. runtime/launch.hpp explains its structs."""
 
 import ctypes
+import os
 import threading
 from collections.abc import Sequence
 from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_long, c_size_t, c_uint, c_void_p
@@ -8,9 +9,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-READABLE, WRITABLE, WRITTEN = 1, 2, 4
+READABLE, WRITABLE = 1, 2
 ONE_GRID = threading.RLock()  # the runtime's state is global
 _Index = c_uint * 3
+if hasattr(os, "register_at_fork"):  # or a child would inherit half a launch
+    os.register_at_fork(
+        before=ONE_GRID.acquire, after_in_parent=ONE_GRID.release, after_in_child=ONE_GRID.release
+    )
 
 
 class Region(Structure):
@@ -29,7 +34,7 @@ class Fault(Structure):
         ("sites", c_void_p * 24),
         ("count", c_int),
         ("address", c_void_p),
-        ("other_site", c_void_p),
+        ("other_sites", c_void_p * 2),
         ("other_thread", _Index),
     )
 

@@ -14,36 +14,17 @@ _SHARED = "emulator_shared"  # the dynamic shared memory, for which every `exter
 _GUARDS = "_ZGV", "__tls_guard"
 MOST_SHARED_BYTES = 227 * 1024
 _STANDARD = "assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string"
-_ALIASES = (
-    *(name for h in _STANDARD for name in (f"{h}.h", f"c{h}", f"cuda/std/c{h}")),
-    *("cuda.h", "cuda_runtime.h", "device_launch_parameters.h", "vector_types.h"),
-)
-_FLAGS = (
-    *build.FLAGS,
-    *(
-        "-x",
-        "c++",
-        "-nostdinc",
-        "-include",
-        "emulator/prelude.hpp",
-        "-Iheaders",
-        "-fpermissive",
-        "-Wno-narrowing",
-    ),
-    *(
-        "-fwrapv",
-        "-fsigned-char",
-        "-fno-builtin",
-        "-fno-threadsafe-statics",
-        "-fno-extern-tls-init",
-        "-fno-rtti",
-    ),
-    "-fno-gnu-unique",
-)
+# Each leads to C's header, if include/standard/ has it. The prelude has all that the others would give.
+_ALIASES = {name: f"standard/{c}.h" for c in _STANDARD for name in (f"{c}.h", f"c{c}", f"cuda/std/c{c}")}
+_ALIASES |= {f"{name}.h": "" for name in ("cuda", "cuda_runtime", "device_launch_parameters", "vector_types")}
+_FLAGS = [*build.FLAGS, "-x", "c++", "-nostdinc", "-Iheaders", "-include", "emulator/prelude.hpp"]
+_FLAGS += "-include", "options.h", "-Wno-narrowing", "-fwrapv", "-fsigned-char", "-fno-builtin", "-fno-rtti"
+_FLAGS += "-fno-threadsafe-statics", "-fno-extern-tls-init", "-fno-gnu-unique"
 _INSTRUMENTED = (
     "-fsanitize=thread,alignment,integer-divide-by-zero,return,unreachable",
     "-fsanitize-coverage=trace-pc",
     "--param=tsan-instrument-func-entry-exit=0",
+    "-fno-elide-constructors",  # a struct that is passed straight from memory would go unreported
     "-fstack-protector-strong",
     "-Werror=frame-larger-than=524288",  # CUDA's limit too
     "-g1",
@@ -63,7 +44,8 @@ _IGNORED = re.compile(
 )
 _LACKED = re.compile(
     r"error: the emulator lacks (?P<construct>.*)"
-    r"|fatal error: (?P<header>\S+): No such file.*\n.*#\s*include\s*<"
+    r"|fatal error: (?P<header>\S+): No such file.*\n.*#\s*include\s*(?:<|.(?:cuda|cub/|coop|mma))"
+    r"|error: '(?P<standard>\w+)' is not a member of '(?:cuda::)?std'"
     r"|error: (?:there are no arguments to )?'(?P<name>"
     r"__\w+|atomic[A-Z]\w+|(?:tex|surf)\dD\w*|cu(?:da|rand)[A-Z_]\w+|nvcuda|cooperative_groups|clock(?:64)?|malloc|free"
     r"|(?:erfc?inv|erfcx|normcdfinv|r?norm(?:[34]d)?|rhypot|remquo|cyl_bessel_i[01]|[jy][01n])f?"
@@ -120,12 +102,14 @@ class Program(NamedTuple):
 
 def built(code: str, options: Sequence[str], expressions: Sequence[str]) -> Program:
     """Its kernels are the name expressions, and the functions that are extern "C"."""
-    flags = *_FLAGS, *_translated(options)
+    settings = list(_translated(options))
+    flags = *_FLAGS, *(f"-I{Path(value).absolute()}" for flag, value in settings if flag == "-I")
 
     def compiled(folder: Path, text: str, *more: str) -> str:
-        for name in _ALIASES:
+        (folder / "options.h").write_text("".join(_directive(*setting) for setting in settings), "utf-8")
+        for name, own in _ALIASES.items():
             (header := folder / "headers" / name).parent.mkdir(parents=True, exist_ok=True)
-            header.write_text('#include "emulator/standard.hpp"\n')
+            header.write_text(f"#include <{own}>\n" if (build.HERE / "include" / own).is_file() else "")
         (folder / FILE).write_text(text, "utf-8")
         try:
             return build.tool(build.compiler(), *flags, *more, FILE, folder=folder)
@@ -136,7 +120,10 @@ def built(code: str, options: Sequence[str], expressions: Sequence[str]) -> Prog
         compiled(folder, code, "-c", "-o", "plain.o")
         names = [*expressions, *(s.name for s in _symbols(folder / "plain.o") if _is_extern_c(s))]
         compiled(folder, code + _exports(names, len(expressions)), *_INSTRUMENTED, "-c", "-o", "checked.o")
-        externs = (s.name for s in _symbols(folder / "checked.o") if (s.type, s.binding) == ("TLS", "U"))
+        needed = [s for s in _symbols(folder / "checked.o") if s.binding == "U"]
+        if any(s.name in ("_Znwm", "_Znam") for s in needed):
+            raise NotImplementedError("the emulator lacks operator new")
+        externs = (s.name for s in needed if s.type == "TLS")
         links = *(f"-Wl,--defsym={name}={_SHARED}" for name in externs), "-Wl,--wrap=__stack_chk_fail,-z,defs"
         try:
             build.tool(
@@ -182,16 +169,23 @@ def _symbols(path: Path) -> list[Symbol]:
     ]
 
 
-def _translated(options: Sequence[str]) -> Iterator[str]:
-    """NVRTC's options as the host compiler's."""
+def _translated(options: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Those of NVRTC's options that count, as a flag and its value."""
     rest = iter(options)
     for option in rest:
         option = f"{option} {next(rest, '')}" if option in _PASSED else option
         parts = re.fullmatch(r"(-[DUI]|--[\w-]+(?=[= ]))[= ]?(.+)", option.strip(), re.S)
         if parts and (flag := _PASSED.get(parts[1])):
-            yield flag + (str(Path(parts[2]).absolute()) if flag == "-I" else parts[2])
+            yield flag, parts[2]
         elif not _IGNORED.fullmatch(option.strip()):
             raise NotImplementedError(f"the emulator lacks the option {option!r}")
+
+
+def _directive(flag: str, value: str) -> str:
+    """On the command line, a macro would reach the prelude."""
+    name, equals, text = value.partition("=")
+    undefine = f"#undef {name.partition('(')[0]}\n" * (flag != "-I")
+    return undefine + f"#define {name} {text if equals else 1}\n" * (flag == "-D")
 
 
 def _explained(messages: str) -> Exception:

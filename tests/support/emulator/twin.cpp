@@ -179,7 +179,7 @@ void* shared_of(const void* address, unsigned other) {
   return own_shared[other] + (static_cast<const char*>(address) - own_shared[rank]);
 }
 
-const Offer* exchange(const unsigned* words, int count) {
+const Offer* swap_words(const unsigned* words, int count) {
   return emulator::meet(emulator::Meeting::Exchange, ~0u, words, 4 * count);
 }
 
@@ -194,7 +194,7 @@ void check_address(const void* address, unsigned size, bool writing) {
 }
 
 void check_shared(const void* address, unsigned size, bool writing) {
-  Touch now = emulator::touch_now(writing ? emulator::Use::Write : emulator::Use::Read, nullptr);
+  Touch now = emulator::touch_now(writing ? emulator::Use::Write : emulator::Use::Read, {});
   if (const Touch* other = emulator::touch(cells_at(address, size, writing), now))
     fail(emulator::race_with(*other));
 }

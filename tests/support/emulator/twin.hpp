@@ -18,7 +18,7 @@ void cluster_barrier();
 using emulator::cluster_barrier;
 
 using Offer = unsigned[6];
-const Offer* exchange(const unsigned* words, int count);  // every lane offers words, and sees all 32 offers
+const Offer* swap_words(const unsigned* words, int count);  // every lane offers words, and sees all 32 offers
 void check_access(const void* address, unsigned size, bool writing);
 void check_address(const void* address, unsigned size, bool writing);  // at any time
 void check_shared(const void* address, unsigned size, bool writing);

@@ -1,8 +1,16 @@
 #pragma once
 
-#define CUDART_INF_F INFINITY
-#define CUDART_NAN_F NAN
-#define CUDART_PI_F float(emulator::PI)
 #define CUDART_INF double(INFINITY)
+#define CUDART_INF_F float(INFINITY)
 #define CUDART_NAN double(NAN)
-#define CUDART_PI emulator::PI
+#define CUDART_NAN_F float(NAN)
+#define CUDART_PI double(3.141592653589793)
+#define CUDART_PI_F float(3.141592653589793)
+#define CUDART_SQRT_HALF double(0.7071067811865476)
+#define CUDART_SQRT_HALF_F float(0.7071067811865476)
+#define CUDART_SQRT_TWO double(1.4142135623730951)
+#define CUDART_SQRT_TWO_F float(1.4142135623730951)
+#define CUDART_LN2 double(0.6931471805599453)
+#define CUDART_LN2_F float(0.6931471805599453)
+#define CUDART_L2E double(1.4426950408889634)
+#define CUDART_L2E_F float(1.4426950408889634)

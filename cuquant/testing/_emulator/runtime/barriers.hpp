@@ -64,7 +64,7 @@ void accuse(unsigned waiting, const char* kind, const Fiber* other = nullptr,
   blame = kind;
   resume(waiting);
   blame = nullptr;
-  if (other) launch->fault.other_thread = other->index, launch->fault.other_site = other_site;
+  if (other) launch->fault.other_thread = other->index, launch->fault.other_site = {other_site};
 }
 
 // Lets one group of lanes go on, if it is complete. Lanes converge only when no other group is.

@@ -43,7 +43,7 @@ struct Cta {
 
 // Who touched some shared memory, and between which barriers.
 struct Touch {
-  const void* site;
+  Site site;
   Word cluster_phase;
   unsigned block_barriers, warp_barriers, stamp;
   unsigned short thread;

@@ -3,6 +3,8 @@
 #pragma once
 #include "memory.hpp"
 
+#define CALLER emulator::Site{__builtin_return_address(0), __builtin_return_address(1)}
+
 namespace emulator {
 
 constexpr int SLICE = 1 << 14;        // basic blocks, after which a thread that spins lets the others run
@@ -56,7 +58,7 @@ void check_local(const char* address, Size size, bool writing) {
   fail(writing ? "a write outside a local array" : "a read outside a local array");
 }
 
-void check(const void* address, Size size, Use use, const void* site, bool whole = true) {
+void check(const void* address, Size size, Use use, Site site, bool whole = true) {
   if (!in_fiber || in_atomic || !size) return;
   bool writing = use != Use::Read;
   if (writing) settle_write();
@@ -80,12 +82,12 @@ void check(const void* address, Size size, Use use, const void* site, bool whole
 }
 
 void check(const void* address, Size size, Use use) {
-  check(address, size, use, __builtin_return_address(0), false);
+  check(address, size, use, CALLER, false);
 }
 
 void begin_atomic(const void* address, Size size, Use use) {
   if (Size(address) % size) fail(fault_here("a misaligned access", address));
-  check(address, size, use, __builtin_return_address(0));
+  check(address, size, use, CALLER);
   in_atomic = true;
 }
 
@@ -106,7 +108,7 @@ void enter_basic_block() {
 #define CALLBACK extern "C" EMULATOR_API void
 #define ACCESS(name, size, use)                                                      \
   CALLBACK name(const void* address) {                                               \
-    emulator::check(address, size, emulator::Use::use, __builtin_return_address(0)); \
+    emulator::check(address, size, emulator::Use::use, CALLER); \
   }
 #define ACCESSES(size)                  \
   ACCESS(__tsan_read##size, size, Read) \
@@ -119,11 +121,11 @@ ACCESSES(8)
 ACCESSES(16)
 
 CALLBACK __tsan_read_range(const void* address, emulator::Size size) {
-  emulator::check(address, size, emulator::Use::Read, __builtin_return_address(0), false);
+  emulator::check(address, size, emulator::Use::Read, CALLER, false);
 }
 
 CALLBACK __tsan_write_range(const void* address, emulator::Size size) {
-  emulator::check(address, size, emulator::Use::Write, __builtin_return_address(0));
+  emulator::check(address, size, emulator::Use::Write, CALLER);
 }
 
 CALLBACK __tsan_init() {}

@@ -12,16 +12,21 @@ struct Path {
   int count;
 };
 
+// A return address, and its caller's, in case that is in a constructor that the compiler wrote.
+struct Site {
+  const void *own, *caller;
+};
+
 struct Fault {
   const char* kind;  // null if there is none
   uint3 block, thread;
   Path path;
   const void* address;     // of an access
-  const void* other_site;  // of the other access in a race, or of the other barrier
+  Site other_site;  // of the other access in a race, or of the other barrier
   uint3 other_thread;
 };
 
-constexpr unsigned char READABLE = 1, WRITABLE = 2, WRITTEN = 4;
+constexpr unsigned char READABLE = 1, WRITABLE = 2;
 
 // Global memory, with the rights to each of its bytes.
 struct Region {

@@ -14,7 +14,7 @@ void check_global(const void* address, Size size, bool writing) {
       if (Size(byte - region->start) >= region->size) continue;
       unsigned char& rights = region->rights[byte - region->start];
       known |= rights;
-      if (writing && rights & WRITABLE) rights |= READABLE | WRITTEN;
+      if (writing && rights & WRITABLE) rights |= READABLE;
     }
     if (known & (writing ? WRITABLE : READABLE)) continue;
     const char* within = writing ? "a write to a read-only array" : "a read of an output that nothing wrote";
@@ -91,7 +91,7 @@ Cells cells_of(const Space* space, const void* address, Size size, bool writing)
   return {cells + space->first_cell + offset / grain, cells + space->first_cell + (offset + size) / grain};
 }
 
-Touch touch_now(Use use, const void* site) {
+Touch touch_now(Use use, Site site) {
   unsigned stamp = extension.stamp ? extension.stamp() : 0;
   return {site,
           cluster_phase,

@@ -17,6 +17,7 @@
 #include "barriers.hpp"
 #include "formats.hpp"
 #include "instrumentation.hpp"
+#include "signals.hpp"
 
 namespace emulator {
 
@@ -114,12 +115,11 @@ struct FloatMode {
   ~FloatMode() { fesetenv(&before); }
 };
 
-Launch* volatile running;
-pthread_t runner;
-
 extern "C" EMULATOR_API void run_grid(Launch* given) {
   FloatMode mode(given->flushes);
-  runner = pthread_self(), running = given;
+  CrashHandlers handlers;
+  runner = pthread_self();
+  running = given;
   launch = given, gridDim = launch->grid, blockDim = launch->block;
   threads = blockDim.x * blockDim.y * blockDim.z;
   unwritten_read = {}, second_write = {}, in_atomic = false, blocks_left = SLICE;
@@ -133,18 +133,6 @@ extern "C" EMULATOR_API void run_grid(Launch* given) {
     ctas[i / threads].fibers[i % threads].started = false;
   fflush(stdout);
   running = nullptr;
-}
-
-// From another thread. A kernel stops at the end of its slice, unless it is in an empty loop, which has none.
-extern "C" EMULATOR_API void stop_grid(Launch* given) {
-  given->stop = true;
-  if (running == given) usleep(100'000);
-  if (running != given) return;
-  struct sigaction jump = {}, before;
-  jump.sa_handler = [](int) { in_fiber ? _longjmp(scheduler, 1) : void(); };
-  sigaction(SIGURG, &jump, &before);
-  for (; running == given; usleep(10'000)) pthread_kill(runner, SIGURG);
-  sigaction(SIGURG, &before, nullptr);
 }
 
 }  // namespace emulator

@@ -96,7 +96,7 @@ template <class T>
 void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   auto value = half_of<T>;
   u32 words[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
-  const Offer* lanes = exchange(words, 6);
+  const Offer* lanes = swap_words(words, 6);
   for (int i = 0; i < 4; i++) {
     int row = threadIdx.x % 32 / 4 + i / 2 * 8, column = threadIdx.x % 4 * 2 + i % 2;
     double sum = c[i];
@@ -151,7 +151,7 @@ V read_shared(const V* address) {
 }
 
 inline void load_columns(u32 (&words)[4], const void* row) {
-  const Offer* lanes = exchange(read_shared(static_cast<const Vector<4>*>(row)).words, 4);
+  const Offer* lanes = swap_words(read_shared(static_cast<const Vector<4>*>(row)).words, 4);
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; i++) {
     words[i] =

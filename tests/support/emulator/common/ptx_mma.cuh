@@ -11,7 +11,7 @@ constexpr Number NUMBER = SAME<T, float8_e4m3fn> ? Number::E4m3
                                                  : Number::Bfloat16;
 
 inline void load_matrices(u32 (&words)[4], const void* row) {
-  const Offer* lanes = exchange(read_shared(static_cast<const Vector<4>*>(row)).words, 4);
+  const Offer* lanes = swap_words(read_shared(static_cast<const Vector<4>*>(row)).words, 4);
   for (int i = 0; i < 4; i++) words[i] = lanes[8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
 }
 
@@ -19,7 +19,7 @@ template <class A, class B, class Sum>
 void warp_mma(Sum (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   static_assert(SAME<A, int8> || SAME<A, float16> || __CUDA_ARCH__ >= (sizeof(A) == 1 ? 890 : 800));
   u32 words[] = {a[0], a[2], a[1], a[3], b[0], b[1]};
-  const Offer* lanes = exchange(words, 6);
+  const Offer* lanes = swap_words(words, 6);
   for (int i = 0; i < 4; i++) {
     int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
     double sum = c[i];
@@ -60,7 +60,7 @@ void wgmma(Sum (&c)[N], MatrixDescriptor a, MatrixDescriptor b, bool adding) {
 
 template <class A, class B, class Sum, int N>
 void wgmma(Sum (&c)[N], const u32 (&a)[4], MatrixDescriptor b, bool adding) {
-  const Offer* lanes = exchange(a, 4) + threadIdx.x % 32 / 4 * 4;
+  const Offer* lanes = swap_words(a, 4) + threadIdx.x % 32 / 4 * 4;
   u32 rows[2][8];
   for (int i = 0; i < 16; i++) rows[i / 8][i % 8] = lanes[i % 4][i / 8 + i % 8 / 4 * 2];
   multiply_later(c, N, nullptr, rows, NUMBER<A>, b.rows, NUMBER<B>, adding);

@@ -14,27 +14,35 @@ constexpr char KIND<float> = 'f';
 template <>
 constexpr char KIND<double> = 'f';
 
+// No kernel takes a reference, but every function that is extern "C" is exported.
+template <class T>
+struct Referred {
+  using Type = T;
+};
+template <class T>
+struct Referred<T&> : Referred<T> {};
+
 template <class Function>
 struct Signature;
 
 template <class Result, class... Parameters>
 struct Signature<Result (*)(Parameters...)> {
   using Kernel = Result (*)(Parameters...);
-  static constexpr int TABLE[] = {sizeof...(Parameters), sizeof(Parameters)..., KIND<Parameters>...};
+  static constexpr int __table[] = {sizeof...(Parameters), sizeof(Parameters)..., KIND<Parameters>...};
 
   struct Call {
     Call(Kernel kernel, Parameters&... values) { kernel(values...); }
   };
 
   // As in cuLaunchKernel, there is a pointer to each. Braces evaluate from left to right.
-  static void call(Kernel kernel, void** values) { Call{kernel, *static_cast<Parameters*>(*values++)...}; }
+  static void call(Kernel kernel, void** values) { Call{kernel, *static_cast<Referred<Parameters>::Type*>(*values++)...}; }
 };
 
 }  // namespace emulator
 
 #define EXPORT(label, ...)                                                       \
   extern "C" EMULATOR_API const int* emulator_signature_##label() {              \
-    return emulator::Signature<decltype(+(__VA_ARGS__))>::TABLE;                 \
+    return emulator::Signature<decltype(+(__VA_ARGS__))>::__table;                 \
   }                                                                              \
   extern "C" EMULATOR_API void emulator_entry_##label(void** values) {           \
     emulator::Signature<decltype(+(__VA_ARGS__))>::call(+(__VA_ARGS__), values); \

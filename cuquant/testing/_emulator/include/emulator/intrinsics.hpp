@@ -106,9 +106,16 @@ DOT_OF_BYTES(unsigned, unsigned char, uchar4)
     *address = value;                                   \
   }
 
-LOAD(__ldg)
-LOAD(__ldca)
-LOAD(__ldcg) LOAD(__ldcs) LOAD(__ldlu) LOAD(__ldcv) STORE(__stwb) STORE(__stcg) STORE(__stcs) STORE(__stwt)
+LOAD(__ldg);
+LOAD(__ldca);
+LOAD(__ldcg);
+LOAD(__ldcs);
+LOAD(__ldlu);
+LOAD(__ldcv);
+STORE(__stwb);
+STORE(__stcg);
+STORE(__stcs);
+STORE(__stwt);
 
 #undef ROUNDED
 #undef CONVERSIONS

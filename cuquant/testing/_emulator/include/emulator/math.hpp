@@ -25,8 +25,6 @@ inline constexpr double PI = 0x1.921fb54442d18p1;
 #define TWO(T) T, T
 #define THREE(T) T, T, T
 #define AND_INT(T) T, int
-#define AND_INT_POINTER(T) T, int*
-#define AND_POINTER(T) T, T*
 #define EACH(kind, a, b, c, d) FROM_C(a, kind) FROM_C(b, kind) FROM_C(c, kind) FROM_C(d, kind)
 
 EACH(ONE, sin, cos, tan, sqrt)
@@ -44,8 +42,6 @@ FROM_C(nearbyint, ONE)
 FROM_C(fma, THREE)
 FROM_C(ldexp, AND_INT)
 FROM_C(scalbn, AND_INT)
-FROM_C(frexp, AND_INT_POINTER)
-FROM_C(modf, AND_POINTER)
 
 #define OF_ONE(name, result)                                \
   inline double name(double x) { return result; }           \
@@ -70,6 +66,8 @@ OF_ONE(cospi, sinpi(0.5 - fabs(remainder(x, 2.0))))
   inline long long llround##f(T x) { return lround##f(x); }                                          \
   EMULATED void sincos##f(T x, T* sine, T* cosine) { *sine = sin(x), *cosine = cos(x); }             \
   EMULATED void sincospi##f(T x, T* sine, T* cosine) { *sine = sinpi(x), *cosine = cospi(x); }       \
+  EMULATED T modf##f(T x, T* whole) { return *whole = trunc(x), copysign(__builtin_isinf(x) ? 0 : x - trunc(x), x); } \
+  EMULATED T frexp##f(T x, int* exponent) { int own; return x = __builtin_frexp##f(x, &own), *exponent = own, x; } \
   inline T abs(T x) { return fabs(x); }                                                              \
   inline bool isnan(T x) { return x != x; }                                                          \
   inline bool isinf(T x) { return __builtin_isinf(x); }                                              \
@@ -96,7 +94,7 @@ inline long long llabs(long long x) { return abs(x); }
 #define EXTREMES(A, B, least, most)                          \
   inline decltype(A() + B()) min(A a, B b) { return least; } \
   inline decltype(A() + B()) max(A a, B b) { return most; }
-#define OF_INTEGERS(A, B) EXTREMES(A, B, a<b ? a : b, a> b ? a : b)
+#define OF_INTEGERS(A, B) EXTREMES(A, B, (a < b ? a : b), (b < a ? a : b))
 #define OF_REALS(A, B) EXTREMES(A, B, fmin(a, b), fmax(a, b))
 #define PAIRS(OF, A, B) OF(A, A) OF(A, B) OF(B, A) OF(B, B)
 
@@ -111,8 +109,6 @@ PAIRS(OF_REALS, float, double)
 #undef TWO
 #undef THREE
 #undef AND_INT
-#undef AND_INT_POINTER
-#undef AND_POINTER
 #undef EACH
 #undef OF_ONE
 #undef OF_EITHER_WIDTH

@@ -1,5 +1,7 @@
 // Floats of 16 bits, alone and in pairs. Each result is computed as a double, and rounded once.
 #pragma once
+#include "emulator/atomics.hpp"
+#include "emulator/intrinsics.hpp"
 
 namespace emulator {
 
@@ -56,6 +58,8 @@ struct alignas(4) Pair {
 
   friend EMULATED Pair operator-(Pair a) { return {-a.x, -a.y}; }
   friend bool operator==(Pair a, Pair b) { return a.x == b.x && a.y == b.y; }
+  friend bool operator<(Pair a, Pair b) { return a.x < b.x && a.y < b.y; }
+  friend bool operator>(Pair a, Pair b) { return b < a; }
 };
 
 }  // namespace emulator
@@ -90,35 +94,47 @@ struct alignas(4) Pair {
 
 // Everything for the type H and its pair P. CUDA's functions call them `name` and `name`2.
 #define EMULATED_NARROW(H, P, name)                                                                          \
-  EMULATED_ARITHMETIC(H, P, add, +)                                                                          \
-  EMULATED_ARITHMETIC(H, P, sub, -)                                                                          \
-  EMULATED_ARITHMETIC(H, P, mul, *)                                                                          \
-  EMULATED_ARITHMETIC(H, P, div, /)                                                                          \
-  EMULATED_BINARY(H, P, max, fmax(a.exact(), b.exact()))                                                     \
-  EMULATED_BINARY(H, P, min, fmin(a.exact(), b.exact()))                                                     \
-  EMULATED_COMPARISON(H, P, eq, a == b)                                                                      \
-  EMULATED_COMPARISON(H, P, ne, a<b || a> b)                                                                 \
-  EMULATED_COMPARISON(H, P, lt, a < b)                                                                       \
-  EMULATED_COMPARISON(H, P, le, a <= b)                                                                      \
-  EMULATED_COMPARISON(H, P, gt, a > b)                                                                       \
-  EMULATED_COMPARISON(H, P, ge, a >= b)                                                                      \
-  EMULATED_FUNCTION(H, P, __habs, __habs2, fabs)                                                             \
-  EMULATED_FUNCTION(H, P, __hneg, __hneg2, -)                                                                \
-  EMULATED_FUNCTION(H, P, hrcp, h2rcp, 1 /)                                                                  \
-  EMULATED_MATH(H, P, sqrt)                                                                                  \
-  EMULATED_MATH(H, P, rsqrt)                                                                                 \
-  EMULATED_MATH(H, P, tanh)                                                                                  \
-  EMULATED_MATH(H, P, exp)                                                                                   \
-  EMULATED_MATH(H, P, exp2) EMULATED_MATH(H, P, exp10) EMULATED_MATH(H, P, log) EMULATED_MATH(H, P, log2)    \
-      EMULATED_MATH(H, P, log10) EMULATED_MATH(H, P, sin) EMULATED_MATH(H, P, cos) EMULATED_MATH(H, P, rint) \
-          EMULATED_MATH(H, P, floor) EMULATED_MATH(H, P, ceil) EMULATED_MATH(H, P, trunc)                    \
-              EMULATED_INTEGER(H, name, short, short) EMULATED_INTEGER(H, name, ushort, unsigned short)      \
-                  EMULATED_INTEGER(H, name, int, int) EMULATED_INTEGER(H, name, uint, unsigned)              \
-                      EMULATED_ATOMIC_IN(atomicAdd, H, old + value)                                          \
-                          EMULATED_ATOMIC_IN(atomicAdd, P, old + value) inline H                             \
-                          __hfma(H a, H b, H c) {                                                            \
-    return a.exact() * b.exact() + c.exact();                                                                \
-  }                                                                                                          \
+  EMULATED_ARITHMETIC(H, P, add, +); \
+  EMULATED_ARITHMETIC(H, P, sub, -); \
+  EMULATED_ARITHMETIC(H, P, mul, *); \
+  EMULATED_ARITHMETIC(H, P, div, /); \
+  EMULATED_BINARY(H, P, max, fmax(a.exact(), b.exact())); \
+  EMULATED_BINARY(H, P, min, fmin(a.exact(), b.exact())); \
+  EMULATED_COMPARISON(H, P, eq, a == b); \
+  EMULATED_COMPARISON(H, P, ne, (a < b) || (b < a)); \
+  EMULATED_COMPARISON(H, P, lt, a < b); \
+  EMULATED_COMPARISON(H, P, le, a <= b); \
+  EMULATED_COMPARISON(H, P, gt, a > b); \
+  EMULATED_COMPARISON(H, P, ge, a >= b); \
+  EMULATED_FUNCTION(H, P, __habs, __habs2, fabs); \
+  EMULATED_FUNCTION(H, P, __hneg, __hneg2, -); \
+  EMULATED_FUNCTION(H, P, hrcp, h2rcp, 1 /); \
+  EMULATED_MATH(H, P, sqrt); \
+  EMULATED_MATH(H, P, rsqrt); \
+  EMULATED_MATH(H, P, tanh); \
+  EMULATED_MATH(H, P, exp); \
+  EMULATED_MATH(H, P, exp2); \
+  EMULATED_MATH(H, P, exp10); \
+  EMULATED_MATH(H, P, log); \
+  EMULATED_MATH(H, P, log2); \
+  EMULATED_MATH(H, P, log10); \
+  EMULATED_MATH(H, P, sin); \
+  EMULATED_MATH(H, P, cos); \
+  EMULATED_MATH(H, P, rint); \
+  EMULATED_MATH(H, P, floor); \
+  EMULATED_MATH(H, P, ceil); \
+  EMULATED_MATH(H, P, trunc); \
+  EMULATED_INTEGER(H, name, short, short); \
+  EMULATED_INTEGER(H, name, ushort, unsigned short); \
+  EMULATED_INTEGER(H, name, int, int); \
+  EMULATED_INTEGER(H, name, uint, unsigned); \
+  EMULATED_ATOMIC_IN(atomicAdd, H, old + value); \
+  EMULATED_ATOMIC_IN(atomicAdd, P, old + value); \
+  EMULATED H& operator++(H& a) { return a += H(1); } \
+  EMULATED H& operator--(H& a) { return a -= H(1); } \
+  EMULATED H operator++(H& a, int) { H old = a; return ++a, old; } \
+  EMULATED H operator--(H& a, int) { H old = a; return --a, old; } \
+  inline H __hfma(H a, H b, H c) { return a.exact() * b.exact() + c.exact(); }  \
   inline P __hfma2(P a, P b, P c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }                 \
   inline P __h2div(P a, P b) { return a / b; }                                                               \
   inline bool __hisnan(H a) { return isnan(a.exact()); }                                                     \
@@ -150,3 +166,31 @@ struct alignas(4) Pair {
   inline unsigned short __##name##_as_ushort(H a) { return a.__x; }                                          \
   inline H __short_as_##name(short bits) { return __builtin_bit_cast(H, bits); }                             \
   inline H __ushort_as_##name(unsigned short bits) { return __builtin_bit_cast(H, bits); }
+
+namespace __cuda_fp16 {
+
+using __half = emulator::Narrow<emulator::FLOAT16>;
+using __half2 = emulator::Pair<emulator::FLOAT16>;
+using __half_raw = emulator::Raw<emulator::FLOAT16>;
+using __half2_raw = emulator::RawPair<emulator::FLOAT16>;
+using half = __half;
+using half2 = __half2;
+using nv_half = __half;
+using nv_half2 = __half2;
+
+EMULATED_NARROW(__half, __half2, half)
+
+}  // namespace __cuda_fp16
+
+namespace __cuda_bf16 {
+
+using __nv_bfloat16 = emulator::Narrow<emulator::BFLOAT16>;
+using __nv_bfloat162 = emulator::Pair<emulator::BFLOAT16>;
+using __nv_bfloat16_raw = emulator::Raw<emulator::BFLOAT16>;
+using __nv_bfloat162_raw = emulator::RawPair<emulator::BFLOAT16>;
+using nv_bfloat16 = __nv_bfloat16;
+using nv_bfloat162 = __nv_bfloat162;
+
+EMULATED_NARROW(__nv_bfloat16, __nv_bfloat162, bfloat16)
+
+}  // namespace __cuda_bf16

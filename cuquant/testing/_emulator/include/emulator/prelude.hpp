@@ -1,17 +1,26 @@
 // What NVRTC knows with no header. The compiler includes this before a user's source.
+//
+// The narrow floats come this early too, out of reach of the user's macros. Their headers only reveal them.
 #pragma once
 #include "emulator/atomics.hpp"
 #include "emulator/export.hpp"
-#include "emulator/intrinsics.hpp"
+#include "emulator/float8.hpp"
 
 #define __CUDACC__ 1
 #define __CUDACC_RTC__ 1
-#ifndef __CUDA_ARCH__
+#define __CUDACC_VER_MAJOR__ 13
+#define __CUDACC_VER_MINOR__ 0
 #define __CUDA_ARCH__ 900
-#endif
 
 // Unlike `static`, thread_local may follow `extern`. The alignment leaves a gap after each variable.
-#define __shared__ thread_local __attribute__((aligned(65536)))
+#define __shared__ thread_local __attribute__((__aligned__(65536)))
+
+// The keyword may not follow __shared__ here, as it may in CUDA.
+template <emulator::Size BYTES>
+constexpr auto __alignment() { return BYTES; }
+template <class T>
+constexpr auto __alignment() { return alignof(T); }
+#define alignas(...) __attribute__((__aligned__(__alignment<__VA_ARGS__>())))
 
 #define asm _Pragma("GCC error \"the emulator lacks inline PTX\"") asm
 #define __asm__ asm
@@ -40,3 +49,6 @@ EMULATED void* memset(void* to, int byte, size_t size) {
   for (size_t i = 0; i < size; i++) static_cast<char*>(to)[i] = byte;
   return to;
 }
+
+#define __builtin_memcpy memcpy
+#define __builtin_memset memset
