@@ -86,6 +86,11 @@ FAULTS = {
         "race",
         3,
     ),
+    "a read past an array of structs": (
+        "struct B { B() {} char c; }; __shared__ B s[8];\nx[t] = s[8].c;",
+        "outside shared memory",
+        3,
+    ),
     "a write by the math library": ("modff(1.5f, (float*)x + 64);", "a write outside", 2),
     "a far index into a table": (
         "static const int c[4] = {1};\nx[t] = c[(1ull << 50) + t];",

@@ -11,6 +11,7 @@ from . import build, launch
 
 FILE = "kernel.cu"
 _SHARED = "emulator_shared"  # the dynamic shared memory, for which every `extern __shared__` is another name
+_GAP = "emulator_gap"  # which the linker sorts between the shared variables and their guards
 _GUARDS = "_ZGV", "__tls_guard"
 MOST_SHARED_BYTES = 227 * 1024
 _STANDARD = "assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string"
@@ -27,6 +28,7 @@ _INSTRUMENTED = (
     "-fno-elide-constructors",  # a struct that is passed straight from memory would go unreported
     "-fstack-protector-strong",
     "-Werror=frame-larger-than=524288",  # CUDA's limit too
+    "-fdata-sections",
     "-g1",
 )
 _PASSED = {
@@ -81,7 +83,9 @@ class Program(NamedTuple):
 
     @property
     def shared_variables(self) -> list[launch.SharedVariable]:
-        own = (s for s in self.symbols if s.type == "TLS" and s.value != self._value_of(_SHARED))
+        own = (
+            s for s in self.symbols if s.type == "TLS" and s.value not in map(self._value_of, (_SHARED, _GAP))
+        )
         return [
             launch.SharedVariable(s.value - self._value_of(_SHARED), s.size, s.name.startswith(_GUARDS))
             for s in own
@@ -124,7 +128,10 @@ def built(code: str, options: Sequence[str], expressions: Sequence[str]) -> Prog
         if any(s.name in ("_Znwm", "_Znam") for s in needed):
             raise NotImplementedError("the emulator lacks operator new")
         externs = (s.name for s in needed if s.type == "TLS")
-        links = *(f"-Wl,--defsym={name}={_SHARED}" for name in externs), "-Wl,--wrap=__stack_chk_fail,-z,defs"
+        links = (
+            *(f"-Wl,--defsym={name}={_SHARED}" for name in externs),
+            "-Wl,--wrap=__stack_chk_fail,-z,defs,--sort-section=alignment",
+        )
         try:
             build.tool(
                 build.compiler(), "-shared", "checked.o", runtime, *links, "-o", "new.so", folder=folder
@@ -151,6 +158,7 @@ def _exports(names: Sequence[str], expressions: int) -> str:
             '\n\n#line 1 "name_expressions"',
             *(f"EXPORT({i if i < expressions else name}, {name})" for i, name in enumerate(names)),
             f"__shared__ char {_SHARED}[{MOST_SHARED_BYTES}];",
+            f"alignas(32768) thread_local char {_GAP}[32768];",
             f'extern "C" EMULATOR_API char* emulator_dynamic_shared() {{ return {_SHARED}; }}\n',
         ]
     )
