@@ -8,7 +8,7 @@ from .results import load, markdown, name_of
 
 DOCS = Path(__file__).parent.parent / "docs"
 BEGIN, END = "<!-- begin: python -m benchmarks.page -->\n", "<!-- end -->\n"
-SHARES = r"Share of copy: \w+"
+SHARES = r"Share of copy: [\w-]+"
 CHARTED = [
     *("FP8 1 x 128", "FP8 128 x 128", "FP8 tensor", "MXFP8", "MXFP4", "NVFP4"),
     *("Hadamard 128", "Hadamard 4096", "Hadamard 7168 (28n)", "Hadamard 32768", "rotate 11008 (order 172)"),
@@ -16,8 +16,8 @@ CHARTED = [
 ]
 SLOW = [
     *("rotate 29568 (order 924)", "FP8, rotation of 11008", "NVFP4, stochastic"),
-    *("rotate 65536, in two passes", "rotate in blocks of 4096, axis=0", "FP8 128 x 1, odd width"),
-    "INT4, search",
+    *("RMSNorm 7168, NVFP4", "rotate in blocks of 4096, axis=0", "FP8 128 x 1, odd width"),
+    *("FP8, rotation of 128, axis=0", "FP8, both ways", "INT4, search"),
 ]
 
 
@@ -61,8 +61,19 @@ HEADLINES = {
     ),
     "An expert layer in JAX": ("An expert layer.*", [f"Qwen3-30B-A3B, {n} tokens" for n in (16, 1024)]),
     "Share of copy": (SHARES, [*CHARTED, "INT4", "dequantize 1 x 128"]),
+    "Norms, gates and round trips": (
+        SHARES,
+        [
+            *(
+                "RMSNorm 7168, FP8",
+                "RMSNorm 7168, residual, FP8",
+                "RMSNorm 7168, residual, rotation of 128, FP8",
+            ),
+            *("FP8, GELU", "fake_quantize FP8"),
+        ],
+    ),
     "Share of copy in the slow cases": (SHARES, SLOW),
-    "Microseconds for M rows": ("Microseconds.*", ["FP8 1 x 128", "Hadamard 4096", "FP8, rotation of 128"]),
+    "Microseconds for M rows": ("Microseconds.*", ["FP8 1 x 128", "Hadamard 4096", "RMSNorm 7168, FP8"]),
     "Writing into a KV cache": ("Writing into.*", ["fp8", "nvfp4"]),
     "Host time of a warm call": ("Host time.*", ["CuPy's a + 1", "quantize, fp8", "hadamard_transform"]),
 }

@@ -19,7 +19,7 @@ def compiler() -> str:
     if not (path := shutil.which(name)):
         raise RuntimeError(
             f"running a kernel on the CPU needs a C++ compiler, and {name} is not on PATH: "
-            "install g++ 10 or later, or name one in CXX"
+            "install g++, or name it in CXX"
         )
     return path
 
