@@ -144,11 +144,13 @@ def attend(config: Config, layer: Layer, x: Tensor, cache: tuple[Tensor, Tensor]
     q, k = rotary(config, q, positions), rotary(config, k, positions)
 
     length = len(cache[0]) // batch
-    rows = (jnp.arange(batch)[:, None] * length + positions).ravel()
 
     def written(old: Tensor, new: Array) -> Tensor:
-        new = new.reshape(-1, *old.shape[1:])
-        return cuquant.write_rows(old, rows, new) if isinstance(old, Quantized) else old.at[rows].set(new)
+        if isinstance(old, Quantized):
+            rows = (jnp.arange(batch)[:, None] * length + positions).ravel()
+            return cuquant.write_rows(old, rows, new.reshape(-1, *old.shape[1:]))
+        each = old.reshape(batch, length, *old.shape[1:])
+        return jax.lax.dynamic_update_slice_in_dim(each, new, positions[0], axis=1).reshape(old.shape)
 
     cache = written(cache[0], k), written(cache[1], v)
     k, v = (values_of(part).reshape(batch, length, *part.shape[1:]) for part in cache)

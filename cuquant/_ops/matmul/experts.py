@@ -87,8 +87,9 @@ def slabs(xp: Any, sizes: Array, rows: int, height: int) -> tuple[Array, Array]:
     bounds = xp.append(_bounds(xp, {GROUP_SIZES: sizes}, rows), rows)
     counts = xp.maximum(-(-xp.diff(bounds) // height), 1)
     firsts = xp.cumsum(xp.concatenate([xp.zeros(1, np.int32), counts]))
-    owners = _owners(xp, firsts, rows // height + len(counts))
-    tops = bounds[owners] + (xp.arange(len(owners)) - firsts[owners]) * height
+    slab = xp.arange(rows // height + len(counts))
+    owners = (firsts[1:-1] <= slab[:, None]).sum(axis=1)  # XLA's search is a loop that waits for the host
+    tops = bounds[owners] + (slab - firsts[owners]) * height
     sources = xp.stack([tops, xp.minimum(tops + height, bounds[owners + 1])], axis=1)
     return sources.astype(np.int32), (height * xp.stack([firsts[:-2], firsts[1:-1]], axis=1)).astype(np.int32)
 
