@@ -1,13 +1,12 @@
 """A user's source as a library that reports every access: building it, and reading its symbols."""
 
-import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from subprocess import CalledProcessError
 from typing import NamedTuple
 
-from . import build, launch
+from . import build, dialect, launch
 
 FILE = "kernel.cu"
 _SHARED = "emulator_shared"  # the dynamic shared memory, for which every `extern __shared__` is another name
@@ -30,29 +29,6 @@ _INSTRUMENTED = (
     "-Werror=frame-larger-than=524288",  # CUDA's limit too
     "-fdata-sections",
     "-g1",
-)
-_PASSED = {
-    "-D": "-D",
-    "--define-macro": "-D",
-    "-U": "-U",
-    "--undefine-macro": "-U",
-    "-I": "-I",
-    "--include-path": "-I",
-}
-_IGNORED = re.compile(
-    r"--?(std|use_fast_math|fmad|ftz|prec-(div|sqrt)|lineinfo|generate-line-info|G|device-debug|maxrregcount|arch"
-    r"|gpu-architecture|restrict|w|disable-warnings|extra-device-vectorization|Xptxas|ptxas-options"
-    r"|default-device|device-as-default-execution-space|diag-suppress)(=.*)?"
-)
-_LACKED = re.compile(
-    r"error: the emulator lacks (?P<construct>.*)"
-    r"|fatal error: (?P<header>\S+): No such file.*\n.*#\s*include\s*(?:<|.(?:cuda|cub/|coop|mma))"
-    r"|error: '(?P<standard>\w+)' is not a member of '(?:cuda::)?std'"
-    r"|error: (?:there are no arguments to )?'(?P<name>"
-    r"__\w+|atomic[A-Z]\w+|(?:tex|surf)\dD\w*|cu(?:da|rand)[A-Z_]\w+|nvcuda|cooperative_groups|clock(?:64)?|malloc|free"
-    r"|(?:erfc?inv|erfcx|normcdfinv|r?norm(?:[34]d)?|rhypot|remquo|cyl_bessel_i[01]|[jy][01n])f?"
-    r")' (?:was not declared|has not been declared|does not name a type|that depend on)"
-    r"|(?P<launch><<<.*>>>)"
 )
 
 
@@ -106,11 +82,13 @@ class Program(NamedTuple):
 
 def built(code: str, options: Sequence[str], expressions: Sequence[str]) -> Program:
     """Its kernels are the name expressions, and the functions that are extern "C"."""
-    settings = list(_translated(options))
+    settings = list(dialect.translated(options))
     flags = *_FLAGS, *(f"-I{Path(value).absolute()}" for flag, value in settings if flag == "-I")
 
     def compiled(folder: Path, text: str, *more: str) -> str:
-        (folder / "options.h").write_text("".join(_directive(*setting) for setting in settings), "utf-8")
+        (folder / "options.h").write_text(
+            "".join(dialect.directive(*setting) for setting in settings), "utf-8"
+        )
         for name, own in _ALIASES.items():
             (header := folder / "headers" / name).parent.mkdir(parents=True, exist_ok=True)
             header.write_text(f"#include <{own}>\n" if (build.HERE / "include" / own).is_file() else "")
@@ -118,7 +96,7 @@ def built(code: str, options: Sequence[str], expressions: Sequence[str]) -> Prog
         try:
             return build.tool(build.compiler(), *flags, *more, FILE, folder=folder)
         except CalledProcessError as error:
-            raise _explained(error.stderr) from None
+            raise dialect.explained(error.stderr) from None
 
     def make(folder: Path) -> None:
         compiled(folder, code, "-c", "-o", "plain.o")
@@ -137,7 +115,7 @@ def built(code: str, options: Sequence[str], expressions: Sequence[str]) -> Prog
                 build.compiler(), "-shared", "checked.o", runtime, *links, "-o", "new.so", folder=folder
             )
         except CalledProcessError as error:
-            raise _explained(error.stderr) from None
+            raise dialect.explained(error.stderr) from None
 
     launch.loaded(runtime := build.runtime())
     with tempfile.TemporaryDirectory() as scratch:  # the key has what the source includes
@@ -175,30 +153,3 @@ def _symbols(path: Path) -> list[Symbol]:
         for r in rows
         if len(r) == 7
     ]
-
-
-def _translated(options: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Those of NVRTC's options that count, as a flag and its value."""
-    rest = iter(options)
-    for option in rest:
-        option = f"{option} {next(rest, '')}" if option in _PASSED else option
-        parts = re.fullmatch(r"(-[DUI]|--[\w-]+(?=[= ]))[= ]?(.+)", option.strip(), re.S)
-        if parts and (flag := _PASSED.get(parts[1])):
-            yield flag, parts[2]
-        elif not _IGNORED.fullmatch(option.strip()):
-            raise NotImplementedError(f"the emulator lacks the option {option!r}")
-
-
-def _directive(flag: str, value: str) -> str:
-    """On the command line, a macro would reach the prelude."""
-    name, equals, text = value.partition("=")
-    undefine = f"#undef {name.partition('(')[0]}\n" * (flag != "-I")
-    return undefine + f"#define {name} {text if equals else 1}\n" * (flag == "-D")
-
-
-def _explained(messages: str) -> Exception:
-    if lacked := _LACKED.search(messages):
-        what = "launches from a kernel" if lacked["launch"] else lacked[lacked.lastgroup or 0]
-        shown = "".join(messages[messages.rfind("\n", 0, lacked.start()) + 1 :].splitlines(True)[:2])
-        return NotImplementedError(f"the emulator lacks {what}:\n{shown.rstrip()}")
-    return ValueError(f"the source does not compile:\n{messages[:4000].rstrip()}")

@@ -3,7 +3,8 @@
 #pragma once
 #include "memory.hpp"
 
-#define CALLER emulator::Site{__builtin_return_address(0), __builtin_return_address(1)}
+#define CALLER \
+  emulator::Site { __builtin_return_address(0), __builtin_return_address(1) }
 
 namespace emulator {
 
@@ -81,9 +82,7 @@ void check(const void* address, Size size, Use use, Site site, bool whole = true
   }
 }
 
-void check(const void* address, Size size, Use use) {
-  check(address, size, use, CALLER, false);
-}
+void check(const void* address, Size size, Use use) { check(address, size, use, CALLER, false); }
 
 void begin_atomic(const void* address, Size size, Use use) {
   if (Size(address) % size) fail(fault_here("a misaligned access", address));
@@ -106,10 +105,8 @@ void enter_basic_block() {
 }  // namespace emulator
 
 #define CALLBACK extern "C" EMULATOR_API void
-#define ACCESS(name, size, use)                                                      \
-  CALLBACK name(const void* address) {                                               \
-    emulator::check(address, size, emulator::Use::use, CALLER); \
-  }
+#define ACCESS(name, size, use) \
+  CALLBACK name(const void* address) { emulator::check(address, size, emulator::Use::use, CALLER); }
 #define ACCESSES(size)                  \
   ACCESS(__tsan_read##size, size, Read) \
   ACCESS(__tsan_write##size, size, Write)

@@ -21,8 +21,8 @@ struct Fault {
   const char* kind;  // null if there is none
   uint3 block, thread;
   Path path;
-  const void* address;     // of an access
-  Site other_site;  // of the other access in a race, or of the other barrier
+  const void* address;  // of an access
+  Site other_site;      // of the other access in a race, or of the other barrier
   uint3 other_thread;
 };
 

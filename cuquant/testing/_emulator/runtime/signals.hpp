@@ -30,7 +30,8 @@ struct CrashHandlers {
 
   static void handle(int signal, siginfo_t*, void* context) {
     if (in_fiber && pthread_equal(pthread_self(), runner)) {
-      Fault fault = fault_here(signal == SIGFPE ? "an integer division that overflows" : "an illegal address");
+      Fault fault =
+          fault_here(signal == SIGFPE ? "an integer division that overflows" : "an illegal address");
       auto& registers = static_cast<ucontext_t*>(context)->uc_mcontext;
 #if __x86_64__
       fault.path.sites[0] = reinterpret_cast<char*>(registers.gregs[REG_RIP]) + 1;

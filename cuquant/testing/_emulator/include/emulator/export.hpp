@@ -35,14 +35,16 @@ struct Signature<Result (*)(Parameters...)> {
   };
 
   // As in cuLaunchKernel, there is a pointer to each. Braces evaluate from left to right.
-  static void call(Kernel kernel, void** values) { Call{kernel, *static_cast<Referred<Parameters>::Type*>(*values++)...}; }
+  static void call(Kernel kernel, void** values) {
+    Call{kernel, *static_cast<Referred<Parameters>::Type*>(*values++)...};
+  }
 };
 
 }  // namespace emulator
 
 #define EXPORT(label, ...)                                                       \
   extern "C" EMULATOR_API const int* emulator_signature_##label() {              \
-    return emulator::Signature<decltype(+(__VA_ARGS__))>::__table;                 \
+    return emulator::Signature<decltype(+(__VA_ARGS__))>::__table;               \
   }                                                                              \
   extern "C" EMULATOR_API void emulator_entry_##label(void** values) {           \
     emulator::Signature<decltype(+(__VA_ARGS__))>::call(+(__VA_ARGS__), values); \

@@ -91,11 +91,11 @@ using __nv_fp8x2_e5m2 = __parts::Float8x2<__NV_E5M2>;
 using __nv_fp8x4_e4m3 = __parts::Float8x4<__NV_E4M3>;
 using __nv_fp8x4_e5m2 = __parts::Float8x4<__NV_E5M2>;
 
-#define TO_FLOAT8(one, two, One, Two)                                                                        \
+#define TO_FLOAT8(one, two, One, Two)                                                                       \
   inline __nv_fp8_storage_t __nv_cvt_##one##_to_fp8(One v, __nv_saturation_t s, __parts::Float8Kind kind) { \
     return __parts::bytes_of(kind, s, v);                                                                   \
-  }                                                                                                          \
-  inline __nv_fp8x2_storage_t __nv_cvt_##two##_to_fp8x2(Two v, __nv_saturation_t s,                          \
+  }                                                                                                         \
+  inline __nv_fp8x2_storage_t __nv_cvt_##two##_to_fp8x2(Two v, __nv_saturation_t s,                         \
                                                         __parts::Float8Kind kind) {                         \
     return __parts::bytes_of(kind, s, v.x, v.y);                                                            \
   }

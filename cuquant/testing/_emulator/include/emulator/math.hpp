@@ -66,8 +66,13 @@ OF_ONE(cospi, sinpi(0.5 - fabs(remainder(x, 2.0))))
   inline long long llround##f(T x) { return lround##f(x); }                                          \
   EMULATED void sincos##f(T x, T* sine, T* cosine) { *sine = sin(x), *cosine = cos(x); }             \
   EMULATED void sincospi##f(T x, T* sine, T* cosine) { *sine = sinpi(x), *cosine = cospi(x); }       \
-  EMULATED T modf##f(T x, T* whole) { return *whole = trunc(x), copysign(__builtin_isinf(x) ? 0 : x - trunc(x), x); } \
-  EMULATED T frexp##f(T x, int* exponent) { int own; return x = __builtin_frexp##f(x, &own), *exponent = own, x; } \
+  EMULATED T modf##f(T x, T* whole) {                                                                \
+    return *whole = trunc(x), copysign(__builtin_isinf(x) ? 0 : x - trunc(x), x);                    \
+  }                                                                                                  \
+  EMULATED T frexp##f(T x, int* exponent) {                                                          \
+    int own;                                                                                         \
+    return x = __builtin_frexp##f(x, &own), *exponent = own, x;                                      \
+  }                                                                                                  \
   inline T abs(T x) { return fabs(x); }                                                              \
   inline bool isnan(T x) { return x != x; }                                                          \
   inline bool isinf(T x) { return __builtin_isinf(x); }                                              \

@@ -93,78 +93,84 @@ struct alignas(4) Pair {
   inline H __##integer##2##name##_rn(T value) { return value; }
 
 // Everything for the type H and its pair P. CUDA's functions call them `name` and `name`2.
-#define EMULATED_NARROW(H, P, name)                                                                          \
-  EMULATED_ARITHMETIC(H, P, add, +); \
-  EMULATED_ARITHMETIC(H, P, sub, -); \
-  EMULATED_ARITHMETIC(H, P, mul, *); \
-  EMULATED_ARITHMETIC(H, P, div, /); \
-  EMULATED_BINARY(H, P, max, fmax(a.exact(), b.exact())); \
-  EMULATED_BINARY(H, P, min, fmin(a.exact(), b.exact())); \
-  EMULATED_COMPARISON(H, P, eq, a == b); \
-  EMULATED_COMPARISON(H, P, ne, (a < b) || (b < a)); \
-  EMULATED_COMPARISON(H, P, lt, a < b); \
-  EMULATED_COMPARISON(H, P, le, a <= b); \
-  EMULATED_COMPARISON(H, P, gt, a > b); \
-  EMULATED_COMPARISON(H, P, ge, a >= b); \
-  EMULATED_FUNCTION(H, P, __habs, __habs2, fabs); \
-  EMULATED_FUNCTION(H, P, __hneg, __hneg2, -); \
-  EMULATED_FUNCTION(H, P, hrcp, h2rcp, 1 /); \
-  EMULATED_MATH(H, P, sqrt); \
-  EMULATED_MATH(H, P, rsqrt); \
-  EMULATED_MATH(H, P, tanh); \
-  EMULATED_MATH(H, P, exp); \
-  EMULATED_MATH(H, P, exp2); \
-  EMULATED_MATH(H, P, exp10); \
-  EMULATED_MATH(H, P, log); \
-  EMULATED_MATH(H, P, log2); \
-  EMULATED_MATH(H, P, log10); \
-  EMULATED_MATH(H, P, sin); \
-  EMULATED_MATH(H, P, cos); \
-  EMULATED_MATH(H, P, rint); \
-  EMULATED_MATH(H, P, floor); \
-  EMULATED_MATH(H, P, ceil); \
-  EMULATED_MATH(H, P, trunc); \
-  EMULATED_INTEGER(H, name, short, short); \
-  EMULATED_INTEGER(H, name, ushort, unsigned short); \
-  EMULATED_INTEGER(H, name, int, int); \
-  EMULATED_INTEGER(H, name, uint, unsigned); \
-  EMULATED_ATOMIC_IN(atomicAdd, H, old + value); \
-  EMULATED_ATOMIC_IN(atomicAdd, P, old + value); \
-  EMULATED H& operator++(H& a) { return a += H(1); } \
-  EMULATED H& operator--(H& a) { return a -= H(1); } \
-  EMULATED H operator++(H& a, int) { H old = a; return ++a, old; } \
-  EMULATED H operator--(H& a, int) { H old = a; return --a, old; } \
-  inline H __hfma(H a, H b, H c) { return a.exact() * b.exact() + c.exact(); }  \
-  inline P __hfma2(P a, P b, P c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }                 \
-  inline P __h2div(P a, P b) { return a / b; }                                                               \
-  inline bool __hisnan(H a) { return isnan(a.exact()); }                                                     \
-  inline int __hisinf(H a) { return __builtin_isinf_sign(a.exact()); }                                       \
-  inline float __##name##2float(H a) { return a; }                                                           \
-  inline H __double2##name(double a) { return a; }                                                           \
-  inline H __float2##name(float a) { return a; }                                                             \
-  inline H __float2##name##_rn(float a) { return a; }                                                        \
-  inline H __float2##name##_rz(float a) { return {a, emulator::Rounding::TowardZero}; }                      \
-  inline H __float2##name##_ru(float a) { return {a, emulator::Rounding::Up}; }                              \
-  inline H __float2##name##_rd(float a) { return {a, emulator::Rounding::Down}; }                            \
-  inline P __float2##name##2_rn(float a) { return {a, a}; }                                                  \
-  inline P __floats2##name##2_rn(float a, float b) { return {a, b}; }                                        \
-  inline P __float22##name##2_rn(float2 a) { return {a.x, a.y}; }                                            \
-  inline float2 __##name##22float2(P a) { return {a.x, a.y}; }                                               \
-  inline P __##name##2##name##2(H a) { return {a, a}; }                                                      \
-  inline P __halves2##name##2(H a, H b) { return {a, b}; }                                                   \
-  inline P make_##name##2(H a, H b) { return {a, b}; }                                                       \
-  inline H __low2##name(P a) { return a.x; }                                                                 \
-  inline H __high2##name(P a) { return a.y; }                                                                \
-  inline P __low2##name##2(P a) { return {a.x, a.x}; }                                                       \
-  inline P __high2##name##2(P a) { return {a.y, a.y}; }                                                      \
-  inline P __lows2##name##2(P a, P b) { return {a.x, b.x}; }                                                 \
-  inline P __highs2##name##2(P a, P b) { return {a.y, b.y}; }                                                \
-  inline P __lowhigh2highlow(P a) { return {a.y, a.x}; }                                                     \
-  inline float __low2float(P a) { return a.x; }                                                              \
-  inline float __high2float(P a) { return a.y; }                                                             \
-  inline short __##name##_as_short(H a) { return a.__x; }                                                    \
-  inline unsigned short __##name##_as_ushort(H a) { return a.__x; }                                          \
-  inline H __short_as_##name(short bits) { return __builtin_bit_cast(H, bits); }                             \
+#define EMULATED_NARROW(H, P, name)                                                          \
+  EMULATED_ARITHMETIC(H, P, add, +);                                                         \
+  EMULATED_ARITHMETIC(H, P, sub, -);                                                         \
+  EMULATED_ARITHMETIC(H, P, mul, *);                                                         \
+  EMULATED_ARITHMETIC(H, P, div, /);                                                         \
+  EMULATED_BINARY(H, P, max, fmax(a.exact(), b.exact()));                                    \
+  EMULATED_BINARY(H, P, min, fmin(a.exact(), b.exact()));                                    \
+  EMULATED_COMPARISON(H, P, eq, a == b);                                                     \
+  EMULATED_COMPARISON(H, P, ne, (a < b) || (b < a));                                         \
+  EMULATED_COMPARISON(H, P, lt, a < b);                                                      \
+  EMULATED_COMPARISON(H, P, le, a <= b);                                                     \
+  EMULATED_COMPARISON(H, P, gt, a > b);                                                      \
+  EMULATED_COMPARISON(H, P, ge, a >= b);                                                     \
+  EMULATED_FUNCTION(H, P, __habs, __habs2, fabs);                                            \
+  EMULATED_FUNCTION(H, P, __hneg, __hneg2, -);                                               \
+  EMULATED_FUNCTION(H, P, hrcp, h2rcp, 1 /);                                                 \
+  EMULATED_MATH(H, P, sqrt);                                                                 \
+  EMULATED_MATH(H, P, rsqrt);                                                                \
+  EMULATED_MATH(H, P, tanh);                                                                 \
+  EMULATED_MATH(H, P, exp);                                                                  \
+  EMULATED_MATH(H, P, exp2);                                                                 \
+  EMULATED_MATH(H, P, exp10);                                                                \
+  EMULATED_MATH(H, P, log);                                                                  \
+  EMULATED_MATH(H, P, log2);                                                                 \
+  EMULATED_MATH(H, P, log10);                                                                \
+  EMULATED_MATH(H, P, sin);                                                                  \
+  EMULATED_MATH(H, P, cos);                                                                  \
+  EMULATED_MATH(H, P, rint);                                                                 \
+  EMULATED_MATH(H, P, floor);                                                                \
+  EMULATED_MATH(H, P, ceil);                                                                 \
+  EMULATED_MATH(H, P, trunc);                                                                \
+  EMULATED_INTEGER(H, name, short, short);                                                   \
+  EMULATED_INTEGER(H, name, ushort, unsigned short);                                         \
+  EMULATED_INTEGER(H, name, int, int);                                                       \
+  EMULATED_INTEGER(H, name, uint, unsigned);                                                 \
+  EMULATED_ATOMIC_IN(atomicAdd, H, old + value);                                             \
+  EMULATED_ATOMIC_IN(atomicAdd, P, old + value);                                             \
+  EMULATED H& operator++(H& a) { return a += H(1); }                                         \
+  EMULATED H& operator--(H& a) { return a -= H(1); }                                         \
+  EMULATED H operator++(H& a, int) {                                                         \
+    H old = a;                                                                               \
+    return ++a, old;                                                                         \
+  }                                                                                          \
+  EMULATED H operator--(H& a, int) {                                                         \
+    H old = a;                                                                               \
+    return --a, old;                                                                         \
+  }                                                                                          \
+  inline H __hfma(H a, H b, H c) { return a.exact() * b.exact() + c.exact(); }               \
+  inline P __hfma2(P a, P b, P c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; } \
+  inline P __h2div(P a, P b) { return a / b; }                                               \
+  inline bool __hisnan(H a) { return isnan(a.exact()); }                                     \
+  inline int __hisinf(H a) { return __builtin_isinf_sign(a.exact()); }                       \
+  inline float __##name##2float(H a) { return a; }                                           \
+  inline H __double2##name(double a) { return a; }                                           \
+  inline H __float2##name(float a) { return a; }                                             \
+  inline H __float2##name##_rn(float a) { return a; }                                        \
+  inline H __float2##name##_rz(float a) { return {a, emulator::Rounding::TowardZero}; }      \
+  inline H __float2##name##_ru(float a) { return {a, emulator::Rounding::Up}; }              \
+  inline H __float2##name##_rd(float a) { return {a, emulator::Rounding::Down}; }            \
+  inline P __float2##name##2_rn(float a) { return {a, a}; }                                  \
+  inline P __floats2##name##2_rn(float a, float b) { return {a, b}; }                        \
+  inline P __float22##name##2_rn(float2 a) { return {a.x, a.y}; }                            \
+  inline float2 __##name##22float2(P a) { return {a.x, a.y}; }                               \
+  inline P __##name##2##name##2(H a) { return {a, a}; }                                      \
+  inline P __halves2##name##2(H a, H b) { return {a, b}; }                                   \
+  inline P make_##name##2(H a, H b) { return {a, b}; }                                       \
+  inline H __low2##name(P a) { return a.x; }                                                 \
+  inline H __high2##name(P a) { return a.y; }                                                \
+  inline P __low2##name##2(P a) { return {a.x, a.x}; }                                       \
+  inline P __high2##name##2(P a) { return {a.y, a.y}; }                                      \
+  inline P __lows2##name##2(P a, P b) { return {a.x, b.x}; }                                 \
+  inline P __highs2##name##2(P a, P b) { return {a.y, b.y}; }                                \
+  inline P __lowhigh2highlow(P a) { return {a.y, a.x}; }                                     \
+  inline float __low2float(P a) { return a.x; }                                              \
+  inline float __high2float(P a) { return a.y; }                                             \
+  inline short __##name##_as_short(H a) { return a.__x; }                                    \
+  inline unsigned short __##name##_as_ushort(H a) { return a.__x; }                          \
+  inline H __short_as_##name(short bits) { return __builtin_bit_cast(H, bits); }             \
   inline H __ushort_as_##name(unsigned short bits) { return __builtin_bit_cast(H, bits); }
 
 namespace __cuda_fp16 {

@@ -17,9 +17,13 @@
 
 // The keyword may not follow __shared__ here, as it may in CUDA.
 template <emulator::Size BYTES>
-constexpr auto __alignment() { return BYTES; }
+constexpr auto __alignment() {
+  return BYTES;
+}
 template <class T>
-constexpr auto __alignment() { return alignof(T); }
+constexpr auto __alignment() {
+  return alignof(T);
+}
 #define alignas(...) __attribute__((__aligned__(__alignment<__VA_ARGS__>())))
 
 #define asm _Pragma("GCC error \"the emulator lacks inline PTX\"") asm
