@@ -36,6 +36,7 @@ from cuquant._spec import Spec
 
 from ..support import targets
 from ..support.checks import BF16
+from ..support.properties import THOROUGH
 from ..support.strategies import FLOATS, SIDES
 
 FLOAT16 = np.dtype(np.float16)
@@ -149,7 +150,12 @@ def need_nvrtc():
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_nvrtc_compiles_without_a_warning(arch):
     need_nvrtc()
-    for launch in covering_launches(gpu_of(arch)):
+    import cupy
+
+    chosen = list(covering_launches(gpu_of(arch)))
+    if arch not in (75, 90) and not THOROUGH:  # CI has NVRTC 12 and 13, and each takes half
+        chosen = chosen[cupy.cuda.nvrtc.getVersion()[0] % 2 :: 2]
+    for launch in chosen:
         cubin, warnings = nvrtc.compile_source(source(launch.kernel), f"sm_{launch.kernel.target}")
         assert not warnings
         assert launch.kernel.name.encode() in cubin
