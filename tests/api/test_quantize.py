@@ -55,7 +55,7 @@ def test_every_code_decodes_as_the_reference_does(kernels, element):
         assert_same_bits(dequantize(Quantized(codes, scales, scheme, **zeros), dtype), got)
 
 
-@pytest.mark.sampled("cpu75")
+@pytest.mark.sampled("cpu90", "cpu75")
 @pytest.mark.parametrize("block", list(itertools.product(SIDES, SIDES)), ids=str)
 def test_every_block_shape(kernels, block):
     check_round_trip(kernels, normal((2, 260, 272)), Scheme(block=block))

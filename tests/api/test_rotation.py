@@ -68,6 +68,7 @@ def test_the_signs_never_change(anywhere):
     )
 
 
+@pytest.mark.sampled("cpu90")
 @pytest.mark.parametrize("width", MODEL_WIDTHS)
 def test_real_widths(anywhere, width):
     check_rotation(anywhere, normal((2, width)), SEEDED)

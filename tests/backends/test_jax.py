@@ -48,6 +48,7 @@ def for_gpu():
     jax.clear_caches()
 
 
+@pytest.mark.sampled("jax")
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_quantized_passes_through_jit(in_jax, scheme):
     x = normal((3, 130, 260))

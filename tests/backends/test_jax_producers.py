@@ -55,7 +55,7 @@ def test_the_formula_for_derivatives_is_not_computed_without_them():
     assert count(rms_norm) == count(partial(rms_norm, scheme="fp8")) > 0
 
 
-@pytest.mark.sampled("jax")
+@pytest.mark.sampled("jaxcpu90", "jax")
 @pytest.mark.parametrize(
     "options",
     [

@@ -63,6 +63,7 @@ def test_each_device_casts_its_own_shard(mesh, scheme, spec):
     assert got[1].sharding.is_equivalent_to(NamedSharding(mesh, spec), 2)
 
 
+@pytest.mark.sampled("explicit", "mixed")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("spec", [ROWS, COLUMNS, BOTH], ids=str)
 @pytest.mark.parametrize(

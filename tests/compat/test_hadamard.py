@@ -27,7 +27,7 @@ def test_the_matrices_never_change(anywhere, order, digest):
     assert hashlib.sha256(matrix.astype(np.int8).tobytes()).hexdigest()[:16] == digest
 
 
-@pytest.mark.sampled("cpu75")
+@pytest.mark.sampled("cpu90", "cpu75")
 @pytest.mark.parametrize("dtype", [BF16, np.float32], ids=["bfloat16", "float32"])
 @pytest.mark.parametrize(("order", "width"), WIDTHS)
 def test_every_width(kernels, order, width, dtype):

@@ -65,7 +65,7 @@ def test_16_bit_scales_are_clipped_and_rounded_and_codes_follow_them(anywhere, r
 
 
 @pytest.mark.with_jax
-@pytest.mark.sampled("jax", "jaxcpu90")
+@pytest.mark.sampled("cpu75", "jax", "jaxcpu90")
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("rule", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("element", BOTH)

@@ -51,6 +51,7 @@ def compiled(product, mesh, specs):
     return partial(program, *arrays), Counter(re.findall(kinds, program.as_text()))
 
 
+@pytest.mark.sampled("explicit")
 @pytest.mark.parametrize(
     ("recipe", "mode", "layout"),
     [

@@ -153,7 +153,7 @@ def test_nvrtc_compiles_without_a_warning(arch):
     import cupy
 
     chosen = list(covering_launches(gpu_of(arch)))
-    if arch not in (75, 90) and not THOROUGH:  # CI has NVRTC 12 and 13, and each takes half
+    if arch != 90 and not THOROUGH:  # CI has NVRTC 12 and 13, and each takes half
         chosen = chosen[cupy.cuda.nvrtc.getVersion()[0] % 2 :: 2]
     for launch in chosen:
         cubin, warnings = nvrtc.compile_source(source(launch.kernel), f"sm_{launch.kernel.target}")

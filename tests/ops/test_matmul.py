@@ -48,7 +48,7 @@ def test_weights_alone_are_decoded(kernels, scheme, dtype, m, n, k):
     check_product(x, w.T, bias=kernels.put(normal(n) * 10))
 
 
-@pytest.mark.sampled("cpu89", "cpu75", "gpu89", "gpu80", "gpu75")
+@pytest.mark.sampled("cpu90", "cpu89", "cpu75", "gpu89", "gpu80", "gpu75")
 @pytest.mark.parametrize("dtype", [BF16, np.float16], ids=str)
 @pytest.mark.parametrize("scheme", WEIGHTS, ids=str)
 def test_every_code_is_decoded_as_dequantize_does(kernels, scheme, dtype):
@@ -87,6 +87,7 @@ def test_any_tiling_of_hoppers_gives_the_product(place, scheme, tiling):
         check_product(a, b.mT, bias=target.put(normal(264)))
 
 
+@pytest.mark.sampled("cpu90")
 @pytest.mark.parametrize("place", ["cpu90", "gpu"])
 @pytest.mark.parametrize("scheme", ["nvfp4", "uint4", "int8"])
 @pytest.mark.parametrize(
