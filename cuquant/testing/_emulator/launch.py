@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..._integers import align
+
 READABLE, WRITABLE = 1, 2
 ONE_GRID = threading.RLock()  # the runtime's state is global
 _Index = c_uint * 3
@@ -94,15 +96,16 @@ def run(
 ) -> Fault | None:
     """With a value for each parameter. `launch` has the rest."""
     # The pointers, and then the values, each aligned as any type needs.
-    step = -(-max([8 * len(values), *map(len, values)]) // 64) * 64
+    step = align(max([8 * len(values), *map(len, values)]), 64)
     size = step * (1 + len(values))
     memory = ctypes.create_string_buffer(size + 64)
-    start = -(-ctypes.addressof(memory) // 64) * 64
+    start = align(ctypes.addressof(memory), 64)
     for i, value in enumerate(values):
         c_void_p.from_address(start + 8 * i).value = start + step * (1 + i)
         ctypes.memmove(start + step * (1 + i), value, len(value))
     rights = ctypes.create_string_buffer(bytes([READABLE]) * size)
-    regions = [*regions, *[Region(start, size, ctypes.addressof(rights))] * bool(launch.dynamic_shared)]
+    if launch.dynamic_shared:  # an instrumented library reports reading its parameters too
+        regions = [*regions, Region(start, size, ctypes.addressof(rights))]
     launch.entry, launch.parameters = kernel.entry, start
     launch.regions, launch.region_count = (Region * len(regions))(*regions), len(regions)
     with ONE_GRID:

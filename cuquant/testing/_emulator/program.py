@@ -2,6 +2,8 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from subprocess import CalledProcessError
 from typing import NamedTuple
@@ -41,23 +43,24 @@ class Symbol(NamedTuple):
     section: str
 
 
-class Program(NamedTuple):
+@dataclass(frozen=True)
+class Program:
     path: Path
     runtime: Path
     kernels: dict[str, launch.Kernel]
     symbols: list[Symbol]
 
-    @property
+    @cached_property
     def base(self) -> int:
         """The address at which it is loaded."""
         return self.dynamic_shared - self._value_of("emulator_dynamic_shared")
 
-    @property
+    @cached_property
     def dynamic_shared(self) -> int:
         """The function that finds it."""
         return launch.address_of(launch.loaded(self.path).emulator_dynamic_shared)
 
-    @property
+    @cached_property
     def shared_variables(self) -> list[launch.SharedVariable]:
         own = (
             s for s in self.symbols if s.type == "TLS" and s.value not in map(self._value_of, (_SHARED, _GAP))
@@ -67,7 +70,7 @@ class Program(NamedTuple):
             for s in own
         ]
 
-    @property
+    @cached_property
     def rights(self) -> bytearray:
         """To each byte from `base` on, where its constants and its __device__ variables are."""
         rights = bytearray([launch.READABLE]) * max(s.value + s.size for s in self.symbols if s.type != "TLS")
