@@ -57,9 +57,9 @@ class Layer(NamedTuple):
         if sizes is not None:
             _, ranges = experts.slabs(jnp, sizes, len(dy), self._slab_height)
             return dx, matmul_in_ranges(x.mT, down, ranges, float_dtype(dtype, "rhs")).astype(dtype)
-        return dx, self._product(down.mT, x, dtype).mT if self.transposed[1] else self._product(
-            x.mT, down, dtype
-        )
+        if self.transposed[1]:
+            return dx, self._product(down.mT, x, dtype).mT
+        return dx, self._product(x.mT, down, dtype)
 
     def _product(self, a: Operand, b: Operand, dtype: DType, sizes: Array | None = None) -> Array:
         if sizes is not None or isinstance(a, Quantized) or isinstance(b, Quantized):
@@ -86,9 +86,8 @@ class Layer(NamedTuple):
             cast and cast.scheme and _spans_groups(as_scheme(cast.scheme), cast is along)
             for cast in (along, down)
         ):
-            x = jnp.where(
-                experts.live_rows(jnp, {experts.GROUP_SIZES: sizes}, len(x)), x, 0
-            )  # the others hold anything
+            # The rows in no group hold anything.
+            x = jnp.where(experts.live_rows(jnp, {experts.GROUP_SIZES: sizes}, len(x)), x, 0)
         bounds, _ = experts.slabs(jnp, sizes, len(x), self._slab_height)
         return both_ways(x, along, down, slabs=Slabs(bounds, self._slab_height))
 

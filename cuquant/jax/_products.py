@@ -122,10 +122,8 @@ def _key_for(recipe: Recipe, key: Key) -> Array | None:
             "this recipe rounds at random, so it needs key=: a JAX key, or a function that returns one"
         )
     key = key() if callable(key) else key
-    try:
-        return jax.random.wrap_key_data(
-            seed_words(key[...]), impl="threefry2x32"
-        )  # which splits alike everywhere
+    try:  # threefry splits alike everywhere
+        return jax.random.wrap_key_data(seed_words(key[...]), impl="threefry2x32")
     except (AttributeError, TypeError, ValueError):
         raise TypeError(f"key must be one JAX key, or a function that returns one, got {key!r}") from None
 
