@@ -68,7 +68,7 @@ class RawModule:
 
 
 class RawKernel:
-    """A kernel that runs on the CPU, with every access checked. As `cupy.RawKernel`, on NumPy arrays.
+    """A kernel that runs on the CPU, with its accesses checked. As `cupy.RawKernel`, on NumPy arrays.
 
     Parameters
     ----------
