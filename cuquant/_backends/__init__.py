@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -30,14 +31,23 @@ def cuda_backend(device: int) -> Backend:
     return _CUDA.setdefault(device, Cuda(device))  # threads that race here must get the same one
 
 
-@cache
-def _xla(version: str) -> Backend:
+@contextmanager
+def private_jax() -> Iterator[None]:
+    """Around imports that use private parts of JAX."""
     try:
-        from .xla import XLA
-    except (ImportError, AttributeError) as error:  # it uses private parts of JAX
+        yield
+    except (ImportError, AttributeError) as error:
+        if not (version := getattr(sys.modules.get("jax"), "__version__", None)):
+            raise
         raise ImportError(
             f"cuquant does not work with JAX {version} ({error}): upgrade cuquant, or install jax==0.11.2"
         ) from error
+
+
+@cache
+def _xla() -> Backend:
+    with private_jax():
+        from .xla import XLA
     return XLA
 
 
@@ -50,7 +60,7 @@ def backend_of(array: Array, name: str) -> Backend:
         return HOST
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(array, jax.Array):
-        return _xla(jax.__version__)
+        return _xla()
     kind = f"{type(array).__module__}.{type(array).__name__}"
     error = Foreign if hasattr(array, "__dlpack__") else TypeError
     raise error(f"{name} must be a NumPy, CuPy, JAX or DLPack array, got {kind}")

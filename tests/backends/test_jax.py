@@ -280,9 +280,11 @@ def test_a_jax_whose_private_modules_have_moved_is_named():
 del jax._src.dispatch.prim_requires_devices_during_lowering
 x = jax.device_put(jax._src.core.np.ones(4, "f4"))
 try: cuquant.quantize(x)
+except ImportError as error: print(error)
+try: import cuquant.jax
 except ImportError as error: print(error)"""
     message = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert f"does not work with JAX {jax.__version__}" in message
+    assert message.count(f"does not work with JAX {jax.__version__}") == 2
 
 
 def test_a_gpu_without_cupy_says_what_to_install(monkeypatch):
