@@ -74,7 +74,7 @@ def copy_bytes_per_second():
 
     def copy(x):
         y = cupy.empty_like(x)
-        run([x.data.ptr, y.data.ptr])
+        run([x.data.ptr, y.data.ptr], cupy.cuda.get_current_stream())
         return y
 
     assert (copy(sources[0]) == sources[0]).all()

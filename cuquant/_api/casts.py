@@ -1,6 +1,7 @@
 """From the arguments that several functions take to a cast, and from its results to a `Quantized`."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -12,6 +13,7 @@ from .._checks import checked_seed
 from .._formats.dtypes import float_dtype
 from .._formats.elements import ELEMENTS
 from .._formats.layouts import checked_layout
+from .._formats.matrices import Transform
 from .._formats.rotations import Rotation, resolved
 from .._formats.schemes import SCHEMES, Scheme, as_scheme, factors_of, rule_of
 from .._ops import Quantize
@@ -49,20 +51,22 @@ def run_cast(
 ) -> tuple[Quantized, Sequence[Array]]:
     """With the results that are no part of it."""
     scheme, x = operation.scheme, inputs["x"]
+    element = ELEMENTS[scheme.element]
     if out is None:
         # Quantized() would check again what run() has just made.
         out = Quantized.__new__(Quantized)
         out.codes, out.scales, *others = _backends.run(operation, inputs)
-        if others and ELEMENTS[scheme.element].has_zero_point:
+        if others and element.has_zero_point:
             out.zero_points = others.pop(0)
         elif others and rule_of(scheme).two_levels:
             out.tensor_scale = others.pop(0)
     else:
-        _backends.run(operation, inputs, {**_arrays_of(out, operation, inputs), **other_outs})
+        outs = _arrays_of(out, operation, inputs)
+        _backends.run(operation, inputs, {**outs, **other_outs} if other_outs else outs)
         others = [*other_outs.values()]
     out.scheme, out.axis, out.dtype = scheme, axis, float_dtype(x.dtype, "x")
     out.layout, out.masked_m, out.rotation = operation.layout.name, inputs.get(MASK.name), rotation
-    if ELEMENTS[scheme.element].per_byte > 1:
+    if element.per_byte > 1:
         out._odd = bool(x.shape[-1] & (2 if operation.gate else 1))
     return out, others
 
@@ -103,7 +107,12 @@ def with_rotation(operation: Quantize, inputs: Arrays, rotation: Rotation) -> tu
     """With the rotation's block as a number."""
     _backends.backend_of(inputs["x"], "x")
     rotation, transform = resolved(rotation, operation.shape_for(inputs["x"])[-1])
-    return operation._replace(transform=transform), rotation
+    return _with_transform(operation, transform), rotation
+
+
+@lru_cache(maxsize=1024)  # `_replace` is a tenth of a warm call
+def _with_transform(operation: Quantize, transform: Transform) -> Quantize:
+    return operation._replace(transform=transform)
 
 
 def with_search(operation: Quantize, search: bool, tensor_scale: float | Array | None) -> Quantize:

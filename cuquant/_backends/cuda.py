@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -15,10 +15,10 @@ from .._launch.source import OPTIONS, source
 from .._ops import COPY, Operation
 from .._spec import Array, Arrays, DType, Spec
 from . import driver, float8, graphs, nvrtc
-from .device import Device, Launcher, Memory
+from .device import Device, Launcher, Memory, Temporary
 from .probe import limits
 
-_current_device = cupy.cuda.runtime.getDevice
+_current_device, _current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 _SPARE_BYTES = 4096
 _PER_THREAD = 2  # the handle of each thread's own default stream
 
@@ -43,24 +43,21 @@ class Cuda(Device):
 
     def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         if _current_device() == self.device:
-            return Device.run(self, operation, inputs, outs)
+            return self.run_on(_current_stream(self.device), operation, inputs, outs)
         with cupy.cuda.Device(self.device):
-            return Device.run(self, operation, inputs, outs)
+            return self.run_on(_current_stream(self.device), operation, inputs, outs)
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
         shape, strides, dtype, *_ = spec
         stored = np.dtype(np.uint8) if float8.is_float8(dtype) else dtype
-        if spec.size and spec != Spec.dense(shape, dtype):
-            size = spec.padded.extent[1]
-            if stored == dtype:
-                return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
-            return lambda: float8.typed(cupy.ndarray(shape, stored, cupy.cuda.alloc(size), strides), dtype)
-        if stored != dtype:
-            return lambda: cupy.ndarray(shape, stored).view(dtype, float8.Float8Array)
-        return partial(cupy.ndarray, shape, dtype)
+        steps = strides if spec.size and spec != Spec.dense(shape, dtype) else None
+        # CuPy is a tenth quicker when it is given the memory.
+        ndarray, alloc, size = cupy.ndarray, cupy.cuda.alloc, spec.padded.extent[1]
+        if stored == dtype:
+            return lambda: ndarray(shape, dtype, alloc(size), steps)
+        return lambda: ndarray(shape, stored, alloc(size), steps).view(dtype, float8.Float8Array)
 
-    def scratch(self, size: int, alone: bool) -> Memory:
-        stream = cupy.cuda.get_current_stream(self.device)
+    def scratch(self, size: int, alone: bool, stream: Any) -> Memory:
         if graphs.is_capturing(stream):
             graphs.keep(stream, memory := cupy.cuda.alloc(size))
         elif not alone or size > _SPARE_BYTES:
@@ -71,14 +68,13 @@ class Cuda(Device):
             memory = self._spare.memory
         return memory, memory.ptr
 
-    def table(self, contents: bytes) -> Callable[[], Memory]:
+    def table(self, contents: bytes) -> Temporary:
         """Each stream has a copy, which the pool reuses only on that stream, behind what is queued."""
         with self._uploads:  # a capture cannot upload, so it gets one that is made now
             for_graphs = _upload(contents)
         self._uploads.synchronize()
 
-        def memory() -> Memory:
-            stream = cupy.cuda.get_current_stream(self.device)
+        def memory(stream: Any) -> Memory:
             if graphs.is_capturing(stream):
                 graphs.keep(stream, for_graphs)
                 return for_graphs
@@ -91,7 +87,7 @@ class Cuda(Device):
         return cupy.cuda.Stream(non_blocking=True)
 
     def keep_for_graphs(self, *temporaries: object) -> None:
-        if graphs.is_capturing(stream := cupy.cuda.get_current_stream(self.device)):
+        if graphs.is_capturing(stream := _current_stream(self.device)):
             graphs.keep(stream, temporaries)
 
     def launchers(self, launches: Sequence[Launch]) -> list[Launcher]:

@@ -12,7 +12,8 @@ from .._spec import VECTOR_BYTES, Array, Arrays, OverlapCheck, Spec
 from .base import Addressable, checked, updated_by
 
 Memory: TypeAlias = tuple[object, int]  # its owner, and its address
-Launcher: TypeAlias = Callable[[list[int]], None]  # takes the address of every slot
+Temporary: TypeAlias = Callable[[Any], Memory]  # takes the stream
+Launcher: TypeAlias = Callable[[list[int], Any], None]  # takes the address of every slot, and the stream
 
 
 class _Program(NamedTuple):
@@ -21,7 +22,7 @@ class _Program(NamedTuple):
     allocators: list[Callable[[], Array]]
     check_overlap: OverlapCheck
     updated: list[str]
-    temporaries: list[Callable[[], Memory]]
+    temporaries: list[Temporary]
     launchers: list[Launcher]
 
 
@@ -35,18 +36,18 @@ class Device(Addressable):
         """A function that makes such an array, aligned and uninitialized."""
 
     @abstractmethod
-    def scratch(self, size: int, alone: bool) -> Memory:
+    def scratch(self, size: int, alone: bool, stream: Any) -> Memory:
         """Aligned memory for the launches that follow. If it is `alone`, the call asks for no other."""
 
     @abstractmethod
-    def table(self, contents: bytes) -> Callable[[], Memory]:
+    def table(self, contents: bytes) -> Temporary:
         """A function that gives these constants to the launches that follow. They outlive those launches."""
 
     @abstractmethod
     def launchers(self, launches: Sequence[Launch]) -> list[Launcher]:
         """Compile their kernels, unless that has been done."""
 
-    def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
+    def run_on(self, stream: Any, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         addresses, layouts = [], []
         for name, array in ({**inputs, **outs} if outs else inputs).items():
             addresses.append(address := self.address(array))
@@ -61,11 +62,11 @@ class Device(Addressable):
             addresses += map(self.address, results)
         owners = []  # keep the scratch until every kernel is launched
         for temporary in temporaries:
-            owner, address = temporary()
+            owner, address = temporary(stream)
             owners.append(owner)
             addresses.append(address)
         for launch in launchers:
-            launch(addresses)
+            launch(addresses, stream)
         return results
 
     def _prepare(self, operation: Operation, count: int, *layouts: Any) -> _Program:
@@ -85,7 +86,7 @@ class Device(Addressable):
         allocators = [self.allocator(spec) for spec in results.values()]
         return _Program(allocators, check_overlap, updated_by(inputs, results), temporaries, launchers)
 
-    def _temporary(self, temporary: int | bytes, alone: bool) -> Callable[[], Memory]:
+    def _temporary(self, temporary: int | bytes, alone: bool) -> Temporary:
         if isinstance(temporary, bytes):
             return self.table(temporary)
-        return partial(self.scratch, temporary, alone) if temporary else lambda: (None, 0)
+        return partial(self.scratch, temporary, alone) if temporary else lambda _: (None, 0)

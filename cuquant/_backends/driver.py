@@ -20,6 +20,7 @@ import cupy
 from .._integers import align
 from .._launch import Launch, TensorMap
 from .._launch.entry import DESCRIPTOR_BYTES
+from .device import Launcher
 
 _INVALID_CONTEXT = 201
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
@@ -93,8 +94,7 @@ def _attributes(cluster: int, overlap: bool) -> tuple[bytes, object]:
     return struct.pack("PI", ctypes.addressof(memory), len(wanted)), memory
 
 
-def launcher(function: int, launch: Launch, device: int, overlap: bool) -> Callable[[list[int]], None]:
-    """A function that launches on the current stream, given the address of every slot."""
+def launcher(function: int, launch: Launch, device: int, overlap: bool) -> Launcher:
     slots, scalars = launch.reads + launch.writes, descriptors(launch.maps, device) + launch.scalars
     count = len(slots)
     assert count < _MOST_BUFFERS
@@ -102,12 +102,12 @@ def launcher(function: int, launch: Launch, device: int, overlap: bool) -> Calla
     attributes = _attributes(launch.cluster, overlap)
     gap = _SCALARS_START - struct.calcsize(_CONFIG) - 8 * count
     pack = struct.Struct(f"{_CONFIG}{gap}x{count}P{len(scalars)}s").pack_into
-    pick, handle, current_stream = itemgetter(*slots), c_void_p(function), cupy.cuda.get_current_stream
+    pick, handle = itemgetter(*slots), c_void_p(function)
     mapped = [(index * DESCRIPTOR_BYTES, each.slot) for index, each in enumerate(launch.maps)]
 
-    def run(addresses: list[int]) -> None:
+    def run(addresses: list[int], stream: Any) -> None:
         frame, parameters, descriptor = _frame.parts
-        pack(frame, 0, geometry, current_stream(device).ptr, attributes[0], *pick(addresses), scalars)
+        pack(frame, 0, geometry, stream.ptr, attributes[0], *pick(addresses), scalars)
         for offset, slot in mapped:
             address = c_void_p(addresses[slot])
             _with_context(device, CUDA.cuTensorMapReplaceAddress, c_void_p(descriptor + offset), address)

@@ -88,7 +88,7 @@ class Emulator(Device):
         self.regions = [Region(a, READABLE | WRITABLE * (name in written)) for name, a in inputs.items()]
         self.regions += [Region(a, WRITABLE) for a in outs.values()]
         self.names = [*{**inputs, **written}]
-        results = super().run(operation, inputs, outs)
+        results = self.run_on(None, operation, inputs, outs)
         of_dead_rows = ("out",) if isinstance(operation, Matmul) else ("out.scales", "out.zero_points")
         for name, region in list(zip(self.names, self.regions, strict=False))[len(inputs) :]:
             unwritten = region.elements == WRITABLE
@@ -118,7 +118,7 @@ class Emulator(Device):
 
         return output
 
-    def scratch(self, size, alone):
+    def scratch(self, size, alone, stream):
         memory = self.allocator(Spec.dense((size,), np.dtype(np.uint8)))()
         return memory, memory.ctypes.data
 
@@ -126,7 +126,7 @@ class Emulator(Device):
         array = np.frombuffer(contents, np.uint8)
         memory = self.from_numpy(array, Spec.dense(array.shape, array.dtype))
 
-        def readable():
+        def readable(stream):
             self.regions.append(Region(memory, READABLE))
             return memory, memory.ctypes.data
 
@@ -142,7 +142,7 @@ class Emulator(Device):
         code = self.edit(source(launch.kernel, [HERE, KERNELS]))
         kernel = built(code, launch.kernel.name, launch.kernel.target)
 
-        def run(addresses):
+        def run(addresses, stream=None):
             self.forbid_dead_rows()
             values = [struct.pack("P", addresses[slot]) for slot in launch.reads + launch.writes]
             values += [
