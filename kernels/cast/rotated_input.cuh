@@ -53,7 +53,13 @@ struct RotatedInput {
   Norm norm;
   Rotation rotation;
 
-  DEVICE void prefetch(Coord, Shape) const {}  // a tile prefetches for a later one
+  DEVICE void prefetch(Coord at, Shape shape) const {
+    auto row = x.row(shape, at.batch, at.row);
+    UNROLL
+    for (int i = 0; i < Rotation::template ITERATIONS<Last>; i++, at.col += Tile::PACK_STRIDE) {
+      if (at.col < row.length) ::prefetch(row.start + at.col);
+    }
+  }
 
   DEVICE void each_fragment(Coord at, Shape shape, auto f) const {
     u32 thread = Rotation::thread();

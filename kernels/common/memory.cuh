@@ -11,6 +11,10 @@ enum class Access {
 
 constexpr i64 WHOLE = 1ll << 62;  // as a length, it reaches the end of any axis
 
+// Whether a CTA that moves so many bytes should prefetch while the previous kernel ends. More than a few
+// megabytes in all would slow that one down.
+DEVICE bool prefetches_early(u32 bytes) { return blockIdx.x < (6 << 20) / bytes; }
+
 struct Shape {
   i64 batches, rows, cols;
 };

@@ -26,6 +26,7 @@ struct HadamardRows {
     constexpr int PERIOD = Config::Transform::SIGN_PERIOD;
     i64 tile = i64(blockIdx.x) * TILE, positions = source.rows.positions;
     transform.table.phase = TILE % PERIOD ? u32(u64(tile) % PERIOD) : 0;
+    if (Config::Source::X::DENSE && prefetches_early(TILE * sizeof(X))) prefetch_tile(tile);
     await_previous_kernel();
 
     i64 origin = tile - blockIdx.x % Config::Transform::CLUSTER * TILE;
@@ -44,5 +45,15 @@ struct HadamardRows {
         store<Config::Y::ACCESS, smaller(Last::LANES, 32)>(line, c * Last::STRIDE, pack);
       }
     });
+  }
+
+  // A line of the cache for each thread.
+  DEVICE void prefetch_tile(i64 tile) const {
+    constexpr int LINE = 128 / sizeof(X);
+    UNROLL
+    for (int first = 0; first < TILE; first += LINE * Config::THREADS) {
+      u32 at = first + threadIdx.x * LINE;
+      if (at < TILE && tile + at < source.rows.positions) prefetch(source.x.data + tile + at);
+    }
   }
 };

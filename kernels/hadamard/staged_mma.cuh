@@ -19,6 +19,7 @@ struct StagedMma {
   static_assert(HEIGHT <= 4, "a word of the table has 16 pairs");
 
   using Sums = float[HEIGHT][8][4];  // an mma's four, for each chunk
+  using Bits = Vector<2>;            // of the matrix, for two steps. They are loaded well before their use
 
   // The whole CTA must call this.
   template <class Transform>
@@ -26,14 +27,16 @@ struct StagedMma {
     static_assert(Transform::TILE == K * STRIDE && Transform::THREADS % (32 * SHARES) == 0);
     constexpr int AT_ONCE = Transform::THREADS / 32 / SHARES;  // slabs
     static_assert(SLABS % AT_ONCE == 0);
+    u32 warp = Transform::thread() / 32, share = warp % SHARES;
+    const u32* matrix = transform.table.words + share * STEPS * 32 + threadIdx.x % 32;
+    Bits first_steps = {{read<u32>(matrix), read<u32>(matrix + 32 * (STEPS > 1))}};
     stage(transform, source);
     __syncthreads();
-    u32 warp = Transform::thread() / 32, share = warp % SHARES;
     ROLLED
     for (int first = 0; first < SLABS; first += AT_ONCE) {
       u32 chunk = 8 * (first + warp / SHARES), column = chunk / SPACING * 8 * SPACING + chunk % SPACING;
       Sums sums = {};
-      multiply<Transform>(sums, column, transform.table.words + share * STEPS * 32 + threadIdx.x % 32);
+      multiply<Transform>(sums, column, matrix, first_steps);
       if constexpr (SHARES > 1) __syncthreads();  // the results take the operands' place
       if constexpr (SHARES == 1) __syncwarp();
       put<Transform>(sums, column, 16 * HEIGHT * share);
@@ -67,9 +70,9 @@ struct StagedMma {
     }
   }
 
-  // Unrolled further, the loads from shared memory would run so far ahead that sums spill.
+  // Unrolled, the loads from shared memory run far ahead. Only tall shares have the registers for that.
   template <class Transform>
-  static DEVICE void multiply(Sums& sums, u32 column, const u32* matrix) {
+  static DEVICE void multiply(Sums& sums, u32 column, const u32* matrix, Bits first_steps) {
     constexpr int PAIRS = K / 32, REST = K % 16;
     u32 lane = threadIdx.x % 32, start = lane % 16 * STRIDE + column + lane / 16 * SPACING;
     // The swizzle repeats after two steps.
@@ -79,8 +82,8 @@ struct StagedMma {
                step / 2 * 8 * STRIDE;
       };
     };
-    u32 next[] = {read<u32>(matrix), read<u32>(matrix + 32 * (STEPS > 1))};
-    ROLLED
+    auto& next = first_steps.words;
+#pragma unroll(HEIGHT > 2 ? PAIRS : 1)
     for (int pair = 0; pair < PAIRS; pair++) {
       UNROLL
       for (int i = 0; i < 2; i++) {
