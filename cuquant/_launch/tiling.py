@@ -8,7 +8,7 @@ from .._formats.schemes import Block
 from .._integers import ceil_div, ceil_pow2
 from .._spec import Shape
 from .entry import Part, Pointer, fast_divmod, index_type
-from .plan import Plan
+from .plan import Gpu, Plan
 from .views import View
 
 CTA_THREADS = 256
@@ -28,6 +28,7 @@ class Tiling(NamedTuple):
     looped: bool = False
     across: int = 0  # how many tiles begin a row, if their threads then step along it
     ahead: int = 0  # how many tiles ahead a cast prefetches
+    staged: bool = False  # transposed arrays move through shared memory
 
     @property
     def rows(self) -> int:
@@ -48,6 +49,11 @@ class Tiling(NamedTuple):
     @property
     def cta_threads(self) -> int:
         return self.per_cta * self.threads_down * self.threads_across
+
+    @property
+    def shared_bytes(self) -> int:
+        """For a rotated tile's float32 values, or a staged one's 16-bit ones."""
+        return self.per_cta * (2 * self.rows * self.cols if self.staged else 4 * self.span)
 
     def counts(self, shape: Shape) -> Shape:
         """Tiles along each axis. An empty axis has one, as a whole-axis block still needs its scale."""
@@ -72,6 +78,8 @@ class Tiling(NamedTuple):
 
     def array(self, view: View, pointer: Callable[[int], Pointer]) -> Part:
         """The `TileReader` of a view that a kernel `reads`, or the `TileWriter` of one that it `writes`."""
+        if view.is_transposed and self.staged:
+            return view.part(pointer, "Aligned", TRANSPOSED=True)
         if view.is_transposed and self.thread_rows > 1:
             # These packs are short and many: shifting each would cost more than it saves.
             return view.part(pointer, view.transposed.access(self.thread_rows, shift=False), TRANSPOSED=True)
@@ -90,13 +98,26 @@ class Tiling(NamedTuple):
         tile = {name.upper(): getattr(self, name) for name in _COMPILED.split()}
         counts = self.counts(shape)
         config = {"Tile": tile | {"Index": index_type(prod(counts))}, **config}
-        options = {"ctas": self.jobs(shape), "threads": self.cta_threads} | options
+        options = {
+            "ctas": self.jobs(shape),
+            "threads": self.cta_threads,
+            "shared_bytes": self.shared_bytes,
+        } | options
         plan.launch(file, config, {"shape": shape, "grid": grid(counts), **arguments}, **options)
 
 
 def grid(counts: Shape) -> dict[str, Any]:
     """The kernels' `Grid`, of so many batches, and tiles down and across."""
     return {"down": fast_divmod(counts[1]), "across": fast_divmod(counts[2])}
+
+
+def staged(gpu: Gpu, source: View, target: View, least_cols: int = 0) -> Tiling | None:
+    """For kernels/common/transpose.cuh's `StagedTile`, if there are transposed arrays and all suit it."""
+    transposed = [view.transposed for view in (source, target) if view.is_transposed]
+    suit = all(view.bits == 16 and view.is_aligned(8) for view in transposed)
+    if gpu.arch < 80 or not (transposed and suit):
+        return None
+    return Tiling(max(least_cols // 4, 32), threads_across=4, threads_down=64, staged=True)
 
 
 def for_elementwise(

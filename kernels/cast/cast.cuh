@@ -77,23 +77,24 @@ struct Cast {
     }
   }
 
-  // Of this thread's fragment. A second pass runs backwards, to begin with what the first left in the L2
-  // cache.
-  DEVICE Coord origin() const {
-    u32 job = SOURCE == ScaleSource::Maxima ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-    return Tile::origin(grid[Tile::index(job)]);
+  // A second pass runs backwards, to begin with what the first left in the L2 cache.
+  DEVICE Coord tile_of(u32 cta) const {
+    return grid[Tile::index(SOURCE == ScaleSource::Maxima ? gridDim.x - 1 - cta : cta)];
   }
 
-  // While the previous kernel ends. More than a few megabytes would slow that one down.
+  // Of this thread's fragment.
+  DEVICE Coord origin() const { return Tile::origin(tile_of(blockIdx.x)); }
+
   DEVICE void prefetch_early(Coord at) const {
-    constexpr u32 CTAS = (6 << 20) / (Config::THREADS * sizeof(Fragment<Tile, Held<typename X::Element>>));
-    if (blockIdx.x < CTAS) input.prefetch(at, shape);
+    constexpr u32 BYTES = Config::THREADS * sizeof(Fragment<Tile, Held<typename X::Element>>);
+    if (prefetches_early(BYTES)) input.prefetch(at, shape);
   }
 
   // Few large tiles fit on a multiprocessor, and none loads while it is cast.
   DEVICE void prefetch_later_tile() const {
-    if constexpr (Tile::AHEAD > 0 && IN_ORDER) {
-      input.x.prefetch_tile(shape, grid[Tile::index(blockIdx.x + Tile::AHEAD / Tile::PER_CTA)]);
+    if constexpr (Tile::AHEAD > 0) {
+      u32 later = blockIdx.x + Tile::AHEAD;
+      if (later < gridDim.x) input.x.prefetch_tile(shape, tile_of(later));
     }
   }
 

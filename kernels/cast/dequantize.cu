@@ -10,7 +10,9 @@ struct Dequantize {
   using Tile = Tiling<typename Config::Tile>;
   using Block = ::Block<typename Config::Scales::Block>;
   using Blocks = ::Blocks<Tile, Block>;
+  using Code = Config::Codes::Element;
   using Y = Config::Y::Element;
+  static constexpr bool ALIGNED = Config::Codes::ACCESS == Access::Aligned && !Config::Codes::TRANSPOSED;
   static_assert(Block::ROWS == 1 || Block::ROWS % Tile::THREAD_ROWS == 0,
                 "a thread's rows share their block");
 
@@ -23,8 +25,15 @@ struct Dequantize {
 
   DEVICE void run() const {
     Coord at = Tile::origin(grid[Tile::index()]);
+    // With zero points, the addresses would crowd the registers.
+    if constexpr (ALIGNED && !USED<typename Config::Mask> && !HAS_ZERO_POINT<Code>) {
+      if (prefetches_early(Config::THREADS * sizeof(Fragment<Tile, Y>))) codes.prefetch(shape, at);
+    }
     await_previous_kernel();
     Shape live = mask.shape(shape, at.batch);
+    // The codes take longer to come than the scales, but only aligned loads leave others free to follow.
+    Fragment<Tile, Code> fragment;
+    if constexpr (ALIGNED) fragment = codes.load(live, at);
     float tensor_scale = scales.tensor_scale(nearest_batch(at, live));
 
     typename Blocks::template Each<float> scale[Tile::THREAD_PACKS], zero[Tile::THREAD_PACKS];
@@ -36,11 +45,11 @@ struct Dequantize {
         zero[p](r, i) = block.exists(live) ? scales.zero_points.load(block.index()) : 0;
       });
     }
-    auto fragment = codes.load(live, at);
+    if constexpr (!ALIGNED) fragment = codes.load(live, at);
 
     auto scaled = [&](float code, int r, int p, int i) {
       if (USED<typename Config::Mask> && at.row + r >= live.rows) return 0.f;
-      if constexpr (HAS_ZERO_POINT<typename Config::Codes::Element>) code = subtract(code, zero[p](r, i));
+      if constexpr (HAS_ZERO_POINT<Code>) code = subtract(code, zero[p](r, i));
       return multiply(code, scale[p](r, i));
     };
     auto encoded = [](float* values, int, int) { return encode_finite<Y, Tile::PACK>(values); };

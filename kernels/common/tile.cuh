@@ -7,7 +7,7 @@
 //   | thread 0 | thread 1 | thread 2 | thread 3 | thread 0 | thread 1 | thread 2 | thread 3 |
 //   |<- PACK ->|                                |<-------------- PACK_STRIDE -------------->|
 #pragma once
-#include "common/memory.cuh"
+#include "common/transpose.cuh"
 #include "formats/elements.cuh"
 
 // Numbers tiles in C order.
@@ -73,7 +73,7 @@ struct Doubled : Tile {
 };
 
 // An array in global memory. A TRANSPOSED one is contiguous down its columns: it moves in packs of
-// THREAD_ROWS elements, to which ACCESS then refers.
+// THREAD_ROWS elements, to which ACCESS then refers. With one row to a thread, it is staged instead.
 template <class Config, class T>
 struct TiledArray {
   T* data;
@@ -85,9 +85,29 @@ struct TiledArray {
             inside ? shape.cols : 0};
   }
 
-  DEVICE Line<T> column(Shape shape, i64 batch, i64 index) const {
+  // Calls `f(i, line, col)` for COUNT rows from `at` on, STEP apart. `col` is the place of `at` in the line.
+  template <int COUNT, int STEP = 1>
+  DEVICE void each_row(Shape shape, Coord at, auto f) const {
+    if constexpr (COUNT == 1 || Config::ACCESS == Access::Shifted) {  // which needs the row's own start
+      UNROLL
+      for (int i = 0; i < COUNT; i++) f(i, row(shape, at.batch, at.row + i * STEP), at.col);
+    } else {
+      // Each row follows from the one before. Found afresh, it would take up to 30 instructions.
+      auto [start, step, length] = row(shape, at.batch, at.row);
+      int rows = smaller<i64>(shape.rows - at.row, COUNT * STEP);
+      start += u64(at.col) / PER_ADDRESS<T> * step, length -= at.col;
+      UNROLL
+      for (int i = 0; i < COUNT; i++, start += STEP * strides.row) {
+        f(i, Line<T>{start, step, i == 0 || i * STEP < rows ? length : 0}, 0);
+      }
+    }
+  }
+
+  template <int COUNT, int STEP = 1>
+  DEVICE void each_column(Shape shape, Coord at, auto f) const {
     TiledArray transposed = {data, {strides.batch, strides.col, strides.row}};
-    return transposed.row({shape.batches, shape.cols, shape.rows}, batch, index);
+    transposed.template each_row<COUNT, STEP>({shape.batches, shape.cols, shape.rows},
+                                              {at.batch, at.col, at.row}, f);
   }
 };
 
@@ -96,27 +116,27 @@ struct TileReader : TiledArray<Config, const typename Config::Element> {
   using Element = Config::Element;
   static constexpr Access ACCESS = Config::ACCESS;
   static constexpr int PACK = Tile::PACK, ROWS = Tile::THREAD_ROWS, PACKS = Tile::THREAD_PACKS;
+  static_assert(!Config::TRANSPOSED || PACKS == 1);
 
   // A thread's packs from the `first` on, into L2.
   DEVICE void prefetch(Shape shape, Coord at, int first = 0) const {
-    UNROLL
-    for (int i = first; i < ROWS * PACKS; i++) {
-      auto line = this->row(shape, at.batch, at.row + i % ROWS);
-      i64 col = at.col + i / ROWS * Tile::PACK_STRIDE;
-      if (ACCESS != Access::Strided && col < line.length) ::prefetch(line.start + col / PER_ADDRESS<Element>);
-    }
+    this->template each_row<ROWS>(shape, at, [&](int r, auto line, i64 col) {
+      UNROLL
+      for (int p = 0; p < PACKS; p++, col += Tile::PACK_STRIDE) {
+        if (p * ROWS + r >= first && col < line.length) ::prefetch(line.start + col / PER_ADDRESS<Element>);
+      }
+    });
   }
 
-  // A whole tile, whose threads share out its lines.
+  // A whole tile of a TRANSPOSED array, whose threads share out its columns.
   DEVICE void prefetch_tile(Shape shape, Coord tile) const {
-    constexpr bool DOWN = Config::TRANSPOSED;
-    constexpr int LINES = DOWN ? Tile::COLS : Tile::ROWS, LENGTH = DOWN ? Tile::ROWS : Tile::COLS;
-    i64 row = tile.row * Tile::ROWS, col = tile.col * Tile::COLS, at = DOWN ? row : col;
-    for (int i = threadIdx.x % Tile::THREADS; i < LINES; i += Tile::THREADS) {
-      auto line = DOWN ? this->column(shape, tile.batch, col + i) : this->row(shape, tile.batch, row + i);
-      if (ACCESS == Access::Strided || at + LENGTH > line.length) return;
-      UNROLL
-      for (int j = 0; j < LENGTH; j += 128 / sizeof(Element)) ::prefetch(line.start + at + j);
+    for (int i = threadIdx.x % Tile::THREADS; i < Tile::COLS; i += Tile::THREADS) {
+      Coord at = {tile.batch, tile.row * Tile::ROWS, tile.col * Tile::COLS + i};
+      this->template each_column<1>(shape, at, [](int, auto line, i64 row) {
+        if (row + Tile::ROWS > line.length) return;
+        UNROLL
+        for (int j = 0; j < Tile::ROWS; j += 128 / sizeof(Element)) ::prefetch(line.start + row + j);
+      });
     }
   }
 
@@ -124,22 +144,21 @@ struct TileReader : TiledArray<Config, const typename Config::Element> {
     // Shifted loads wait for one another. This has the later ones wait for the L2 cache only.
     if constexpr (ACCESS == Access::Shifted) prefetch(shape, at, 1);
     Fragment<Tile, Held<Element>> fragment = {};
-    UNROLL
-    for (int p = 0; p < PACKS; p++) {
-      i64 col = at.col + p * Tile::PACK_STRIDE;
-      if constexpr (Config::TRANSPOSED) {
+    if constexpr (Config::TRANSPOSED && ROWS == 1) {
+      fragment.packs[0][0] = StagedTile<Tile>::template load<Element>(*this, shape, at);
+    } else if constexpr (Config::TRANSPOSED) {
+      Pack<Held<Element>, ROWS> columns[PACK];
+      this->template each_column<PACK>(
+          shape, at, [&](int i, auto line, i64 row) { columns[i] = ::load<ACCESS, ROWS>(line, row); });
+      UNROLL
+      for (int r = 0; r < ROWS; r++)
+        fragment.packs[r][0] = gathered<Held<Element>, PACK>(r, [&](int i) { return columns[i]; });
+    } else {
+      this->template each_row<ROWS>(shape, at, [&](int r, auto line, i64 col) {
         UNROLL
-        for (int i = 0; i < PACK; i++) {
-          auto pack = ::load<ACCESS, ROWS>(this->column(shape, at.batch, col + i), at.row);
-          UNROLL
-          for (int r = 0; r < ROWS; r++) fragment.packs[r][p].put(i, pack.get(r));
-        }
-      } else {
-        UNROLL
-        for (int r = 0; r < ROWS; r++) {
-          fragment.packs[r][p] = ::load<ACCESS, PACK>(this->row(shape, at.batch, at.row + r), col);
-        }
-      }
+        for (int p = 0; p < PACKS; p++)
+          fragment.packs[r][p] = ::load<ACCESS, PACK>(line, col + p * Tile::PACK_STRIDE);
+      });
     }
     return fragment;
   }
@@ -149,25 +168,23 @@ template <class Tile, class Config>
 struct TileWriter : TiledArray<Config, typename Config::Element> {
   using Element = Config::Element;
   static constexpr int ROWS = Tile::THREAD_ROWS, RUN = smaller(Tile::THREADS_ACROSS, 32);
+  static_assert(!Config::TRANSPOSED || Tile::THREAD_PACKS == 1);
 
   DEVICE void store(Shape shape, Coord at, const Fragment<Tile, Element>& fragment) const {
-    UNROLL
-    for (int p = 0; p < Tile::THREAD_PACKS; p++) {
-      i64 col = at.col + p * Tile::PACK_STRIDE;
-      if constexpr (Config::TRANSPOSED) {
+    if constexpr (Config::TRANSPOSED && ROWS == 1) {
+      StagedTile<Tile>::store(*this, shape, at, fragment.packs[0][0]);
+    } else if constexpr (Config::TRANSPOSED) {
+      this->template each_column<Tile::PACK>(shape, at, [&](int i, auto line, i64 row) {
+        auto pack = gathered<Element, ROWS>(i, [&](int r) { return fragment.packs[r][0]; });
+        ::store<Config::ACCESS, 1>(line, row, pack);
+      });
+    } else {
+      this->template each_row<ROWS>(shape, at, [&](int r, auto line, i64 col) {
         UNROLL
-        for (int i = 0; i < Tile::PACK; i++) {
-          Pack<Element, ROWS> pack = {};
-          UNROLL
-          for (int r = 0; r < ROWS; r++) pack.put(r, fragment.packs[r][p].get(i));
-          ::store<Config::ACCESS, 1>(this->column(shape, at.batch, col + i), at.row, pack);
+        for (int p = 0; p < Tile::THREAD_PACKS; p++) {
+          ::store<Config::ACCESS, RUN>(line, col + p * Tile::PACK_STRIDE, fragment.packs[r][p]);
         }
-      } else {
-        UNROLL
-        for (int r = 0; r < ROWS; r++) {
-          ::store<Config::ACCESS, RUN>(this->row(shape, at.batch, at.row + r), col, fragment.packs[r][p]);
-        }
-      }
+      });
     }
   }
 };

@@ -111,8 +111,9 @@ class Dequantize(NamedTuple):
                 return
             # Four rows a thread share their scales, but shifting them all costs more than a few scales do.
             narrow, aligned = block is not None and block[1] == 1, y.is_aligned(16 // y.dtype.itemsize)
+            staged = None if narrow else tiling.staged(plan.gpu, codes, y)
             # The tiled scales of two rows share their sectors.
-            tiles = tiling.for_elementwise(
+            tiles = staged or tiling.for_elementwise(
                 codes, y, down_columns=tall and (narrow or aligned), paired_rows=layout.is_tiled
             )
             arrays = {"codes": tiles.array(codes, reads), "y": tiles.array(y, writes)}

@@ -40,10 +40,7 @@ class Input(NamedTuple):
     def launch(
         self, plan: Plan, file: str, config: dict[str, Any], arguments: dict[str, Any], **options: Any
     ) -> None:
-        options = {
-            "ctas": self.ctas(plan),
-            "shared_bytes": 4 * self.tiles.span * self.tiles.per_cta,
-        } | options
+        options = {"ctas": self.ctas(plan)} | options
         members = {"x": self.tiles.array(self.x, reads), "norm": None, "lanes": None, "rotation": None}
         part = Part(
             {"Gate": gate_config(self.gate), **self.steps.config}, {**members, **self.steps.arguments}
@@ -80,7 +77,9 @@ def of_cast(
         if read := _rotated(plan, source, block, wide, two_passes):
             return read
         x, gate, transform = _rotated_apart(plan, source, wide), None, None
-    tiles = tilings.for_quantize(x, codes, block, bool(gate), two_passes, transform.width if transform else 1)
+    rotated = transform.width if transform else 1
+    tiles = None if gate or mask else tilings.down_columns(plan.gpu, x, codes, block, rotated)
+    tiles = tiles or tilings.for_quantize(x, codes, block, bool(gate), two_passes, rotated)
     tiles = tiles._replace(least_threads=FEW_THREADS, looped=True) if mask else tiles
     return Input(x, tiles, mask, gate, Part({}, _lanes(plan, transform, tiles)))
 

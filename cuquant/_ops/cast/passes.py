@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from ..._formats.layouts import ROW, Layout
+from ..._formats.layouts import ROW
 from ..._formats.schemes import Block, element_of, rule_of
 from ..._launch import Buffer, Part, Plan, fast_divmod, reads, writes
 from ..._launch.views import View, as_one_row, folded, per_batch
@@ -48,7 +48,7 @@ def whole_cast(plan: Plan, cast: "Quantize", operands: Buffers) -> None:
                 "tensor_scales": writes(tensor["scale"].slot),
                 "tensor_scale_count": tensor_scale.spec.size,
             }
-        config["SCALE_RUN"] = scale_run(read.tiles.pack, block, codes, written.view, layout)
+        config["SCALE_RUN"] = scale_run(read.tiles.pack, block, codes, written.view)
         read.launch(plan, "cast/quantize", config, arguments)
 
 
@@ -129,7 +129,7 @@ def _input(
     )
     stochastic = counters or cast.seed is not None or SEED.name in operands
     if not (mask or cast.transform or cast.search or stochastic):
-        read = read._replace(tiles=tilings.for_plain_cast(read.tiles))
+        read = read._replace(tiles=tilings.in_short_packs(read.tiles, x, result, block))
     return read, result, counters
 
 
@@ -195,7 +195,7 @@ def _noise(
     return None if seed is None else SEED.part(plan, seed, codes)
 
 
-def scale_run(pack: int, block: Block, codes: View, scales: View, layout: Layout) -> int:
-    """How many scales a thread writes at once. Tiled ones lie far apart, and each write costs a sector."""
-    whole = layout.is_tiled and codes.divisibility % pack == 0 and scales.is_aligned(4)
+def scale_run(pack: int, block: Block, codes: View, scales: View) -> int:
+    """How many scales a thread writes at once. Each write of a byte costs a sector."""
+    whole = scales.bits == 8 and codes.divisibility % pack == 0 and scales.is_aligned(4)
     return pack // block[1] if whole and block and block[0] == 1 and block[1] in (pack // 2, pack // 4) else 1

@@ -2,19 +2,17 @@
 
 from ..._formats.schemes import Block
 from ..._integers import align, ceil_div, ceil_pow2, clamp
-from ..._launch.tiling import CTA_THREADS, Tiling
+from ..._launch import Gpu
+from ..._launch.tiling import CTA_THREADS, Tiling, staged
 from ..._launch.views import View
 from ..._spec import Spec
 from ..hadamard import lanes
 
 _REGISTER_BYTES = 128 * 1024  # what one CTA can hold of a tile
+_STAGED_CTAS = 4  # on a multiprocessor
 _PACK = 16  # elements that make one vector of codes
 
 LONG_ROW = Tiling(_PACK, threads_across=512, thread_packs=2)  # a piece of a row that takes two passes
-# Long packs leave fewer of a rotation's levels to shuffles, and small CTAs overlap their loads with the work.
-_ROTATED_COLUMNS = Tiling(
-    _PACK, threads_across=8, threads_down=16, thread_rows=4, least_threads=CTA_THREADS // 2, ahead=600
-)
 FOLD = Tiling(8, threads_across=4, threads_down=64, thread_rows=4)  # down the columns of partial maxima
 SIDES = 16, 32, 64, 128  # of the blocks that are cast both ways at once
 
@@ -25,10 +23,18 @@ def both_ways(x: Spec, height: int | None) -> Tiling:
     return Tiling(pack, SIDES[-1] // pack, (height or SIDES[-1]) // 8, 8, least_threads=CTA_THREADS // 2)
 
 
-def for_plain_cast(tiles: Tiling) -> Tiling:
-    """With so little to do for each value, threads of half as many keep up, and end a few rows sooner."""
-    in_pairs = tiles.thread_packs == 2 and tiles.cols == 128
-    return tiles._replace(pack=_PACK // 2, threads_across=8) if in_pairs else tiles
+def in_short_packs(tiles: Tiling, x: View, result: View, block: Block) -> Tiling:
+    """The same tiles, for a cast with little to do for each value."""
+    if tiles.thread_packs == 2 and tiles.cols == 128:  # threads of half as many end a few rows sooner
+        return tiles._replace(pack=_PACK // 2, threads_across=8)
+    vector, cols = 128 // result.bits, block and block[1]
+    aligned = x.is_aligned(tiles.pack) and result.is_aligned(tiles.pack)
+    if tiles.pack <= vector or not aligned or (cols and cols < tiles.cols):
+        return tiles
+    # A round trip's results are wide, and only packs of one vector store whole sectors of them.
+    vectors = tiles.cols // vector
+    across = max(tiles.threads_across, min(vectors // 2, 4))
+    return tiles._replace(pack=vector, threads_across=across, thread_packs=vectors // across)
 
 
 def for_norm(y: View) -> Tiling:
@@ -36,20 +42,23 @@ def for_norm(y: View) -> Tiling:
     return Tiling(pack, min(ceil_pow2(ceil_div(y.shape[2], 4 * pack)), 32))
 
 
+def down_columns(gpu: Gpu, x: View, codes: View, block: Block, rotated: int) -> Tiling | None:
+    """For one-row blocks of a transposed array, if it can be staged."""
+    rows, cols = block or (None, None)
+    if rows != 1 or cols in (1, None) or not (tiles := staged(gpu, x, codes, max(cols or 0, rotated))):
+        return None
+    return (
+        tiles._replace(ahead=_STAGED_CTAS * gpu.multiprocessors * 128 // tiles.cols)
+        if x.is_transposed
+        else tiles
+    )
+
+
 def for_quantize(x: View, codes: View, block: Block, gated: bool, two_passes: bool, rotated: int) -> Tiling:
     """A tiling that holds whole blocks, where they fit in registers, and those that are `rotated` together.
 
     `two_passes` need whole warps.
     """
-    down_columns = x.is_transposed and x.dtype.itemsize == 2 and not gated
-    if (
-        rotated > 1
-        and down_columns
-        and block
-        and block[0] == 1
-        and 1 < (block[1] or 0) <= _ROTATED_COLUMNS.cols
-    ):
-        return lanes.widened(_ROTATED_COLUMNS, rotated)
     return lanes.widened(_for_blocks(x, codes, block, gated, two_passes), rotated)
 
 
@@ -92,7 +101,7 @@ def _for_blocks(x: View, codes: View, block: Block, gated: bool, two_passes: boo
 def _small_blocks(cols: int, codes: View) -> Tiling:
     """Finding its place costs a thread as much as 16 elements do, so it takes 32."""
     if codes.bits == 4 and codes.is_aligned(2 * _PACK):
-        return Tiling(2 * _PACK, ceil_div(cols, 2 * _PACK))
+        return Tiling(2 * _PACK, ceil_div(cols, 2 * _PACK), least_threads=CTA_THREADS // 2)
     return Tiling(_PACK, cols // _PACK, thread_rows=2)
 
 

@@ -122,7 +122,7 @@ class WriteRows(NamedTuple):
         if ZERO_POINTS in operands:
             zero_points, strides["zero_points"] = _in_slot(operands[ZERO_POINTS], ZERO_POINTS)
         writer = blocks.Scales(view, codes.shape, block, layout, zero_points).updater()
-        return writer, strides, passes.scale_run(pack, block, codes, view, layout)
+        return writer, strides, passes.scale_run(pack, block, codes, view)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         """Every shard has every slot, and its part of the axes between."""
