@@ -7,6 +7,13 @@ constexpr u32 PAIR_SIGNS = 0x80008000;
 template <class T>
 constexpr u32 ONES = SAME<T, float16> ? 0x3c003c00 : 0x3f803f80;
 
+// Of Sylvester's matrix of order 8, for lane 4g + t: columns 2t and 2t + 1 of row g.
+template <class T>
+DEVICE u32 sylvester_pair() {
+  u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  return ONES<T> ^ (__popc(t & g / 2) % 2 ? PAIR_SIGNS : 0) ^ g << 31;
+}
+
 // Sylvester's transform by the butterflies whose strides run from FROM up to, but not including, TO.
 template <int FROM, int TO, int N>
 DEVICE void butterflies(float (&v)[N]) {

@@ -82,8 +82,7 @@ struct LaneTransform {
   // are a row of an mma's `a`, and each half of Sylvester's matrix leaves a lane two of its own results.
   template <class T>
   static DEVICE void across_quad(float* v, const u32* words) {
-    u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    u32 b = ONES<T> ^ (__popc(t & g / 2) % 2 ? PAIR_SIGNS : 0) ^ g << 31;
+    u32 b = sylvester_pair<T>();
     UNROLL
     for (int half = 0; half < 2; half++) {
       float c[4] = {};

@@ -106,7 +106,10 @@ def covering_launches(gpu):
     for scheme in SCHEMES["nvfp4"], SCHEMES["int4"], Scheme("uint4", None, "float16"):
         yield from launches(gpu, Quantize(scheme, search=factors_of(scheme)), dense((4, 1024), BF16))
     yield from launches(gpu, down_columns(32), dense((64, 64), BF16, order=(1, 0)))
-    yield from launches(gpu, down_columns(4096), dense((64, 4096), BF16, order=(1, 0)))
+    for block in 2048, 8192:
+        yield from launches(gpu, down_columns(block), dense((64, block), BF16, order=(1, 0)))
+    columns = Quantize(SCHEMES["fp8"], seed=1, order=(1, 0))
+    yield from launches(gpu, FakeQuantize(columns, False), dense((64, 256), BF16, order=(1, 0)))
     yield from producers(gpu, 4, 2048)
     slabs = dense((3, 2), np.dtype(np.int32))
     yield from launches(gpu, BothWays(Scheme(), Scheme(), 128), dense((256, 256), BF16), slabs=slabs)
@@ -288,7 +291,8 @@ def test_columns_take_one_launch_where_a_sector_of_each_row_fits(arch, dtype):
         plan = launches(gpu, down_columns(block), Spec.dense((1000, block), dtype, order=(1, 0)))
         # A cluster of eight takes two sectors.
         room = gpu.shared_bytes * (4 if arch >= 90 and order_of(block) == 1 else 1)
-        assert (len(plan) == 1) == (4 * block * 32 // dtype.itemsize <= room)
+        strips = arch >= 80 and dtype == BF16 and order_of(block) == 1 and 32 * block <= gpu.shared_bytes
+        assert (len(plan) == 1) == (strips or 4 * block * 32 // dtype.itemsize <= room)
         assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan)
 
 

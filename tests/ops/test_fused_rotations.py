@@ -103,9 +103,7 @@ def test_a_padded_row_across_a_cluster(anywhere):
     check_transform(anywhere, normal((2, 40_001)), 1)
 
 
-@pytest.mark.parametrize(
-    ("block", "dtype", "inverse"), [(2048, np.float16, True), (4096, BF16, False), (8192, np.float32, True)]
-)
+@pytest.mark.parametrize(("block", "dtype", "inverse"), [(8192, BF16, False), (8192, np.float32, True)])
 def test_columns_across_a_cluster(anywhere, block, dtype, inverse):
     check_rotation(anywhere, normal((2 * block, 40), dtype), Rotation(block, 1), inverse, axis=0)
 
@@ -116,6 +114,16 @@ def test_a_round_trip_is_its_two_steps(kernels, x, scheme, axis, seed):
     assert_same_bits(
         dequantize(quantize(x, scheme, **options)), fake_quantize(kernels.put(x), scheme, **options)
     )
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [("fp8_row", BF16), *((name, np.float32) for name in ("fp8", "fp8_block", "fp8_tensor", "mxfp4"))],
+    ids=str,
+)
+def test_so_is_one_in_short_packs(anywhere, scheme, dtype):
+    x = normal((130, 1056), dtype)
+    assert_same_bits(dequantize(quantize(x, scheme)), fake_quantize(anywhere.put(x), scheme))
 
 
 @pytest.mark.parametrize("place", ["cpu90", "gpu"])

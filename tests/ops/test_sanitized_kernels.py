@@ -100,7 +100,13 @@ def run_producers(tool):
     for block in 11008, 18944, 25600, 65536:
         check_rotation(gpu, normal((3, block)), Rotation(block, 1))
     check_fused(gpu, normal((3, 11008)), "fp8", Rotation(seed=1))
-    check_rotation(gpu, normal((8192, 40)), Rotation(4096, 1), axis=0)
+    for block in 4096, 8192:
+        check_rotation(gpu, normal((8192, 40)), Rotation(block, 1), axis=0)
+    x = normal((300, 72))  # in staged tiles
+    for scheme in "fp8", "nvfp4":
+        there, want = to_device(x), dequantize(quantize(x, scheme, axis=0, stochastic_seed=1))
+        assert_same_bits(want, dequantize(quantize(there, scheme, axis=0, stochastic_seed=1)))
+        assert_same_bits(want, fake_quantize(there, scheme, axis=0, stochastic_seed=1))
 
 
 def run_products(tool):

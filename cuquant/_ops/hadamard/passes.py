@@ -12,7 +12,7 @@ from ..._launch.tiling import grid
 from ..._launch.views import View
 from ..._spec import DType
 from .. import elementwise
-from . import clusters, plain, schedules, staged
+from . import clusters, plain, schedules, staged, strips
 from .schedules import Schedule
 from .stages import Stage
 
@@ -62,18 +62,14 @@ def _padded(view: View, pointer: Callable[[int], Any], access: str, width: int, 
 
 
 def along_last_axis(plan: Plan, x: View, y: View, transform: Transform, scale: float) -> None:
-    if steps := _column_steps(plan, x, y, transform):
-        _down_columns(plan, x.transposed, y.transposed, steps, transform, scale)
-    else:
-        along_rows(plan, Source(elementwise.read_by_rows(plan, x)), y, transform, scale)
-
-
-def _column_steps(plan: Plan, x: View, y: View, transform: Transform) -> Schedule | None:
-    if not (x.is_transposed and y.is_transposed) or x.shape[2] % transform.width:
-        return None
-    aligned = all(view.transposed.is_aligned(16 // y.dtype.itemsize) for view in (x, y))
-    question = transform.order, transform.width, y.dtype, aligned, plan.gpu
-    return clusters.for_columns(*question) or plain.for_columns(*question)
+    if x.is_transposed and y.is_transposed and x.shape[2] % transform.width == 0:
+        aligned = all(view.transposed.is_aligned(16 // y.dtype.itemsize) for view in (x, y))
+        if aligned and strips.takes(transform, y.dtype, plan.gpu):
+            return strips.launch(plan, x.transposed, y.transposed, transform, scale)
+        question = transform.order, transform.width, y.dtype, aligned, plan.gpu
+        if steps := clusters.for_columns(*question) or plain.for_columns(*question):
+            return _down_columns(plan, x.transposed, y.transposed, steps, transform, scale)
+    return along_rows(plan, Source(elementwise.read_by_rows(plan, x)), y, transform, scale)
 
 
 def _down_columns(plan: Plan, x: View, y: View, steps: Schedule, transform: Transform, scale: float) -> None:

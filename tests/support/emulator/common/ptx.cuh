@@ -124,6 +124,8 @@ void write(void* address, V value) {
   *static_cast<V*>(address) = value;
 }
 
+inline Vector<4> read_widely(const void* address) { return read<Vector<4>>(address); }
+
 inline void prefetch(const void* address) { check_address(address, 1, false); }
 
 inline void prefetch_range(const void* address, u32 bytes) {
