@@ -76,9 +76,7 @@ class BothWays(NamedTuple):
         with folded(plan, {"x": x}, results, keep_rows=True) as views:
             views |= {name: views[name].transposed for name in ("down.codes", "down.scales")}
             height = self.down.block and self.down.block[1]
-            read = Input(
-                views["x"]._replace(shape=views["down.codes"].shape), tilings.both_ways(x.spec, height)
-            )
+            read = Input(views["x"]._replace(shape=views["down.codes"].shape), tilings.both_ways(height))
             config, arguments = _cast(
                 plan, read, self.along, operands, views["along.codes"], views["along.scales"]
             )

@@ -5,7 +5,6 @@ from ..._integers import align, ceil_div, ceil_pow2, clamp
 from ..._launch import Gpu
 from ..._launch.tiling import CTA_THREADS, Tiling, staged
 from ..._launch.views import View
-from ..._spec import Spec
 from ..hadamard import lanes
 
 _REGISTER_BYTES = 128 * 1024  # what one CTA can hold of a tile
@@ -17,10 +16,9 @@ FOLD = Tiling(8, threads_across=4, threads_down=64, thread_rows=4)  # down the c
 SIDES = 16, 32, 64, 128  # of the blocks that are cast both ways at once
 
 
-def both_ways(x: Spec, height: int | None) -> Tiling:
+def both_ways(height: int | None) -> Tiling:
     """A warp's 32 rows make whole sectors of the transposed codes."""
-    pack = _PACK if x.dtype.itemsize == 2 else _PACK // 2
-    return Tiling(pack, SIDES[-1] // pack, (height or SIDES[-1]) // 8, 8, least_threads=CTA_THREADS // 2)
+    return Tiling(_PACK, SIDES[-1] // _PACK, (height or SIDES[-1]) // 8, 8, least_threads=CTA_THREADS // 2)
 
 
 def in_short_packs(tiles: Tiling, x: View, result: View, block: Block) -> Tiling:
