@@ -88,7 +88,7 @@ struct TiledArray {
   // Calls `f(i, line, col)` for COUNT rows from `at` on, STEP apart. `col` is the place of `at` in the line.
   template <int COUNT, int STEP = 1>
   DEVICE void each_row(Shape shape, Coord at, auto f) const {
-    if constexpr (COUNT == 1 || Config::ACCESS == Access::Shifted) {  // which needs the row's own start
+    if constexpr (COUNT <= 2 || Config::ACCESS == Access::Shifted) {  // which needs the row's own start
       UNROLL
       for (int i = 0; i < COUNT; i++) f(i, row(shape, at.batch, at.row + i * STEP), at.col);
     } else {

@@ -26,7 +26,8 @@ struct HadamardRows {
     constexpr int PERIOD = Config::Transform::SIGN_PERIOD;
     i64 tile = i64(blockIdx.x) * TILE, positions = source.rows.positions;
     transform.table.phase = TILE % PERIOD ? u32(u64(tile) % PERIOD) : 0;
-    if (Config::Source::X::DENSE && prefetches_early(TILE * sizeof(X))) prefetch_tile(tile);
+    // It would cost larger tiles 2% of their rate.
+    if (Config::Source::X::DENSE && TILE <= 8192 && prefetches_early(TILE * sizeof(X))) prefetch_tile(tile);
     await_previous_kernel();
 
     i64 origin = tile - blockIdx.x % Config::Transform::CLUSTER * TILE;

@@ -15,7 +15,7 @@ from . import blocks, tilings
 from .inputs import Input
 
 _CTAS_PER_MULTIPROCESSOR = 4
-_FINITE_CTAS_PER_MULTIPROCESSOR = 15  # several waves, whose warps' maxima one tile holds
+_FINITE_THREADS_PER_MULTIPROCESSOR = 3840  # several waves, whose warps' maxima one tile holds
 
 
 class Maxima(NamedTuple):
@@ -68,7 +68,7 @@ def fold(plan: Plan, maxima: Maxima, slot: int | None = None) -> Maxima:
 def of_finite_blocks(plan: Plan, read: Input, block: Block, sharing: int, slot: int | None = None) -> Maxima:
     """One for the whole array or, in a stack, for each run of `sharing` batches. In `slot`, or in scratch."""
     read, batches = read._replace(tiles=read.tiles._replace(looped=True)), read.x.shape[0]
-    most = _FINITE_CTAS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors
+    most = _FINITE_THREADS_PER_MULTIPROCESSOR // read.tiles.cta_threads * plan.gpu.multiprocessors
     if sharing:
         jobs = read.tiles.jobs((1, *read.x.shape[1:]))
         parts = clamp(most // batches, 1, jobs)
