@@ -13,7 +13,9 @@ from .views import View
 
 CTA_THREADS = 256
 FEW_THREADS = 128  # small CTAs even out masked work, and let transforms overlap
-_COMPILED = "pack threads_across threads_down thread_rows thread_packs per_cta cols whole_rows looped ahead"
+_COMPILED = (
+    "pack threads_across threads_down thread_rows thread_packs per_cta cols whole_rows looped ahead staged"
+)
 
 
 class Tiling(NamedTuple):
@@ -27,7 +29,7 @@ class Tiling(NamedTuple):
     whole_rows: bool = False
     looped: bool = False
     across: int = 0  # how many tiles begin a row, if their threads then step along it
-    ahead: int = 0  # how many tiles ahead a cast prefetches
+    ahead: int = 0  # how many CTAs ahead a staged cast prefetches
     staged: bool = False  # transposed arrays move through shared memory
 
     @property

@@ -86,8 +86,8 @@ struct Cast {
   DEVICE Coord origin() const { return Tile::origin(tile_of(blockIdx.x)); }
 
   DEVICE void prefetch_early(Coord at) const {
-    constexpr u32 BYTES = Config::THREADS * sizeof(Fragment<Tile, Held<typename X::Element>>);
-    if (prefetches_early(BYTES)) input.prefetch(at, shape);
+    constexpr u32 BYTES = Tile::PER_CTA * Tile::ROWS * Tile::COLS * sizeof(Held<typename X::Element>);
+    if (X::ACCESS != Access::Strided && !X::TRANSPOSED && prefetches_early(BYTES)) input.prefetch(at, shape);
   }
 
   // Few large tiles fit on a multiprocessor, and none loads while it is cast.

@@ -232,7 +232,8 @@ DEVICE void await_previous_kernel(bool let_next_start = true) {
   if (let_next_start) let_next_kernel_start();
 }
 
-// Global memory is reached through these three alone, so that the CPU build can check every access.
+// Global memory is reached through `read`, `read_widely` and `write` alone, so that the CPU build can check
+// every access.
 template <class V>
 DEVICE V read(const void* address) {
   return *static_cast<const V*>(address);

@@ -23,11 +23,12 @@ struct Grid {
 
 template <class Config>
 struct Tiling : Config {
-  using Config::AHEAD;   // how many tiles ahead a tile prefetches, if it does
+  using Config::AHEAD;   // how many CTAs ahead a STAGED tile prefetches, if it does
   using Config::COLS;    // what the packs cover, unless the tile is rotated
   using Config::LOOPED;  // a CTA takes tile after tile, and reuses its shared memory
   using Config::PACK, Config::THREAD_ROWS, Config::THREAD_PACKS, Config::THREADS_DOWN, Config::THREADS_ACROSS;
   using Config::PER_CTA;
+  using Config::STAGED;          // TRANSPOSED arrays move through shared memory
   using Config::WHOLE_ROWS;      // COLS is the array's width
   using typename Config::Index;  // u32, unless the tiles are too many
   using Grid = ::Grid<Index, WHOLE_ROWS>;
@@ -73,7 +74,7 @@ struct Doubled : Tile {
 };
 
 // An array in global memory. A TRANSPOSED one is contiguous down its columns: it moves in packs of
-// THREAD_ROWS elements, to which ACCESS then refers. With one row to a thread, it is staged instead.
+// THREAD_ROWS elements, to which ACCESS then refers. A STAGED tile takes it in chunks instead.
 template <class Config, class T>
 struct TiledArray {
   T* data;
@@ -88,7 +89,8 @@ struct TiledArray {
   // Calls `f(i, line, col)` for COUNT rows from `at` on, STEP apart. `col` is the place of `at` in the line.
   template <int COUNT, int STEP = 1>
   DEVICE void each_row(Shape shape, Coord at, auto f) const {
-    if constexpr (COUNT <= 2 || Config::ACCESS == Access::Shifted) {  // which needs the row's own start
+    // Two rows gain nothing by stepping, and shifting needs each row's own start.
+    if constexpr (COUNT <= 2 || Config::ACCESS == Access::Shifted) {
       UNROLL
       for (int i = 0; i < COUNT; i++) f(i, row(shape, at.batch, at.row + i * STEP), at.col);
     } else {
@@ -118,7 +120,7 @@ struct TileReader : TiledArray<Config, const typename Config::Element> {
   static constexpr int PACK = Tile::PACK, ROWS = Tile::THREAD_ROWS, PACKS = Tile::THREAD_PACKS;
   static_assert(!Config::TRANSPOSED || PACKS == 1);
 
-  // A thread's packs from the `first` on, into L2.
+  // A thread's packs of contiguous rows, from the `first` on, into L2.
   DEVICE void prefetch(Shape shape, Coord at, int first = 0) const {
     this->template each_row<ROWS>(shape, at, [&](int r, auto line, i64 col) {
       UNROLL
@@ -144,21 +146,23 @@ struct TileReader : TiledArray<Config, const typename Config::Element> {
     // Shifted loads wait for one another. This has the later ones wait for the L2 cache only.
     if constexpr (ACCESS == Access::Shifted) prefetch(shape, at, 1);
     Fragment<Tile, Held<Element>> fragment = {};
-    if constexpr (Config::TRANSPOSED && ROWS == 1) {
+    if constexpr (!Config::TRANSPOSED) {
+      this->template each_row<ROWS>(shape, at, [&](int r, auto line, i64 col) {
+        UNROLL
+        for (int p = 0; p < PACKS; p++) {
+          fragment.packs[r][p] = ::load<ACCESS, PACK>(line, col + p * Tile::PACK_STRIDE);
+        }
+      });
+    } else if constexpr (Tile::STAGED) {
       fragment.packs[0][0] = StagedTile<Tile>::template load<Element>(*this, shape, at);
-    } else if constexpr (Config::TRANSPOSED) {
+    } else {
       Pack<Held<Element>, ROWS> columns[PACK];
       this->template each_column<PACK>(
           shape, at, [&](int i, auto line, i64 row) { columns[i] = ::load<ACCESS, ROWS>(line, row); });
       UNROLL
-      for (int r = 0; r < ROWS; r++)
+      for (int r = 0; r < ROWS; r++) {
         fragment.packs[r][0] = gathered<Held<Element>, PACK>(r, [&](int i) { return columns[i]; });
-    } else {
-      this->template each_row<ROWS>(shape, at, [&](int r, auto line, i64 col) {
-        UNROLL
-        for (int p = 0; p < PACKS; p++)
-          fragment.packs[r][p] = ::load<ACCESS, PACK>(line, col + p * Tile::PACK_STRIDE);
-      });
+      }
     }
     return fragment;
   }
@@ -171,19 +175,19 @@ struct TileWriter : TiledArray<Config, typename Config::Element> {
   static_assert(!Config::TRANSPOSED || Tile::THREAD_PACKS == 1);
 
   DEVICE void store(Shape shape, Coord at, const Fragment<Tile, Element>& fragment) const {
-    if constexpr (Config::TRANSPOSED && ROWS == 1) {
-      StagedTile<Tile>::store(*this, shape, at, fragment.packs[0][0]);
-    } else if constexpr (Config::TRANSPOSED) {
-      this->template each_column<Tile::PACK>(shape, at, [&](int i, auto line, i64 row) {
-        auto pack = gathered<Element, ROWS>(i, [&](int r) { return fragment.packs[r][0]; });
-        ::store<Config::ACCESS, 1>(line, row, pack);
-      });
-    } else {
+    if constexpr (!Config::TRANSPOSED) {
       this->template each_row<ROWS>(shape, at, [&](int r, auto line, i64 col) {
         UNROLL
         for (int p = 0; p < Tile::THREAD_PACKS; p++) {
           ::store<Config::ACCESS, RUN>(line, col + p * Tile::PACK_STRIDE, fragment.packs[r][p]);
         }
+      });
+    } else if constexpr (Tile::STAGED) {
+      StagedTile<Tile>::store(*this, shape, at, fragment.packs[0][0]);
+    } else {
+      this->template each_column<Tile::PACK>(shape, at, [&](int i, auto line, i64 row) {
+        auto pack = gathered<Element, ROWS>(i, [&](int r) { return fragment.packs[r][0]; });
+        ::store<Config::ACCESS, 1>(line, row, pack);
       });
     }
   }

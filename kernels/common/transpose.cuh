@@ -33,7 +33,7 @@ template <class Tile>
 struct StagedTile {
   static constexpr u32 PACK = Tile::PACK, DOWN = Tile::ROWS / 8, ACROSS = Tile::COLS / 8;  // chunks
   static_assert(DOWN == 8 && Tile::THREADS == 256 && Tile::PER_CTA == 1 && Tile::COLS == 4 * PACK);
-  static_assert(PACK == 32 || PACK == 64);
+  static_assert((PACK == 32 || PACK == 64) && __CUDA_ARCH__ >= 800);
 
   template <class T>
   static DEVICE Pack<T, PACK> load(const auto& array, Shape shape, Coord at) {

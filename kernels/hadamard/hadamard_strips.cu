@@ -15,7 +15,7 @@ struct HadamardStrips {
   using T = Config::X::Element;
   static constexpr int HIGH = 32, LOW = Config::THREADS / 2, BLOCK = HIGH * LOW, BREADTH = 16;
   static constexpr int AT_ONCE = HIGH / 2;  // the first half is multiplied while the second arrives
-  static_assert(sizeof(T) == 2 && LOW % 16 == 0);
+  static_assert(sizeof(T) == 2 && LOW % 16 == 0 && __CUDA_ARCH__ >= 800);
 
   using Sums = float[HIGH][4];
   using Columns = Pack<T, 2>[HIGH][4];  // a lane's four, each of rows g and g + 8
@@ -92,7 +92,6 @@ struct HadamardStrips {
 
   // Sylvester's matrix is made of the one of order 16, with the signs of a smaller one.
   static DEVICE void over_low(Sums& sums, int plane, int first) {
-#if __CUDA_ARCH__ >= 800
     const auto* rows = row_of(plane, threadIdx.x % 32 / 16 * LOW + threadIdx.x % 16);
 #pragma unroll 2  // any more would spill
     for (u32 step = 0; step < LOW / 16; step++) {
@@ -105,7 +104,6 @@ struct HadamardStrips {
         mma<T>(sums[high + 1], {a, a, a, a ^ PAIR_SIGNS}, {b[2], b[3]});
       }
     }
-#endif
   }
 
   // Packed by rows, the first plane's results would each hold a register free for the second's, and spill.

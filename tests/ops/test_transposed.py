@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cuquant import Rotation, Scheme, dequantize, fake_quantize, quantize, rotate, to_numpy
+from cuquant import Rotation, Scheme, dequantize, fake_quantize, quantize, rotate, to_numpy, write_rows
 
 from ..support.checks import BF16, assert_one_rounding, assert_same_bits, exact_rotation, normal
 
@@ -51,3 +51,12 @@ def test_nan_stays_in_its_column_and_block(anywhere):
     spoilt = np.zeros(x.shape, bool)
     spoilt[:2048, 3] = spoilt[2048:, 8] = True
     assert (np.isfinite(to_numpy(rotate(anywhere.put(x), Rotation(2048), axis=0))) != spoilt).all()
+
+
+@pytest.mark.parametrize("rotation", [None, Rotation(512)], ids=str)
+def test_a_cache_write_fetches_nothing_outside_a_view(anywhere, rotation):
+    rows, old = np.array([4, -1, 0]), normal((6, 16, 512))
+    for x in normal((3, 16, 512))[..., ::-1], normal((3, 512, 16))[:, ::-1].swapaxes(1, 2):
+        want, got = (quantize(anywhere.put(old), rotation=rotation) for _ in range(2))
+        write_rows(want, anywhere.put(rows), anywhere.put(x.copy()))
+        assert_same_bits(to_numpy(want.codes), write_rows(got, anywhere.put(rows), anywhere.put(x)).codes)

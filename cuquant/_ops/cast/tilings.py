@@ -8,7 +8,7 @@ from ..._launch.views import View
 from ..hadamard import lanes
 
 _REGISTER_BYTES = 128 * 1024  # what one CTA can hold of a tile
-_STAGED_CTAS = 4  # on a multiprocessor
+_STAGED_COLS = 512  # of the staged tiles that a multiprocessor holds at once
 _PACK = 16  # elements that make one vector of codes
 
 LONG_ROW = Tiling(_PACK, threads_across=512, thread_packs=2)  # a piece of a row that takes two passes
@@ -22,17 +22,22 @@ def both_ways(height: int | None) -> Tiling:
 
 
 def in_short_packs(tiles: Tiling, x: View, result: View, block: Block) -> Tiling:
-    """The same tiles, for a cast with little to do for each value."""
+    """Tiles of the same shape, for a cast with little to do for each value."""
     if tiles.thread_packs == 2 and tiles.cols == 128:  # threads of half as many end a few rows sooner
         return tiles._replace(pack=_PACK // 2, threads_across=8)
-    vector, cols = 128 // result.bits, block and block[1]
-    aligned = x.is_aligned(tiles.pack) and result.is_aligned(tiles.pack)
-    if tiles.pack <= vector or not aligned or (cols and cols < tiles.cols):
-        return tiles
     # A round trip's results are wide, and only packs of one vector store whole sectors of them.
-    vectors = tiles.cols // vector
-    across = max(tiles.threads_across, min(vectors // 2, 4))
-    return tiles._replace(pack=vector, threads_across=across, thread_packs=vectors // across)
+    vector, (_, block_cols) = 128 // result.bits, block or (None, None)
+    one_block_across = block_cols is None or block_cols >= tiles.cols  # as a thread's packs must share one
+    if (
+        tiles.pack > vector
+        and one_block_across
+        and x.is_aligned(tiles.pack)
+        and result.is_aligned(tiles.pack)
+    ):
+        vectors = tiles.cols // vector
+        across = max(tiles.threads_across, min(vectors // 2, 4))
+        return tiles._replace(pack=vector, threads_across=across, thread_packs=vectors // across)
+    return tiles
 
 
 def for_norm(y: View) -> Tiling:
@@ -43,13 +48,10 @@ def for_norm(y: View) -> Tiling:
 def down_columns(gpu: Gpu, x: View, codes: View, block: Block, rotated: int) -> Tiling | None:
     """For one-row blocks of a transposed array, if it can be staged."""
     rows, cols = block or (None, None)
-    if rows != 1 or cols in (1, None) or not (tiles := staged(gpu, x, codes, max(cols or 0, rotated))):
-        return None
-    return (
-        tiles._replace(ahead=_STAGED_CTAS * gpu.multiprocessors * 128 // tiles.cols)
-        if x.is_transposed
-        else tiles
-    )
+    tiles = staged(gpu, x, codes, max(cols, rotated)) if rows == 1 and cols and cols > 1 else None
+    if tiles and x.is_transposed:
+        return tiles._replace(ahead=_STAGED_COLS // tiles.cols * gpu.multiprocessors)
+    return tiles
 
 
 def for_quantize(x: View, codes: View, block: Block, gated: bool, two_passes: bool, rotated: int) -> Tiling:

@@ -17,7 +17,7 @@ _SHORTEST = 2048  # with less, hadamard_columns.cu holds two sectors of each row
 
 
 def takes(transform: Transform, dtype: DType, gpu: Gpu) -> bool:
-    """Of aligned rows."""
+    """Whether the kernel suits a block, given aligned rows."""
     fits = _SHORTEST <= transform.width <= gpu.shared_bytes // (2 * _BREADTH)
     return fits and transform.order == 1 and dtype.itemsize == 2 and gpu.arch >= 80
 
