@@ -1,5 +1,7 @@
 """Writing into a quantized KV cache."""
 
+import numpy as np
+
 from .. import _backends
 from .._backends.base import Addressable
 from .._backends.dlpack import takes_dlpack
@@ -55,6 +57,9 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
     if fixed := scales.tensor_names(cache.scheme):
         scale, *zero_point = (getattr(cache, name) for name in fixed)
         given = [scales.as_float32(scale), *zero_point]
+        on_host = _backends.backend_of(scale, "scales").peek(given[0])
+        if on_host is not None and not (np.isfinite(on_host) & (on_host > 0)).all():
+            raise ValueError(f"cache must have a positive and finite tensor scale, got {on_host}")
         if given[0] is not scale:
             _backends.backend_of(scale, "scales").keep_for_graphs(given[0])
         if scales.is_stacked(scale, cache.codes):

@@ -152,5 +152,8 @@ def _with_scale(operation: Quantize, inputs: dict[str, Array], scale: float | Ar
         return operation._replace(scale=float(scale))
     if not hasattr(scale, "dtype"):
         raise TypeError(f"tensor_scale must be a number or a float32 array, got {scale!r}")
+    on_host = _backends.backend_of(scale, TENSOR_SCALE.name).peek(scale)
+    if on_host is not None and on_host.size == 1 and on_host.dtype == np.float32:
+        TENSOR_SCALE.check_number(on_host.item(), operation.scheme)
     inputs[TENSOR_SCALE.name] = scale
     return operation

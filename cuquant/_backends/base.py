@@ -38,6 +38,10 @@ class Backend(ABC):
     def from_numpy(self, array: np.ndarray[Any, Any], spec: Spec) -> Array:
         """An array of this back end with these values, laid out as `spec` says. It may be `array` itself."""
 
+    def peek(self, array: Array) -> np.ndarray[Any, Any] | None:
+        """The array's values, if they are on the host already."""
+        return None
+
     def relaid(self, array: Array, spec: Spec) -> Array:
         """As `from_numpy`, of one of its own arrays."""
         return self.from_numpy(array, spec)

@@ -29,6 +29,9 @@ class Host(Addressable):
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
         return np.asarray(array)
 
+    def peek(self, array: Array) -> np.ndarray[Any, Any]:
+        return np.asarray(array)
+
     def from_numpy(self, array: np.ndarray[Any, Any], spec: Spec) -> Array:
         if array.strides == spec.strides and not spec.spare_rows:
             return array

@@ -118,6 +118,11 @@ def as_scheme(scheme: str | Scheme) -> Scheme:
     return SCHEMES[scheme]
 
 
+def spans_matrix(block: Block) -> bool:
+    """Whether all the values of a matrix share one scale."""
+    return block is None or block == (None, None)
+
+
 def widest_side(length: int) -> int:
     """Of a block, among those that divide `length`."""
     return max(side for side in BLOCK_SIDES if length % side == 0)

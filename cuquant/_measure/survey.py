@@ -83,13 +83,17 @@ def _add(report: Report, tensor: Tensor) -> None:
     rotation = usual_rotation(tensor.shape[-1], sum(slab.signal for slab in whole or read()))
     rotations = {trial: rotation if trial.hadamard else None for trial in report.costs}
     scales = {trial: 0.0 for trial in report.costs if not whole and tensor_name(SCHEMES[trial.scheme])}
-    for x, _ in read() if scales else ():
+    for x, signal in read() if scales else ():
+        if signal == 0:  # zeros get a scale of 1, which says nothing of the tensor's
+            continue
         for trial, scale in scales.items():
             scales[trial] = max(scale, tensor_scale_of(quantize(x, trial.scheme, rotation=rotations[trial])))
     parts: dict[Trial, list[Cost]] = {trial: [] for trial in report.costs}
     for x, signal in whole or read():
         for trial, costs in parts.items():
-            cost = measure(device, tensor.name, x, trial.scheme, rotations[trial], signal, scales.get(trial))
+            cost = measure(
+                device, tensor.name, x, trial.scheme, rotations[trial], signal, scales.get(trial) or None
+            )
             repeated = FLOAT32.itemsize * bool(costs and trial in scales)
             costs.append(cost._replace(output_bytes=cost.output_bytes - repeated))
     for trial, costs in parts.items():

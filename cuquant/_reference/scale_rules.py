@@ -9,13 +9,14 @@ import ml_dtypes
 import numpy as np
 
 from .._formats.dtypes import BFLOAT16, E4M3, E8M0, FLOAT16, ZERO_POINT
-from .._formats.schemes import Scheme, element_of, rule_of
+from .._formats.schemes import Scheme, element_of, rule_of, spans_matrix
 from .._spec import Array, DType
 from .floats import as_is, ceil_to_pow2, divide, magnitude_bits
 
 Scales: TypeAlias = tuple[Array, Array]  # and their inverses
 
 _ONE, _NAN, _SMALLEST_NORMAL = np.float32(1), np.float32(np.nan), np.float32(2**-126)
+_MIDDLE_CODE = np.uint8(8)  # of uint4
 
 
 class _Blocks(NamedTuple):
@@ -86,19 +87,40 @@ class Scaling(NamedTuple):
 
 
 def scaling_for(xp: Any, extents: Array, scheme: Scheme, floor: float, tensor_scale: Array | None) -> Scaling:
-    """`extents` are those of `casts.extents`."""
+    """Choose each block's scale from its `casts.extents`."""
     element, finite = element_of(scheme), xp.isfinite(extents).all(0)
     shares = xp.maximum(extents, np.float32(floor)) * np.float32(1 / element.max)
     ideal = xp.maximum(shares, np.float32(0)).sum(0)  # the maximum keeps XLA from fusing a multiply-add
     scales, inverses = _RULES[scheme.scale](xp, _Blocks(extents[0], finite, element.max, ideal, tensor_scale))
-    if not element.has_zero_point:
-        return Scaling(scales, inverses)
-    zero_points = xp.clip(xp.rint(extents[1] * inverses), *element.bounds)
-    return Scaling(scales, inverses, xp.where(finite, zero_points, 0).astype(ZERO_POINT))
+    zero_points = None
+    if element.has_zero_point:
+        steps_below_zero = xp.clip(xp.rint(extents[1] * inverses), *element.bounds)
+        zero_points = xp.where(finite, steps_below_zero, 0).astype(ZERO_POINT)
+    scaling = Scaling(scales, inverses, zero_points)
+    if spans_matrix(scheme.block) and floor == 0:
+        return _unit_for_zeros(xp, scaling, (magnitude_bits(extents) == 0).all(0))
+    return scaling
+
+
+def _unit_for_zeros(xp: Any, scaling: Scaling, is_zero: Array) -> Scaling:
+    """A cache is made of zeros and keeps its scale, so that must suit other values."""
+    scales, inverses, zero_points = scaling
+    return Scaling(
+        xp.where(is_zero, _ONE.astype(scales.dtype), scales),
+        xp.where(is_zero, _ONE, inverses),
+        None if zero_points is None else xp.where(is_zero, _MIDDLE_CODE, zero_points),
+    )
 
 
 def tensor_scale_for(xp: Any, amax: Array, scheme: Scheme) -> Array:
-    """It takes the largest magnitude to the largest code times the largest scale."""
+    """The scale that takes the largest magnitude to the largest code times the largest block scale."""
     rule = rule_of(scheme)
     largest = element_of(scheme).max * float(ml_dtypes.finfo(rule.dtype).max)
-    return xp.maximum(amax * np.float32(1 / largest), np.float32(2.0**rule.least_exponent))
+    scale = xp.maximum(amax * np.float32(1 / largest), np.float32(2.0**rule.least_exponent))
+    return xp.where(magnitude_bits(amax) == 0, _ONE, scale)  # as in `_unit_for_zeros`
+
+
+def valid_or_nan(xp: Any, scale: Array) -> Array:
+    """A given scale that cannot be refused, because it lies on a device, shows as NaN if it is bad."""
+    bits = scale.view(np.int32)  # XLA would flush a subnormal before it compares
+    return xp.where((bits > 0) & xp.isfinite(scale), scale, _NAN)

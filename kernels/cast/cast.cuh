@@ -104,7 +104,7 @@ struct Cast {
       if constexpr (Config::STACKED) sharing.divmod(batch);
       return Rule::tensor_scale(read<u32>(maxima.data + (Config::STACKED ? batch : 0)));
     }
-    return SOURCE == ScaleSource::Buffer ? given_scales[batch] : given_scale;
+    return SOURCE == ScaleSource::Buffer ? valid_or_nan(given_scales[batch]) : given_scale;
   }
 
   DEVICE Scaling scaling_of(const auto& fragment, Coord at, Shape live, Scale tensor) const {
@@ -117,6 +117,9 @@ struct Cast {
     Scaling scaling;
     Blocks::each([&](int r, int i) {
       Scale found = COMPUTED ? scale_for<Rule, Code>(extents(r, i), floor, tensor) : tensor;
+      if constexpr (COMPUTED && Block::ROWS == WHOLE && Block::COLS == WHOLE) {
+        if (extents(r, i).is_zero() && floor == 0) found = scale_of_zeros<Code>();
+      }
       scaling.scale(r, i) = found.value;
       scaling.zero(r, i) = found.zero;
       scaling.inverse(r, i) = Input::GAIN == 1 ? found.inverse : multiply(found.inverse, Input::GAIN);

@@ -20,6 +20,8 @@ DEVICE Scale plain_scale(float value) { return {value, reciprocal(value)}; }
 template <int SIDES>
 struct Extent {
   u32 sides[SIDES];
+
+  DEVICE bool is_zero() const { return (sides[0] | sides[SIDES - 1]) == 0; }
 };
 
 template <class Code>
@@ -94,10 +96,10 @@ struct mx_up {
 };
 
 struct nvfp4 {
-  // It brings the blocks' scales into e4m3's range.
+  // It brings the blocks' scales into e4m3's range. Zeros get 1, as in `scale_of_zeros`.
   static DEVICE float tensor_scale(u32 amax) {
     constexpr float STEP = 1.f / (Format<float4_e2m1fn>::LARGEST * Format<float8_e4m3fn>::LARGEST);
-    return larger(multiply(__uint_as_float(amax), STEP), 0x1p-120f);
+    return amax ? larger(multiply(__uint_as_float(amax), STEP), 0x1p-120f) : 1;
   }
 
   static DEVICE Scale scale(auto range, Scale tensor) {
@@ -116,6 +118,18 @@ constexpr bool HAS_TWO_LEVELS = requires { Rule::tensor_scale(0); };
 template <class Code>
 DEVICE float zero_point(float steps) {
   return round_and_add(fminf(fmaxf(steps, 0), Format<Code>::LARGEST), 0);
+}
+
+// For a whole array of zeros. A cache is made of zeros and keeps its scale, so that must suit other values.
+template <class Code>
+DEVICE Scale scale_of_zeros() {
+  return {1, 1, HAS_ZERO_POINT<Code> ? 8.f : 0.f};
+}
+
+// A given scale lies on the device, where a bad one cannot be refused. NaN makes the results show it.
+DEVICE float valid_or_nan(float scale) {
+  u32 bits = __float_as_uint(scale);
+  return bits - 1 < EXPONENT - 1 ? scale : __uint_as_float(QUIET_NAN);
 }
 
 template <class Rule, class Code>

@@ -113,7 +113,9 @@ def test_read_only_and_byte_swapped_numpy_arrays(dtype):
 def test_empty_arrays(anywhere, shape, scheme):
     q = quantize(anywhere.put(np.zeros(shape, BF16)), scheme)
     assert (q.shape, dequantize(q).shape) == (shape, shape)
-    assert_equal(2.0**-126, to_numpy(q.scales).astype(np.float32))
+    assert_equal(
+        1 if scheme.block in (None, (None, None)) else 2.0**-126, to_numpy(q.scales).astype(np.float32)
+    )
 
 
 @pytest.mark.parametrize("rule", ["float32", "pow2"])

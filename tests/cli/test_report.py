@@ -17,7 +17,7 @@ import cuquant
 from cuquant import _cli
 from cuquant._backends.probe import why_no_gpu
 from cuquant._formats.schemes import SCHEMES
-from cuquant._measure import cost, sums
+from cuquant._measure import cost, sums, survey
 from cuquant._measure.hardware import Device
 
 STAND_IN = Device(np, "a stand-in GPU")  # takes the GPU's path, with NumPy's arrays
@@ -81,6 +81,15 @@ def test_every_scheme_by_default(report, saved, dtype, monkeypatch):
     for scheme, result in results.items():
         wide, back = x.astype(np.float64), cuquant.dequantize(cuquant.quantize(x, scheme), np.float32)
         assert result["relative_error"] == pytest.approx(np.linalg.norm(back - wide) / np.linalg.norm(wide))
+
+
+def test_rows_of_zeros_do_not_set_a_tensors_scale(report, saved, monkeypatch):
+    x = normal(64, 128) * np.float32(1e-4)
+    x[:32] = 0
+    arguments = saved(w=x), "--scheme", "nvfp4", "fp8_tensor"
+    whole = [result["relative_error"] for result in report(*arguments)["results"]]
+    monkeypatch.setattr(survey, "_SLAB", 1024)
+    assert [result["relative_error"] for result in report(*arguments)["results"]] == pytest.approx(whole)
 
 
 @pytest.mark.parametrize("spelling", ["--scheme int8 fp8", "--scheme int8 --scheme fp8 int8"])

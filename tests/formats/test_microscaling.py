@@ -109,7 +109,7 @@ def test_nvfp4_follows_its_formula(anywhere, given_scale):
 @pytest.mark.parametrize("shape", [(3, 64), (0, 64), (0, 2, 16), (3, 0)], ids=str)
 def test_nvfp4_of_nothing_has_a_finite_scale(anywhere, shape):
     q = quantize(anywhere.put(np.zeros(shape, BF16)), "nvfp4")
-    assert_equal(2.0**-120, q.tensor_scale)
+    assert_equal(1, q.tensor_scale)
     assert_same_bits(np.zeros(shape, BF16), dequantize(q))
 
 

@@ -36,6 +36,11 @@ class Xla(Backend):
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
         return np.asarray(array)
 
+    def peek(self, array: Array) -> np.ndarray[Any, Any] | None:
+        if isinstance(array, jax.core.Tracer) or not array.is_fully_addressable:
+            return None
+        return np.asarray(array) if all(device.platform == "cpu" for device in array.devices()) else None
+
     def from_numpy(self, array: np.ndarray[Any, Any], spec: Spec) -> Array:
         return jnp.array(array)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..._formats.layouts import ROW, Layout
 from ..._formats.matrices import Transform
-from ..._formats.schemes import Block, Scheme, element_of, scales_shape
+from ..._formats.schemes import Block, Scheme, element_of, scales_shape, spans_matrix
 from ..._integers import align
 from ..._launch import Buffer, Part, reads, updates, writes
 from ..._launch.views import View
@@ -17,8 +17,10 @@ from . import options
 
 
 def block_of(array: Buffer, scheme: Scheme) -> Block:
-    """Rank 1 is one row."""
-    return (1, scheme.block[1]) if scheme.block and len(array.spec.shape) == 1 else scheme.block
+    """The block as kernels see it. A vector is one row, unless it has a whole matrix's scale."""
+    if len(array.spec.shape) > 1 or scheme.block is None or spans_matrix(scheme.block):
+        return scheme.block
+    return 1, scheme.block[1]
 
 
 def spans_rows(block: Block) -> bool:

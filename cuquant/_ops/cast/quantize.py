@@ -90,6 +90,7 @@ class Quantize(NamedTuple):
         known = inputs["maxima"].view(np.float32) if "maxima" in inputs else None
         if (tensor := inputs.get(TENSOR_SCALE.name, self.scale)) is not None:
             tensor = xp.array(tensor, np.float32).reshape((*x.shape[:-2], 1, 1) if self.stacked else ())
+            tensor = scale_rules.valid_or_nan(xp, tensor)
 
         more = []
         if rule_of(scheme).two_levels:
