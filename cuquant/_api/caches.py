@@ -4,7 +4,7 @@ import numpy as np
 
 from .. import _backends
 from .._backends.base import Addressable
-from .._backends.dlpack import takes_dlpack
+from .._backends.foreign import takes_foreign
 from .._formats.layouts import LAYOUTS
 from .._formats.rotations import resolved
 from .._ops import Quantize, WriteRows
@@ -16,7 +16,7 @@ from .axes import moved_last
 from .quantized import Quantized
 
 
-@takes_dlpack
+@takes_foreign
 def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
     """Quantize ``x[i]`` into slot ``rows[i]`` of a cache, without touching the other slots.
 

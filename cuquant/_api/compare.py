@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _backends
 from .._backends.base import Addressable
-from .._backends.dlpack import takes_dlpack
+from .._backends.foreign import takes_foreign
 from .._formats.dtypes import float_dtype
 from .._formats.rotations import Rotation, resolved
 from .._formats.schemes import SCHEMES, Scheme, as_scheme
@@ -18,7 +18,7 @@ from .._ops.base import check_rank
 from .._spec import Array
 
 
-@takes_dlpack
+@takes_foreign
 def compare(
     x: Array,
     *,

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _backends
 from .._backends.base import Backend
-from .._backends.dlpack import keeps_type
+from .._backends.foreign import keeps_type
 from .._formats.dtypes import BFLOAT16, FLOAT16, FLOAT32, float_dtype
 from .._ops import Dequantize, Matmul
 from .._ops.cast.dequantize import ZERO_POINTS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import _backends
-from .._backends.dlpack import keeps_type
+from .._backends.foreign import keeps_type
 from .._checks import checked_number
 from .._formats.rotations import Rotation
 from .._formats.schemes import Scheme

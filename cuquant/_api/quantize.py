@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import _backends
-from .._backends.dlpack import keeps_type, takes_dlpack
+from .._backends.foreign import keeps_type, takes_foreign
 from .._formats.dtypes import float_dtype
 from .._formats.gates import Gate, as_gate
 from .._formats.rotations import Rotation
@@ -18,7 +18,7 @@ from .quantized import Quantized, dequantizing
 from .rotate import rotate
 
 
-@takes_dlpack
+@takes_foreign
 def quantize(
     x: Array,
     scheme: str | Scheme = "fp8",
@@ -91,7 +91,7 @@ def quantize(
     return run_cast(operation, inputs, int(axis), rotation, out)[0]
 
 
-@takes_dlpack
+@takes_foreign
 def dequantize(q: Quantized, dtype: Any = None, *, unrotate: bool = True, out: Array | None = None) -> Array:
     """Multiply codes by their scales, and undo any rotation.
 

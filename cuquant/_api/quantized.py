@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import _backends
 from .._backends.base import Addressable
-from .._backends.dlpack import takes_dlpack
+from .._backends.foreign import takes_foreign
 from .._backends.moves import moved, name_of
 from .._formats.dtypes import float_dtype
 from .._formats.layouts import LAYOUTS, checked_layout
@@ -87,7 +87,7 @@ class Quantized:
 
     __array_priority__ = 1000  # NumPy's and CuPy's operators leave it to ours
 
-    @takes_dlpack
+    @takes_foreign
     def __init__(
         self,
         codes: Array,
@@ -162,7 +162,7 @@ class Quantized:
         with _backends.backend_of(self.codes, "codes").current():
             return cuts.transposed(self)
 
-    @takes_dlpack
+    @takes_foreign
     def __getitem__(self, index: Any) -> "Quantized":
         with _backends.backend_of(self.codes, "codes").current():
             return cuts.indexed(self, index)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backends.dlpack import keeps_type
+from .._backends.foreign import keeps_type
 from .._formats.matrices import Transform, order_of
 from .._formats.rotations import Rotation, checked_width, resolved
 from .._ops import Hadamard

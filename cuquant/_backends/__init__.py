@@ -1,6 +1,5 @@
 """Sends each operation to the back end that its arrays live on."""
 
-import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,13 +11,9 @@ import numpy as np
 from .._ops import Operation
 from .._spec import Array, Arrays, Specs
 from .base import NO_OUTS, Backend
-from .dlpack import Foreign, takes_dlpack
+from .foreign import takes_foreign
 from .host import HOST
-
-# os.environ.get() raises and catches twice for a missing name, which is a tenth of a small call.
-_ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
-_INTERPRET, _ON = os.environ.encodekey("CUQUANT_INTERPRET"), os.environ.encodevalue("1")
-
+from .probe import interpreting
 
 _CUDA: dict[int, Backend] = {}
 
@@ -62,8 +57,7 @@ def backend_of(array: Array, name: str) -> Backend:
     if jax is not None and isinstance(array, jax.Array):
         return _xla()
     kind = f"{type(array).__module__}.{type(array).__name__}"
-    error = Foreign if hasattr(array, "__dlpack__") else TypeError
-    raise error(f"{name} must be a NumPy, CuPy, JAX or DLPack array, got {kind}")
+    raise TypeError(f"{name} must be a NumPy, CuPy, JAX or DLPack array, got {kind}")
 
 
 def common_backend(operands: Arrays) -> Backend:
@@ -77,10 +71,6 @@ def common_backend(operands: Arrays) -> Backend:
     return backend  # type: ignore[no-any-return]
 
 
-def interpreting() -> bool:
-    return _ENVIRONMENT.get(_INTERPRET) == _ON
-
-
 def check(operation: Operation, inputs: Arrays) -> Specs:
     """Raise what `run` would, or describe its results, and compute nothing."""
     return operation.results(common_backend(inputs).specs(inputs))
@@ -92,12 +82,12 @@ def run(operation: Operation, inputs: Arrays, outs: Arrays = NO_OUTS) -> Sequenc
         backend = common_backend({**inputs, **outs} if outs else inputs)
     else:  # most small calls, which the loop would slow by 2%
         backend = backend_of(inputs["x"], "x")
-    if interpreting():
+    if backend is not HOST and interpreting():
         return backend.interpret(operation, inputs, outs)
     return backend.run(operation, inputs, outs)
 
 
-@takes_dlpack
+@takes_foreign
 def to_numpy(array: Array) -> np.ndarray[Any, Any]:
     """Bring an array to the host, keeping its dtype. A NumPy array is not copied.
 

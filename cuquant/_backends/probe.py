@@ -1,13 +1,18 @@
 """Finds out whether the kernels can run here. Importing this module does not import CuPy."""
 
+import os
 import sys
 from typing import Any
 
 from .._launch import Gpu
-from . import interpreting
 
 _INSTALL = "pip install 'cuquant[cuda12]' or 'cuquant[cuda13]', to match the driver"
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # of cudaError_t
+
+
+def interpreting() -> bool:
+    """Whether the user has asked for the reference in place of the kernels."""
+    return os.environ.get("CUQUANT_INTERPRET") == "1"
 
 
 def why_no_gpu() -> str | None:

@@ -8,7 +8,7 @@ from math import prod
 
 from .. import _backends
 from .._api.axes import checked_axis, inverse
-from .._backends.dlpack import keeps_type, takes_dlpack
+from .._backends.foreign import keeps_type, takes_foreign
 from .._formats.dtypes import float_dtype
 from .._formats.layouts import LAYOUTS, ROW
 from .._formats.schemes import Block, Scheme
@@ -52,7 +52,7 @@ def ceil_to_ue8m0(x: Array) -> Array:
     return _backends.run(CEIL_TO_POW2, {"x": x})[0]
 
 
-@takes_dlpack
+@takes_foreign
 def per_token_cast_to_fp8(
     x: Array, use_ue8m0: bool = False, gran_k: int = 128, use_packed_ue8m0: bool = False
 ) -> tuple[Array, Array]:
@@ -89,7 +89,7 @@ def per_token_cast_to_fp8(
     return _cast(x, (1, checked_group(gran_k, "gran_k")), use_ue8m0, use_packed_ue8m0)
 
 
-@takes_dlpack
+@takes_foreign
 def per_channel_cast_to_fp8(x: Array, use_ue8m0: bool = False, gran_k: int = 128) -> tuple[Array, Array]:
     """Cast to e4m3 in blocks of `gran_k` x 1, otherwise as `per_token_cast_to_fp8`.
 
@@ -101,7 +101,7 @@ def per_channel_cast_to_fp8(x: Array, use_ue8m0: bool = False, gran_k: int = 128
     return _cast(x, (checked_group(gran_k, "gran_k"), 1), use_ue8m0)
 
 
-@takes_dlpack
+@takes_foreign
 def per_block_cast_to_fp8(x: Array, use_ue8m0: bool = False, gran_k: int = 128) -> tuple[Array, Array]:
     """Cast to e4m3 in blocks of `gran_k` x `gran_k`, otherwise as `per_token_cast_to_fp8`.
 
@@ -114,7 +114,7 @@ def per_block_cast_to_fp8(x: Array, use_ue8m0: bool = False, gran_k: int = 128) 
     return _cast(x, (side, side), use_ue8m0)
 
 
-@takes_dlpack
+@takes_foreign
 def per_custom_dims_cast_to_fp8(
     x: Array, dims: Iterable[int], use_ue8m0: bool = False
 ) -> tuple[Array, Array]:

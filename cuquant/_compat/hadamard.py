@@ -3,7 +3,7 @@
 from numbers import Real
 
 from .. import _backends
-from .._backends.dlpack import keeps_type
+from .._backends.foreign import keeps_type
 from .._formats.matrices import Transform
 from .._ops import Hadamard
 from .._spec import Array

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from .. import _backends
-from .._backends.dlpack import takes_dlpack
+from .._backends.foreign import takes_foreign
 from .._formats.elements import ELEMENTS
 from .._formats.gates import ACTIVATIONS
 from .._formats.layouts import LAYOUTS, ROW, TIGHT_COLUMN
@@ -27,7 +27,7 @@ _SCHEMES = {
 _LARGEST_EPS = float(np.finfo(np.float32).max)
 
 
-@takes_dlpack
+@takes_foreign
 def per_token_group_quant_8bit(
     x: Array,
     group_size: int,

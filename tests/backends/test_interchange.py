@@ -4,9 +4,11 @@ import itertools
 from unittest import mock
 
 import array_api_strict as strict
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import cuquant
 from cuquant import Quantized, Scheme, dequantize, quantize, to_numpy
@@ -60,6 +62,18 @@ def test_a_product_has_the_type_of_an_operand_that_is_named():
     y = cuquant.matmul(a=a, b=quantize(np.ones((3, 16), np.float32), "int8_row").T)
     assert type(y) is type(a)
     np.testing.assert_allclose(np.from_dlpack(y), np.full((2, 3), 16), rtol=1e-6)
+
+
+def test_a_flax_parameter_stays_in_jax():
+    x = normal((4, 128), np.float32)
+    parameter = nnx.Param(jnp.asarray(x))
+    q = quantize(parameter)
+    assert isinstance(q.codes, jax.Array)
+    assert_same_quantized(quantize(x), q)
+    assert_same_quantized(q, jax.jit(quantize)(parameter))
+    assert isinstance(cuquant.rotate(parameter), jax.Array)
+    assert isinstance(q @ nnx.Param(jnp.asarray(x.T)), jax.Array)
+    assert isinstance(cuquant.matmul(parameter, q.T, bias=nnx.Param(jnp.ones(4))), jax.Array)
 
 
 def test_mixed_arrays_are_refused():
