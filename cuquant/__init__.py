@@ -1,12 +1,10 @@
 """Low-precision quantization, Hadamard transforms and matrix products for NVIDIA GPUs."""
 
-import sys as _sys
 from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
-from . import testing
 from ._api.caches import write_rows
-from ._api.compare import compare
 from ._api.joins import concatenate, stack
 from ._api.matmul import matmul
 from ._api.models import convert, load_model
@@ -34,7 +32,11 @@ from ._formats.gates import Gate
 from ._formats.rotations import Rotation
 from ._formats.schemes import SCHEMES, Scheme
 from ._integers import align, ceil_div
+from ._measure.compare import compare
 from ._storage import load, save
+
+if _TYPE_CHECKING:
+    from . import testing
 
 __version__ = "0.2.0"
 
@@ -79,15 +81,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    """`cuquant.jax` imports JAX, so it waits until it is used."""
-    if name != "jax":
+    """`cuquant.jax` imports JAX, and `cuquant.testing` is large, so each waits until it is used."""
+    if name not in ("jax", "testing"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _import_module(".jax", __name__)
+    return _import_module(f".{name}", __name__)
 
 
-# A pickle names a function by its module. These are the ones that pickles from version 0.1 name.
-for _name in "_casts", "_groups", "_hadamard", "_quantize", "_rotate":
-    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
+# A pickle names a function by its module, which must be the public one.
 for _name in __all__:
-    if callable(globals()[_name]):
-        globals()[_name].__module__ = __name__
+    if callable(_value := globals().get(_name)):
+        _value.__module__ = __name__

@@ -1,6 +1,6 @@
 """What is known of an array without its contents, and the checks that need no more."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
@@ -41,6 +41,23 @@ class Spec(NamedTuple):
         shape, strides = ((*axes[:-2], axes[-1], axes[-2]) for axes in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)
 
+    def broadcast(self, leading: Sequence[int], kept: int) -> "Spec":
+        """With these axes in front of its last `kept` ones, by NumPy's rules."""
+        own = len(self.shape) - kept
+        steps = [stride if n > 1 else 0 for n, stride in zip(self.shape[:own], self.strides, strict=False)]
+        strides = *[0] * (len(leading) - own), *steps, *self.strides[own:]
+        return self._replace(shape=(*leading, *self.shape[own:]), strides=strides)
+
+    def with_rank(self, rank: int) -> "Spec":
+        """With as many axes of length 1 in front as that takes."""
+        missing = rank - len(self.shape)
+        return self._replace(shape=(1,) * missing + self.shape, strides=(0,) * missing + self.strides)
+
+    def with_row_axis(self) -> "Spec":
+        """With an axis of length 1 before the last."""
+        shape, strides = self.shape, self.strides
+        return self._replace(shape=(*shape[:-1], 1, shape[-1]), strides=(*strides[:-1], 0, strides[-1]))
+
     @property
     def padded(self) -> "Spec":
         """The array with its padding."""
@@ -62,10 +79,9 @@ Specs: TypeAlias = Mapping[str, Spec]
 
 
 def check_outputs(outs: Specs, results: Specs) -> None:
-    if outs.keys() != results.keys():
-        raise ValueError(f"out must have the arrays {', '.join(results)}, got {', '.join(outs)}")
-    for name, result in results.items():
-        out = outs[name]
+    """Check the arrays that are to receive some of these results."""
+    for name, out in outs.items():
+        result = results[name]
         if out.shape != result.shape:
             raise ValueError(f"{name} must have shape {result.shape}, got {out.shape}")
         if out.dtype != result.dtype:
@@ -78,24 +94,25 @@ def check_outputs(outs: Specs, results: Specs) -> None:
 
 
 class OverlapCheck:
-    """Refuses outputs that share a byte with another operand. Interleaved views pass.
+    """Refuses written operands that share a byte with another operand. Interleaved views pass.
 
-    So does an output that is the very input that `in_place` names for it.
+    So does a result that is the very input that `in_place` names for it.
     """
 
-    def __init__(self, inputs: Specs, outs: Specs, in_place: Mapping[str, str]) -> None:
-        self.names = [*inputs, *outs]
-        self.specs = specs = [*inputs.values(), *outs.values()]
+    def __init__(self, operands: Specs, written: Collection[str], in_place: Mapping[str, str]) -> None:
+        self.names, self.specs = [*operands], [*operands.values()]
         self.in_place = {
             (self.names.index(out), self.names.index(name))
             for out, name in in_place.items()
-            if out in outs and outs[out] == inputs.get(name)
+            if out in written and operands[out] == operands.get(name)
         }
+        extents = [spec.extent for spec in self.specs]
         # Two operands can only meet if the distance between their addresses lies in a range.
         self.pairs = [
-            (i, j, specs[j].extent[0] - specs[i].extent[1], specs[j].extent[1] - specs[i].extent[0])
-            for i in range(len(inputs), len(specs))
-            for j in range(i)
+            (i, j, extents[j][0] - extents[i][1], extents[j][1] - extents[i][0])
+            for i, name in enumerate(self.names)
+            for j, other in enumerate(self.names)
+            if name in written and (j < i or other not in written)
         ]
 
     def __call__(self, addresses: Sequence[int]) -> None:

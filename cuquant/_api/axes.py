@@ -6,11 +6,11 @@ from typing import Any
 from .. import _backends
 from .._ops import Dequantize, FakeQuantize, Hadamard
 from .._ops.base import check_rank
-from .._spec import Array, Arrays, Shape
+from .._spec import Array, Arrays, DType, Shape
 
 
 def checked_axis(axis: Any, ndim: int, name: str = "axis") -> int:
-    """`axis`, counted from the front."""
+    """Check an axis, and count it from the front."""
     try:
         index = operator.index(axis)
     except TypeError:
@@ -29,11 +29,12 @@ def to_last(axis: int, ndim: int) -> Shape:
 
 
 def inverse(order: Shape) -> Shape:
+    """The transposition that undoes `order`."""
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
 def moved_last(array: Array, axis: int, name: str) -> tuple[Array, Shape | None]:
-    """A view, and the transposition that undoes it, if there is any to undo."""
+    """A view with `axis` last, and the transposition that undoes that, or None if it was last."""
     _backends.backend_of(array, name)
     check_rank(array, name)
     if checked_axis(axis, array.ndim) == array.ndim - 1:
@@ -42,10 +43,16 @@ def moved_last(array: Array, axis: int, name: str) -> tuple[Array, Shape | None]
     return array.transpose(order), inverse(order)
 
 
+def check_out_dtype(out: Array, dtype: DType) -> None:
+    _backends.backend_of(out, "out")
+    if out.dtype != dtype:
+        raise TypeError(f"out must have dtype {dtype}, or dtype= must name its own, got {out.dtype}")
+
+
 def run_and_move_back(
     operation: Dequantize | FakeQuantize | Hadamard, inputs: Arrays, out: Array | None
 ) -> Array:
-    """The one result of an operation, with its axes in the operation's order."""
+    """Run an operation that has one result, and put that result's axes back in the operation's `order`."""
     order = operation.order
     if out is None:
         (y,) = _backends.run(operation, inputs)
@@ -53,7 +60,8 @@ def run_and_move_back(
     if order:
         _backends.backend_of(out, "out")
         result = _backends.check(operation, inputs)["out"]
-        if out.shape != (shape := tuple(result.shape[axis] for axis in order)):
+        shape = tuple(result.shape[axis] for axis in order)
+        if out.shape != shape:
             raise ValueError(f"out must have shape {shape}, got {out.shape}")
     _backends.run(operation, inputs, {"out": out.transpose(inverse(order)) if order else out})
     return out

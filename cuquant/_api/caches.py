@@ -1,18 +1,21 @@
 """Writing into a quantized KV cache."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from .. import _backends
-from .._backends.base import Addressable
 from .._backends.foreign import takes_foreign
 from .._formats.layouts import LAYOUTS
-from .._formats.rotations import resolved
-from .._ops import Quantize, WriteRows
-from .._ops.cast.options import TENSOR_SCALE
-from .._ops.cast.quantize import TENSOR_ZERO_POINT
-from .._spec import Array
-from . import scales
+from .._formats.rotations import Rotation, resolved
+from .._formats.schemes import Scheme, scale_names
+from .._ops import Cast, WriteRows
+from .._ops.cast.cast import MATRIX_AXES, Prologue, ScaleChoice
+from .._ops.cast.options import TENSOR_SCALE, TENSOR_ZERO_POINT
+from .._spec import Array, Arrays, Shape
+from . import scales, sharing
 from .axes import moved_last
+from .fields import backend_of, check_shapes, is_stacked, per_matrix
 from .quantized import Quantized
 
 
@@ -50,47 +53,55 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
     if x.ndim != cache.ndim or x.shape[1:] != cache.shape[1:]:
         raise ValueError(f"x must have the cache's shape {cache.shape} but for its first axis, got {x.shape}")
     x, order = moved_last(x, cache.axis, "x")
-    transform = resolved(cache.rotation, 0)[1] if cache.rotation else None
-    cast = Quantize(cache.scheme, LAYOUTS[cache.layout], transform=transform, order=order)
-
-    inputs = {"x": x, "rows": rows}
-    if fixed := scales.tensor_names(cache.scheme):
-        scale, *zero_point = (getattr(cache, name) for name in fixed)
-        given = [scales.as_float32(scale), *zero_point]
-        on_host = _backends.backend_of(scale, "scales").peek(given[0])
-        if on_host is not None and not (np.isfinite(on_host) & (on_host > 0)).all():
-            raise ValueError(f"cache must have a positive and finite tensor scale, got {on_host}")
-        if given[0] is not scale:
-            _backends.backend_of(scale, "scales").keep_for_graphs(given[0])
-        if scales.is_stacked(scale, cache.codes):
-            given, cast = [scales.per_matrix(a, cache.codes) for a in given], cast._replace(stacked=True)
-        inputs |= zip((TENSOR_SCALE.name, TENSOR_ZERO_POINT), given, strict=False)
+    fixed = scales.tensor_names(cache.scheme)
+    scale_per_matrix = bool(fixed) and is_stacked(getattr(cache, fixed[0]), cache.codes)
+    operation = _operation(cache.scheme, cache.layout, cache.rotation, order, scale_per_matrix)
     written = {
-        name: array
-        for name in ("codes", "scales", "zero_points")
-        if name not in fixed and (array := getattr(cache, name)) is not None
+        name: getattr(cache, name) for name in ("codes", *scale_names(cache.scheme)) if name not in fixed
     }
-    arrays = _backends.run(WriteRows(cast), inputs | {f"cache.{name}": a for name, a in written.items()})
+    inputs = {"x": x, "rows": rows, **_fixed_scales(cache, fixed, scale_per_matrix)}
+    arrays = _backends.run(operation, inputs | {f"cache.{name}": array for name, array in written.items()})
     if arrays[0] is cache.codes:
         return cache
-    result = cache.__copy__()
+    result = cache._twin()
     for (name, old), new in zip(written.items(), arrays, strict=True):
         setattr(result, name, backend.placed_as(new, old))
     return result
 
 
+@lru_cache(maxsize=1024)
+def _operation(
+    scheme: Scheme, layout: str, rotation: Rotation | None, order: Shape | None, scale_per_matrix: bool
+) -> WriteRows:
+    prologue = Prologue(transform=resolved(rotation, 0)[1] if rotation else None)
+    choice = ScaleChoice(tensor_axes=MATRIX_AXES if scale_per_matrix else 0)
+    return WriteRows(Cast(scheme, prologue, choice), LAYOUTS[layout], order)
+
+
+def _fixed_scales(cache: Quantized, names: tuple[str, ...], scale_per_matrix: bool) -> Arrays:
+    """The cache's tensor scale, and any zero point beside it, as inputs of the operation."""
+    if not names:
+        return {}
+    backend, scale = backend_of(cache), getattr(cache, names[0])
+    if scale.dtype != np.float32:
+        with backend.current():
+            scale = scales.as_float32(scale)
+    fixed, on_host = {TENSOR_SCALE.name: scale}, backend.peek(scale)
+    if on_host is not None and not (np.isfinite(on_host) & (on_host > 0)).all():
+        raise ValueError(f"cache must have a positive and finite tensor scale, got {on_host}")
+    if "zero_points" in names:
+        fixed[TENSOR_ZERO_POINT] = cache.zero_points
+    return {name: per_matrix(a, cache.codes) for name, a in fixed.items()} if scale_per_matrix else fixed
+
+
 def _check(cache: Quantized) -> None:
     if not isinstance(cache, Quantized):
         raise TypeError(f"cache must be a Quantized, got {type(cache).__name__}")
-    scales.check_shapes(cache)
+    check_shapes(cache)
     if cache.ndim < 2 or cache.axis % cache.ndim == 0:
         raise ValueError(f"cache must have its slots before its quantized axis, got {cache}")
-    if cache.scheme.block and scales.sides_of(cache)[0] != 1:
+    if cache.scheme.block and scales.block_sides(cache)[0] != 1:
         raise ValueError(f"cache must have no block that spans slots, got {cache.scheme}")
     if cache.masked_m is not None:
         raise ValueError("cache must have no masked_m")
-    if cache._shares_blocks and isinstance(_backends.backend_of(cache.codes, "codes"), Addressable):
-        raise ValueError(
-            "cache shares blocks with the array that it was cut or laid out from, which a write would spoil: "
-            "write to that array, or to a copy.deepcopy of this one"
-        )
+    sharing.check_writable(cache, "cache", keeps_tensor_scale=True)

@@ -3,157 +3,167 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from numbers import Real
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import _backends
 from .._backends.base import NO_OUTS
-from .._checks import checked_seed
 from .._formats.dtypes import float_dtype
 from .._formats.elements import ELEMENTS
-from .._formats.layouts import checked_layout
-from .._formats.matrices import Transform
+from .._formats.gates import Gate, as_gate
+from .._formats.layouts import ROW, Layout, checked_layout
 from .._formats.rotations import Rotation, resolved
-from .._formats.schemes import SCHEMES, Scheme, as_scheme, factors_of, rule_of
-from .._ops import Quantize
-from .._ops.cast.options import COUNTERS, MASK, SEED, TENSOR_SCALE
-from .._spec import Array, Arrays
+from .._formats.schemes import SCHEMES, Scheme, as_scheme, factors_of, tensor_scale_name
+from .._formats.search import Factors
+from .._ops import Cast, Quantize
+from .._ops.cast.cast import Prologue, ScaleChoice
+from .._ops.cast.norm import Norm
+from .._ops.cast.options import TENSOR_SCALE
+from .._ops.common.masks import MASK
+from .._spec import Array, Arrays, Shape
+from . import seeds, sharing
 from .axes import moved_last
 from .quantized import Quantized
 
-_NAMED = {name: Quantize(scheme) for name, scheme in SCHEMES.items()}
+_NO_PROLOGUE, _PLAIN_CHOICE = Prologue(), ScaleChoice()
 
 
-def cast_of(
-    x: Array, scheme: str | Scheme, axis: int, layout: str, tensor_scale: float | Array | None
-) -> tuple[Quantize, dict[str, Array]]:
-    """With its inputs."""
-    operation = (isinstance(scheme, str) and _NAMED.get(scheme)) or Quantize(as_scheme(scheme))
+class Call(NamedTuple):
+    """A cast that is ready to run."""
+
+    operation: Quantize
+    inputs: Arrays
+    axis: int
+    rotation: Rotation | None  # with its block as a number
+
+
+def prepare(
+    inputs: dict[str, Array],
+    scheme: str | Scheme,
+    *,
+    axis: int = -1,
+    norm: Norm | None = None,
+    activation: str | Gate | None = None,
+    rotation: Rotation | None = None,
+    layout: str = "row",
+    tensor_scale: float | Array | None = None,
+    stochastic_seed: int | Array | None = None,
+    search: bool = False,
+) -> Call:
+    """Check the arguments of `quantize`. `inputs` has "x", and gets any other operands that they bring."""
+    # Most calls leave most arguments alone, and pay one comparison for each.
+    scheme = (type(scheme) is str and SCHEMES.get(scheme)) or as_scheme(scheme)
+    order, scale_layout, prologue, choice, seed = None, ROW, _NO_PROLOGUE, _PLAIN_CHOICE, None
     if type(axis) is not int or axis != -1:
-        x, order = moved_last(x, axis, "x")
-        operation = operation._replace(order=order)
-    inputs = {"x": x}
+        inputs["x"], order = moved_last(inputs["x"], axis, "x")
     if type(layout) is not str or layout != "row":
-        operation = operation._replace(layout=checked_layout(layout, operation.scheme))
-    if tensor_scale is not None:
-        operation = _with_scale(operation, inputs, tensor_scale)
-    return operation, inputs
+        scale_layout = checked_layout(layout, scheme)
+    if tensor_scale is not None or search is not False:
+        number = None if tensor_scale is None else _take_scale(inputs, tensor_scale, scheme)
+        choice = ScaleChoice(search=_factors(search, scheme, tensor_scale is not None), tensor_scale=number)
+    if norm is not None or activation is not None:
+        prologue = Prologue(norm, None if activation is None else as_gate(activation))
+    if rotation is not None or stochastic_seed is not None:
+        backend = _backends.backend_of(inputs["x"], "x")
+        shape = prologue.shape_after(inputs["x"])
+        if rotation is not None:
+            rotation, transform = resolved(rotation, shape[-1])
+            prologue = Prologue(prologue.norm, prologue.gate, transform)
+        if stochastic_seed is not None:
+            seed, operands = seeds.as_operand(stochastic_seed, backend, shape)
+            inputs |= operands
+    return Call(_operation(scheme, prologue, choice, seed, scale_layout, order), inputs, int(axis), rotation)
 
 
-def run_cast(
-    operation: Quantize,
-    inputs: Arrays,
-    axis: int,
-    rotation: Rotation | None,
-    out: Quantized | None,
-    other_outs: Arrays = NO_OUTS,
-) -> tuple[Quantized, Sequence[Array]]:
-    """With the results that are no part of it."""
-    scheme, x = operation.scheme, inputs["x"]
-    element = ELEMENTS[scheme.element]
+@lru_cache(maxsize=1024)  # building an operation would be a tenth of a warm call
+def _operation(
+    scheme: Scheme,
+    prologue: Prologue,
+    choice: ScaleChoice,
+    seed: int | None,
+    layout: Layout,
+    order: Shape | None,
+) -> Quantize:
+    return Quantize(Cast(scheme, prologue, choice, seed), layout, order)
+
+
+def _take_scale(inputs: dict[str, Array], scale: float | Array, scheme: Scheme) -> float | None:
+    """Return a scale that is a number, and put one that is an array among the inputs."""
+    TENSOR_SCALE.check_scheme(scheme)
+    if isinstance(scale, Real):
+        TENSOR_SCALE.check_number(float(scale), scheme)
+        return float(scale)
+    if not hasattr(scale, "dtype"):
+        raise TypeError(f"tensor_scale must be a number or a float32 array, got {scale!r}")
+    on_host = _backends.backend_of(scale, TENSOR_SCALE.name).peek(scale)
+    if on_host is not None and on_host.size == 1 and on_host.dtype == np.float32:
+        TENSOR_SCALE.check_number(on_host.item(), scheme)
+    inputs[TENSOR_SCALE.name] = scale
+    return None
+
+
+def _factors(search: bool, scheme: Scheme, has_tensor_scale: bool) -> Factors | None:
+    """What a search tries, if there is one."""
+    if not isinstance(search, bool | np.bool_):
+        raise TypeError(f"search must be True or False, got {search!r}")
+    if not search:
+        return None
+    factors = factors_of(scheme)
+    if has_tensor_scale and scheme.block is None:
+        raise ValueError(
+            "search=True has no scale to choose where tensor_scale is the only one: leave one out"
+        )
+    return factors
+
+
+def run(call: Call, out: Quantized | None, other_outs: Arrays = NO_OUTS) -> tuple[Quantized, Sequence[Array]]:
+    """Run a cast. Return its `Quantized`, and the results that are no part of that."""
+    operation, inputs, axis, rotation = call
+    scheme, names = operation.cast.scheme, operation.array_names
     if out is None:
-        # Quantized() would check again what run() has just made.
-        out = Quantized.__new__(Quantized)
-        out.codes, out.scales, *others = _backends.run(operation, inputs)
-        if others and element.has_zero_point:
-            out.zero_points = others.pop(0)
-        elif others and rule_of(scheme).two_levels:
-            out.tensor_scale = others.pop(0)
+        arrays = _backends.run(operation, inputs)
+        out = object.__new__(Quantized)  # its constructor would check again what was just made
+        vars(out).update(zip(names, arrays, strict=False))
+        out.scheme, out.layout = scheme, operation.layout.name
     else:
-        outs = _arrays_of(out, operation, inputs)
-        _backends.run(operation, inputs, {**outs, **other_outs} if other_outs else outs)
-        others = [*other_outs.values()]
-    out.scheme, out.axis, out.dtype = scheme, axis, float_dtype(x.dtype, "x")
-    out.layout, out.masked_m, out.rotation = operation.layout.name, inputs.get(MASK.name), rotation
-    if element.per_byte > 1:
-        out._odd = bool(x.shape[-1] & (2 if operation.gate else 1))
-    return out, others
+        _check_out(out, call)
+        outs = {f"out.{name}": getattr(out, name) for name in names}
+        if out.tensor_scale is not None and out.tensor_scale.size == 1:
+            outs["out.tensor_scale"] = out.tensor_scale.reshape(())
+        arrays = _backends.run(operation, inputs, {**outs, **other_outs})
+    out.axis, out.dtype = axis, float_dtype(inputs["x"].dtype, "x")
+    out.masked_m, out.rotation = inputs.get(MASK.name), rotation
+    if ELEMENTS[scheme.element].per_byte > 1:
+        out._odd = _is_odd(call)
+    return out, arrays[len(names) :]
 
 
-def _arrays_of(out: Quantized, operation: Quantize, inputs: Arrays) -> Arrays:
-    scheme, layout = operation.scheme, operation.layout.name
+def _is_odd(call: Call) -> bool:
+    """Whether each row of the codes ends in half a byte of padding."""
+    cast = call.operation.cast
+    return bool(cast.prologue.shape_after(call.inputs["x"])[-1] % ELEMENTS[cast.scheme.element].per_byte)
+
+
+def _check_out(out: Quantized, call: Call) -> None:
+    scheme, layout, names = call.operation.cast.scheme, call.operation.layout.name, call.operation.array_names
     if not isinstance(out, Quantized):
         raise TypeError(f"out must be a Quantized, got {type(out).__name__}")
-    if out.scheme != scheme:
+    if out.scheme is not scheme and out.scheme != scheme:
         raise ValueError(f"out must have the scheme {scheme}, got {out.scheme}")
     if out.layout != layout:
         raise ValueError(
             f"out must have the layout {layout!r}, or layout= must name its own, got {out.layout!r}"
         )
-    if out._shares_blocks or (out._shares_tensor_scale and not _is_own(inputs.get(TENSOR_SCALE.name), out)):
-        raise ValueError(
-            "out shares scales or codes with the array that it was cut or laid out from, which a write would "
-            "spoil: write to that array with write_rows, or to a copy.deepcopy of this one"
-        )
-    arrays = {"out.codes": out.codes, "out.scales": out.scales}
-    if out.tensor_scale is not None:
-        arrays["out.tensor_scale"] = _as_scalar(out.tensor_scale)
-    if out.zero_points is not None:
-        arrays["out.zero_points"] = out.zero_points
-    return arrays
-
-
-def _is_own(scale: Any, q: Quantized) -> bool:
-    return scale is (q.scales if q.tensor_scale is None else q.tensor_scale)
-
-
-def _as_scalar(array: Array) -> Array:
-    """A view without axes, if there is one element."""
-    return array.reshape(()) if array.ndim and array.size == 1 else array
-
-
-def with_rotation(operation: Quantize, inputs: Arrays, rotation: Rotation) -> tuple[Quantize, Rotation]:
-    """With the rotation's block as a number."""
-    _backends.backend_of(inputs["x"], "x")
-    rotation, transform = resolved(rotation, operation.shape_for(inputs["x"])[-1])
-    return _with_transform(operation, transform), rotation
-
-
-@lru_cache(maxsize=1024)  # `_replace` is a tenth of a warm call
-def _with_transform(operation: Quantize, transform: Transform) -> Quantize:
-    return operation._replace(transform=transform)
-
-
-def with_search(operation: Quantize, search: bool, tensor_scale: float | Array | None) -> Quantize:
-    if not isinstance(search, bool | np.bool_):
-        raise TypeError(f"search must be True or False, got {search!r}")
-    if not search:
-        return operation
-    factors = factors_of(operation.scheme)
-    if tensor_scale is not None and operation.scheme.block is None:
-        raise ValueError(
-            "search=True has no scale to choose where tensor_scale is the only one: leave one out"
-        )
-    return operation._replace(search=factors)
-
-
-def with_seed(operation: Quantize, inputs: dict[str, Array], seed: int | Array) -> Quantize:
-    """A number goes into the operation, and an array among its inputs."""
-    backend = _backends.backend_of(inputs["x"], "x")
-    if isinstance(seed, np.generic) or not hasattr(seed, "dtype"):
-        seed = checked_seed(seed, SEED.name, "an integer, an array of one, a JAX key")
-    elif (other := _backends.backend_of(seed, SEED.name)) is not backend:
-        raise ValueError(f"stochastic_seed must be where x is, in {backend}, got an array in {other}")
-    if (counters := backend.counters(seed, operation.shape_for(inputs["x"]))) is not None:
-        inputs[COUNTERS.name] = counters
-    elif isinstance(seed, int):
-        return operation._replace(seed=seed)
-    else:
-        inputs[SEED.name] = seed
-    return operation
-
-
-def _with_scale(operation: Quantize, inputs: dict[str, Array], scale: float | Array) -> Quantize:
-    """As `with_seed`."""
-    TENSOR_SCALE.check_scheme(operation.scheme)
-    if isinstance(scale, Real):
-        TENSOR_SCALE.check_number(float(scale), operation.scheme)
-        return operation._replace(scale=float(scale))
-    if not hasattr(scale, "dtype"):
-        raise TypeError(f"tensor_scale must be a number or a float32 array, got {scale!r}")
-    on_host = _backends.backend_of(scale, TENSOR_SCALE.name).peek(scale)
-    if on_host is not None and on_host.size == 1 and on_host.dtype == np.float32:
-        TENSOR_SCALE.check_number(on_host.item(), operation.scheme)
-    inputs[TENSOR_SCALE.name] = scale
-    return operation
+    if (out.tensor_scale is not None, out.zero_points is not None) != (
+        "tensor_scale" in names,
+        "zero_points" in names,
+    ):
+        raise ValueError(f"out must have the arrays {', '.join(names)}, and no other scales")
+    if out._memory is None:
+        return
+    _backends.backend_of(call.inputs["x"], "x")
+    given, name = call.inputs.get(TENSOR_SCALE.name), tensor_scale_name(scheme)
+    sharing.check_writable(out, "out", keeps_tensor_scale=name is not None and given is getattr(out, name))
+    mask = call.inputs.get(MASK.name)
+    sharing.check_same_meaning(out, axis=call.axis, rotation=call.rotation, masked_m=mask, odd=_is_odd(call))

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from .. import _backends
-from .._backends.base import Addressable, Backend
+from .._backends.base import Addressable
 from .._formats.layouts import LAYOUTS
 from .._formats.schemes import element_of
 from .._spec import Array
-from . import scales
+from . import scales, sharing
 from .axes import checked_axis, to_last
+from .fields import backend_of, check_shapes, is_stacked, per_matrix, stored_shape
 from .quantized import Quantized
 
 
@@ -42,9 +42,8 @@ def concatenate(parts: Iterable[Quantized], axis: int = 0) -> Quantized:
     first, axis = parts[0], checked_axis(axis, parts[0].ndim)
     if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) > 1:
         raise ValueError(f"parts must differ along axis {axis} only, got {[part.shape for part in parts]}")
-    backend = _backends.backend_of(first.codes, "codes")
-    with backend.current():
-        return _joined(backend, parts, to_last(first.axis, first.ndim).index(axis) - first.ndim)
+    with backend_of(first).current():
+        return _joined(parts, to_last(first.axis, first.ndim).index(axis) - first.ndim)
 
 
 def stack(parts: Iterable[Quantized]) -> Quantized:
@@ -69,100 +68,128 @@ def stack(parts: Iterable[Quantized]) -> Quantized:
     parts = _checked(parts)
     if len({part.shape for part in parts}) > 1:
         raise ValueError(f"parts must have one shape, got {[part.shape for part in parts]}")
-    backend = _backends.backend_of(parts[0].codes, "codes")
-    with backend.current():
-        return _joined(backend, [*map(_with_first_axis, parts)], -1 - parts[0].ndim)
+    with backend_of(parts[0]).current():
+        return _joined([*map(_with_first_axis, parts)], -1 - parts[0].ndim)
 
 
 def _checked(parts: Iterable[Quantized]) -> list[Quantized]:
     parts = [*parts]
-    if strays := [type(part).__name__ for part in parts if not isinstance(part, Quantized)]:
-        raise TypeError(f"parts must all be Quantized, got {strays[0]}")
     if not parts:
         raise ValueError("parts must not be empty")
     for part in parts:
-        scales.check_shapes(part)
-    for facts in zip(*(_facts(part).items() for part in parts), strict=True):
-        if other := next((fact for fact in facts if fact != facts[0]), None):
-            raise ValueError(f"parts must have one {other[0]}, got {facts[0][1]} and {other[1]}")
+        if not isinstance(part, Quantized):
+            raise TypeError(f"parts must all be Quantized, got {type(part).__name__}")
+        check_shapes(part)
+    expected = _traits(parts[0])
+    for part in parts[1:]:
+        for name, found in _traits(part).items():
+            if found != expected[name]:
+                raise ValueError(f"parts must have one {name}, got {expected[name]} and {found}")
     return parts
 
 
-def _facts(q: Quantized) -> dict[str, Any]:
-    place = _backends.backend_of(q.codes, "codes")
-    facts = {"scheme": q.scheme, "rotation": q.rotation, "dtype": q.dtype, "rank": q.ndim}
-    return facts | {"quantized axis": q.axis % q.ndim, "library and device": place}
+def _traits(q: Quantized) -> dict[str, Any]:
+    """What all the parts must have in common, by the names that messages use."""
+    return {
+        "scheme": q.scheme,
+        "rotation": q.rotation,
+        "dtype": q.dtype,
+        "rank": q.ndim,
+        "quantized axis": q.axis % q.ndim,
+        "library and device": backend_of(q),
+    }
 
 
 def _with_first_axis(q: Quantized) -> Quantized:
-    result, block = q.__copy__(), q.scheme.block
+    """`q` as a stack of one."""
+    result, is_vector = q._twin(), q.ndim == 1
     result.codes, result.axis = q.codes[None], q.axis % q.ndim - q.ndim
-    if block:
-        result.scales = q.scales[None]
+    if q.scheme.block:
+        # A vector's tiles are those of one row already.
+        result.scales = q.scales if is_vector and LAYOUTS[q.layout].is_tiled else q.scales[None]
         result.zero_points = None if q.zero_points is None else q.zero_points[None]
-        result.scheme = replace(q.scheme, block=(1, block[1])) if q.ndim == 1 else q.scheme
-        if q.ndim == 1 and LAYOUTS[q.layout].is_tiled:  # a vector's tiles are those of one row
-            result.scales = q.scales
-    for name in scales.tensor_names(q.scheme) if q.ndim > 1 else ():
-        setattr(result, name, scales.per_matrix(getattr(q, name), q.codes)[None])
+        if is_vector:
+            result.scheme = replace(q.scheme, block=(1, q.scheme.block[1]))
+    if not is_vector:
+        for name in scales.tensor_names(q.scheme):
+            setattr(result, name, per_matrix(getattr(q, name), q.codes)[None])
     if q.masked_m is not None:
         result.masked_m = q.masked_m[None]
     return result
 
 
-def _joined(backend: Backend, parts: Sequence[Quantized], axis: int) -> Quantized:
-    """`axis` is one of the codes', counted from the back."""
-    first, xp = parts[0], backend.xp
-    side = scales.sides_of(first)[axis]
+def _joined(parts: Sequence[Quantized], axis: int) -> Quantized:
+    """Join along an axis of the codes, counted from the back."""
+    first = parts[0]
+    side = scales.block_sides(first)[axis]
     _check_boundaries(parts, axis, side or 1)
-
-    def join(arrays: Sequence[Array], axis: int) -> Array:
-        return backend.typed(xp.concatenate([*map(scales.bits, arrays)], axis), arrays[0].dtype)
-
-    result = first.__copy__()
-    result._shares_blocks = result._shares_tensor_scale = False
+    result = sharing.as_new(first._twin())
     if any(part.masked_m is not None for part in parts):
         if axis >= -2:
             raise ValueError("masked arrays can be joined along their experts only: counts are of whole rows")
-        result.masked_m = xp.concatenate([_counts(xp, part) for part in parts], axis + 2)
-    names, codes = scales.tensor_names(first.scheme), [part.codes for part in parts]
-    apart = axis < -2 and any(getattr(p, name) is not getattr(first, name) for p in parts for name in names)
-    for name in names:
-        each = [getattr(part, name) for part in parts]
-        if stacked := apart or any(map(scales.is_stacked, each, codes)):
-            each = [*map(scales.per_matrix, each, codes)]
-        scale = join(each, axis + 2) if stacked and axis < -2 else _shared(backend, each, "tensor", name)
-        setattr(result, name, scale)
-    result.codes = join(codes, axis)
+        result.masked_m = backend_of(first).xp.concatenate([_counts(part) for part in parts], axis + 2)
+    _join_tensor_scales(parts, axis, result)
+    result.codes = _concatenated([part.codes for part in parts], axis)
     result._odd = any(part._odd for part in parts)
-    if first.scheme.block:
-        each = [*map(scales.by_rows, parts)]
-        by_rows = join(each, axis) if side else _shared(backend, each, "block's", "scales")
-        result.scales = scales.laid_out(by_rows, LAYOUTS[first.layout], scales.shape_of(result), first.scheme)
-        if first.zero_points is not None:
-            each = [part.zero_points for part in parts]
-            result.zero_points = (
-                join(each, axis) if side else _shared(backend, each, "block's", "zero_points")
-            )
+    if first.scheme.block is None:
+        return result
+
+    def of_blocks(arrays: list[Array], noun: str) -> Array:
+        return _concatenated(arrays, axis) if side else _common(arrays, f"block's {noun}")
+
+    result.scales = scales.laid_out(of_blocks([scales.by_rows(part) for part in parts], "scale"), result)
+    if first.zero_points is not None:
+        result.zero_points = of_blocks([part.zero_points for part in parts], "zero point")
     return result
 
 
+def _join_tensor_scales(parts: Sequence[Quantized], axis: int, result: Quantized) -> None:
+    """Along a leading axis each matrix keeps its own. Along the others they must be equal."""
+    names, joins_matrices = scales.tensor_names(result.scheme), axis < -2
+    fields = {name: [getattr(part, name) for part in parts] for name in names}
+    are_distinct = any(array is not arrays[0] for arrays in fields.values() for array in arrays)
+    codes = [part.codes for part in parts]
+    for name, arrays in fields.items():
+        by_matrix = (joins_matrices and are_distinct) or any(map(is_stacked, arrays, codes))
+        if by_matrix:
+            arrays = [*map(per_matrix, arrays, codes)]
+        if by_matrix and joins_matrices:
+            setattr(result, name, _concatenated(arrays, axis + 2))
+        else:
+            setattr(
+                result,
+                name,
+                _common(arrays, "tensor zero point" if name == "zero_points" else "tensor scale"),
+            )
+
+
 def _check_boundaries(parts: Sequence[Quantized], axis: int, side: int) -> None:
-    sizes, per_byte = [scales.shape_of(part)[axis] for part in parts], element_of(parts[0].scheme).per_byte
-    for start in (start for start, size in zip(accumulate(sizes), sizes[1:], strict=False) if size):
-        if start % side:
+    per_byte = element_of(parts[0].scheme).per_byte if axis == -1 else 1
+    start = 0
+    for part in parts:
+        size = stored_shape(part)[axis]
+        if size and start % side:
             raise ValueError(f"a part must not start inside a block of {side}, got one at {start}")
-        if axis == -1 and start % per_byte:
+        if size and start % per_byte:
             raise ValueError(f"a part must not start inside a byte of 4-bit codes, got one at {start}")
+        start += size
 
 
-def _counts(xp: Any, q: Quantized) -> Array:
-    return xp.full(q.codes.shape[:-2], q.codes.shape[-2], np.int32) if q.masked_m is None else q.masked_m
+def _counts(q: Quantized) -> Array:
+    """Its `masked_m`, which without a mask counts every row."""
+    if q.masked_m is not None:
+        return q.masked_m
+    return backend_of(q).xp.full(q.codes.shape[:-2], q.codes.shape[-2], np.int32)
 
 
-def _shared(backend: Backend, each: Sequence[Array], kind: str, name: str) -> Array:
+def _concatenated(arrays: Sequence[Array], axis: int) -> Array:
+    backend = _backends.backend_of(arrays[0], "parts")
+    return backend.typed(backend.xp.concatenate([*map(scales.bits, arrays)], axis), arrays[0].dtype)
+
+
+def _common(arrays: Sequence[Array], noun: str) -> Array:
     """The scales or zero points that all the parts have."""
-    noun = "zero point" if name == "zero_points" else "scale"
-    for other in each[1:]:
-        scales.check_equal(each[0], other, f"the parts would share a {kind} {noun}")
-    return each[0].copy() if isinstance(backend, Addressable) else each[0]
+    for other in arrays[1:]:
+        scales.check_equal(arrays[0], other, f"the parts would share a {noun}")
+    is_writable = isinstance(_backends.backend_of(arrays[0], "parts"), Addressable)
+    return arrays[0].copy() if is_writable else arrays[0]

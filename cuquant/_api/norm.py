@@ -13,7 +13,7 @@ from .._ops.base import check_rank
 from .._ops.cast.norm import SUM, Norm
 from .._ops.cast.options import RESIDUAL, WEIGHT
 from .._spec import Array, Arrays
-from .casts import cast_of, run_cast, with_rotation
+from . import casts
 
 
 @keeps_type
@@ -72,20 +72,19 @@ def rms_norm(
     check_rank(x, "x")
     if weight is not None and weight.shape != x.shape[-1:]:
         raise ValueError(f"weight must have shape {x.shape[-1:]}, as long as a row of x, got {weight.shape}")
-    first_out, outs = _outs(out, residual is not None)
+    norm_out, sum_outs = _outs(out, residual is not None)
 
     results: Sequence[Any]
     if scheme is not None:
-        cast, given = cast_of(x, scheme, -1, layout, tensor_scale)
-        cast, inputs = cast._replace(norm=norm), inputs | given
-        if rotation is not None:
-            cast, rotation = with_rotation(cast, inputs, rotation)
-        q, others = run_cast(cast, inputs, -1, rotation, first_out, outs)
-        results = q, *others
+        call = casts.prepare(
+            inputs, scheme, norm=norm, rotation=rotation, layout=layout, tensor_scale=tensor_scale
+        )
+        q, sums = casts.run(call, norm_out, sum_outs)
+        results = q, *sums
     elif rotation is not None or tensor_scale is not None or type(layout) is not str or layout != "row":
         raise ValueError("rotation, layout and tensor_scale are options of a cast, and need a scheme")
     else:
-        outs = outs if out is None else {"out": first_out, **outs}
+        outs = {} if out is None else {"out": norm_out, **sum_outs}
         results = backend.with_derivative(
             lambda *arrays: _backends.run(RmsNorm(norm), _inputs(*arrays), outs),
             lambda *arrays: norm.reference(backend.xp, _inputs(*arrays)),
@@ -101,9 +100,9 @@ def _inputs(x: Array, weight: Array | None, residual: Array | None) -> dict[str,
     return {"x": x} | {name: array for name, array in optional.items() if array is not None}
 
 
-def _outs(out: Any, is_pair: bool) -> tuple[Any, Arrays]:
-    """The first result's, and any for the sum."""
-    if out is None or not is_pair:
+def _outs(out: Any, has_residual: bool) -> tuple[Any, Arrays]:
+    """Take `out` apart, into the place for the norm and any place for the sum, by its operand's name."""
+    if out is None or not has_residual:
         return out, {}
     if not isinstance(out, tuple) or len(out) != 2 or any(each is None for each in out):
         raise TypeError("out must be a tuple of two with a residual: for the norm, and for the sum")

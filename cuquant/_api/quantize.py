@@ -1,20 +1,21 @@
 """The general interface: `quantize`, `dequantize` and their round trip."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .. import _backends
 from .._backends.foreign import keeps_type, takes_foreign
 from .._formats.dtypes import float_dtype
-from .._formats.gates import Gate, as_gate
+from .._formats.gates import Gate
 from .._formats.rotations import Rotation
 from .._formats.schemes import Scheme
 from .._ops import FakeQuantize
-from .._ops.cast.options import MASK
-from .._ops.hadamard import lanes
+from .._ops.common.masks import MASK
 from .._spec import Array
-from .axes import inverse, run_and_move_back, to_last
-from .casts import cast_of, run_cast, with_rotation, with_search, with_seed
-from .quantized import Quantized, dequantizing
+from . import casts
+from .axes import check_out_dtype, inverse, run_and_move_back, to_last
+from .fields import dequantizing
+from .quantized import Quantized
 from .rotate import rotate
 
 
@@ -63,7 +64,8 @@ def quantize(
         For 4-bit schemes: try a fixed list of scales for each block, and keep the one with the least squared
         error. No block gets worse, and the result is read as any other.
     out : Quantized, optional
-        Receives the result and is returned. It must have the same scheme and layout, and takes on the rest.
+        Receives the result and is returned. It must have the same scheme and layout. It takes on the call's
+        dtype, and its axis, rotation and mask too unless it shares its memory with another `Quantized`.
 
     Returns
     -------
@@ -77,18 +79,18 @@ def quantize(
     >>> print(q.codes.dtype, q.codes, q.scales)
     float8_e4m3fn [[32 -448 208]] [[0.015625]]
     """
-    operation, inputs = cast_of(x, scheme, axis, layout, tensor_scale)
-    if activation is not None:
-        operation = operation._replace(gate=as_gate(activation))
-    if masked_m is not None:
-        inputs[MASK.name] = masked_m
-    if rotation is not None:
-        operation, rotation = with_rotation(operation, inputs, rotation)
-    if stochastic_seed is not None:
-        operation = with_seed(operation, inputs, stochastic_seed)
-    if search is not False:
-        operation = with_search(operation, search, tensor_scale)
-    return run_cast(operation, inputs, int(axis), rotation, out)[0]
+    call = casts.prepare(
+        {"x": x} if masked_m is None else {"x": x, MASK.name: masked_m},
+        scheme,
+        axis=axis,
+        rotation=rotation,
+        layout=layout,
+        activation=activation,
+        tensor_scale=tensor_scale,
+        stochastic_seed=stochastic_seed,
+        search=search,
+    )
+    return casts.run(call, out)[0]
 
 
 @takes_foreign
@@ -120,8 +122,8 @@ def dequantize(q: Quantized, dtype: Any = None, *, unrotate: bool = True, out: A
     dtype = q.dtype if dtype is None else float_dtype(dtype, "dtype")
     order = None if q.axis == -1 else inverse(to_last(q.axis, q.codes.ndim))
     operation, inputs = dequantizing(q, dtype, order, unrotate)
-    if out is not None and _backends.backend_of(out, "out") and out.dtype != dtype:
-        raise TypeError(f"out must have dtype {dtype}, or dtype= must name its own, got {out.dtype}")
+    if out is not None:
+        check_out_dtype(out, dtype)
     return run_and_move_back(operation, inputs, out)
 
 
@@ -154,21 +156,24 @@ def fake_quantize(
     """
     backend = _backends.backend_of(x, "x")
 
-    def round_trip(x: Array, scale: float | Array | None) -> list[Array]:
-        cast, inputs = cast_of(x, scheme, axis, "row", scale)
-        cast, resolved = (cast, None) if rotation is None else with_rotation(cast, inputs, rotation)
-        if stochastic_seed is not None:
-            cast = with_seed(cast, inputs, stochastic_seed)
-        if search is not False:
-            cast = with_search(cast, search, scale)
-        undone = cast.transform if unrotate else None
-        if not undone or lanes.takes(undone):
-            return [run_and_move_back(FakeQuantize(cast, bool(undone)), inputs, None)]
-        q = run_cast(cast, inputs, int(axis), resolved, None)[0]
-        backend.keep_for_graphs(q)
-        return [dequantize(q)]
+    def round_trip(x: Array, scale: float | Array | None) -> Sequence[Array]:
+        call = casts.prepare(
+            {"x": x},
+            scheme,
+            axis=axis,
+            rotation=rotation,
+            tensor_scale=scale,
+            stochastic_seed=stochastic_seed,
+            search=search,
+        )
+        fused = FakeQuantize(
+            call.operation.cast, call.operation.order, rotation is not None and bool(unrotate)
+        )
+        if fused.is_one_kernel:
+            return [run_and_move_back(fused, call.inputs, None)]
+        return [dequantize(casts.run(call, None)[0])]
 
-    def slope(x: Array, _: object) -> list[Array]:
+    def without_rounding(x: Array, _: object) -> Sequence[Array]:
         return [x if rotation is None or unrotate else rotate(x, rotation, axis=axis)]
 
-    return backend.with_derivative(round_trip, slope, x, tensor_scale)[0]
+    return backend.with_derivative(round_trip, without_rounding, x, tensor_scale)[0]

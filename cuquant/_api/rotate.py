@@ -50,7 +50,7 @@ def rotate(
     x, order = moved_last(x, axis, "x")
     _, transform = resolved(rotation, x.shape[-1])
     operation = Hadamard(transform, transform.width**-0.5, order)
-    return run_and_move_back(operation.transpose if inverse else operation, {"x": x}, out)
+    return run_and_move_back(operation.transposed if inverse else operation, {"x": x}, out)
 
 
 def hadamard_matrix(block: int) -> np.ndarray[Any, np.dtype[np.int8]]:

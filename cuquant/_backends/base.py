@@ -1,14 +1,14 @@
 """What every back end can do: describe its arrays, and put them through the reference."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from .._ops import Operation
-from .._spec import VECTOR_BYTES, Array, Arrays, DType, OverlapCheck, Shape, Spec, Specs, check_outputs
+from .._spec import VECTOR_BYTES, Array, Arrays, DType, OverlapCheck, Spec, Specs, check_outputs
 
 Function: TypeAlias = Callable[..., Sequence[Array]]
 
@@ -17,9 +17,11 @@ NO_OUTS: Arrays = {}
 
 class Backend(ABC):
     xp: Any = np  # the namespace of its arrays
+    is_traced = False  # a call may be stacked with others, or sharded, after it is made
 
     @abstractmethod
-    def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]: ...
+    def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
+        """Compute the results. Each goes into the input or the out that has its name, or into a new array."""
 
     @abstractmethod
     def interpret(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
@@ -55,15 +57,16 @@ class Backend(ABC):
         return new
 
     def current(self) -> AbstractContextManager[Any]:
-        """Inside it, `xp` works on this back end's device."""
+        """Inside it, `xp` works on this back end's device, and allocates for any graph being captured."""
         return nullcontext()
 
-    def keep_for_graphs(self, *temporaries: object) -> None:  # noqa: B027
-        """Keep memory that is about to be dropped, if a graph that uses it is being captured."""
+    def compiled(self, function: Callable[..., Array], *arrays: Array, **static: Any) -> Array:
+        """Call ``function(xp, *arrays, **static)``, as one program where that is faster."""
+        return function(self.xp, *arrays, **static)
 
-    def counters(self, seed: Any, shape: Shape) -> Array | None:
-        """Each row's seed and first index, if arrays here can be stacked or sharded behind our back."""
-        return None
+    def key_data(self, array: Array) -> Array:
+        """The integers in a key for random numbers. Any other array is returned as it is."""
+        return array
 
     def with_derivative(self, function: Function, formula: Function, *inputs: Any) -> Sequence[Array]:
         """`function(*inputs)`, whose derivatives are taken to be those of `formula(*inputs)`."""
@@ -79,37 +82,38 @@ class Addressable(Backend):
     @abstractmethod
     def assign(self, out: Array, values: np.ndarray[Any, Any]) -> None: ...
 
+    def check_writable(self, array: Array, name: str) -> None:
+        """Refuse an array that its library has marked as read-only."""
+
     def spec(self, array: Array) -> Spec:
         dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         return Spec(array.shape, array.strides, dtype, self.address(array) % VECTOR_BYTES)
 
     def interpret(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         results, check_overlap = checked(operation, self.specs(inputs), self.specs(outs))
-        check_overlap([self.address(array) for array in (*inputs.values(), *outs.values())])
+        given = {**inputs, **outs}
+        check_overlap([self.address(array) for array in given.values()])
+        for name in results:
+            if name in given:
+                self.check_writable(given[name], name)
         with np.errstate(all="ignore"):  # NaN and overflow have defined results
             values = operation.reference(np, {name: _native(self.to_numpy(a)) for name, a in inputs.items()})
-        if not (outs := outs or {name: inputs[name] for name in updated_by(inputs, results)}):
-            return [
-                self.from_numpy(np.asarray(v), spec) for v, spec in zip(values, results.values(), strict=True)
-            ]
-        for name, value in zip(results, values, strict=True):
-            self.assign(outs[name], np.asarray(value))
-        return [*outs.values()]
+
+        def delivered(name: str, value: Array) -> Array:
+            if name not in given:
+                return self.from_numpy(np.asarray(value), results[name])
+            self.assign(given[name], np.asarray(value))
+            return given[name]
+
+        return [delivered(name, value) for name, value in zip(results, values, strict=True)]
 
 
 def checked(operation: Operation, inputs: Specs, outs: Specs) -> tuple[Specs, OverlapCheck]:
-    """Check the inputs and any outputs. Returns the results and the overlap check."""
-    results = operation.results(inputs)
-    if outs:
-        check_outputs(outs, results)
-    elif outs := {name: inputs[name] for name in updated_by(inputs, results)}:
-        check_outputs(outs, results)
-        inputs = {name: spec for name, spec in inputs.items() if name not in outs}
-    return results, OverlapCheck(inputs, outs, getattr(operation, "in_place", {}))
-
-
-def updated_by(inputs: Mapping[str, Any], results: Specs) -> list[str]:
-    return [name for name in results if name in inputs]
+    """Check the inputs and any outs. Return the results, and the check of the operands' addresses."""
+    results, given = operation.results(inputs), {**inputs, **outs}
+    written = {name: spec for name, spec in given.items() if name in results}
+    check_outputs(written, results)
+    return results, OverlapCheck(given, written.keys(), operation.in_place)
 
 
 def _native(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -1,8 +1,8 @@
 """CuPy arrays, through the kernels: on their own device, on the current stream, with no synchronisation."""
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from operator import attrgetter
 from typing import Any
@@ -11,12 +11,12 @@ import cupy
 import numpy as np
 
 from .._launch import Gpu, Kernel, Launch
-from .._launch.source import OPTIONS, source
+from .._launch.source import source
 from .._ops import COPY, Operation
 from .._spec import Array, Arrays, DType, Spec
 from . import driver, float8, graphs, nvrtc
 from .device import Device, Launcher, Memory, Temporary
-from .probe import limits
+from .hardware import describe
 
 _current_device, _current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 _SPARE_BYTES = 4096
@@ -27,7 +27,7 @@ class Cuda(Device):
     xp = cupy
 
     def __init__(self, device: int, gpu: Gpu | None = None) -> None:
-        super().__init__(gpu or limits(device))
+        super().__init__(gpu or describe(device))
         self.device = device
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self._overlap = self.gpu.arch >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
@@ -42,10 +42,11 @@ class Cuda(Device):
     address = staticmethod(attrgetter("data.ptr"))  # type: ignore[assignment]
 
     def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
-        if _current_device() == self.device:
-            return self.run_on(_current_stream(self.device), operation, inputs, outs)
-        with cupy.cuda.Device(self.device):
-            return self.run_on(_current_stream(self.device), operation, inputs, outs)
+        stream = _current_stream(self.device)
+        if _current_device() == self.device and not graphs.is_capturing(stream):
+            return self.run_on(stream, operation, inputs, outs)
+        with self.current():
+            return self.run_on(stream, operation, inputs, outs)
 
     def allocator(self, spec: Spec) -> Callable[[], Array]:
         shape, strides, dtype, *_ = spec
@@ -58,9 +59,7 @@ class Cuda(Device):
         return lambda: ndarray(shape, stored, alloc(size), steps).view(dtype, float8.Float8Array)
 
     def scratch(self, size: int, alone: bool, stream: Any) -> Memory:
-        if graphs.is_capturing(stream):
-            graphs.keep(stream, memory := cupy.cuda.alloc(size))
-        elif not alone or size > _SPARE_BYTES:
+        if not alone or size > _SPARE_BYTES or graphs.is_capturing(stream):
             memory = cupy.cuda.alloc(size)
         else:  # one thread's calls on one stream take turns, so they can share a little, and skip the pool
             if getattr(self._spare, "stream", None) is not stream:
@@ -76,7 +75,7 @@ class Cuda(Device):
 
         def memory(stream: Any) -> Memory:
             if graphs.is_capturing(stream):
-                graphs.keep(stream, for_graphs)
+                graphs.memory_of(stream).constants.append(for_graphs)
                 return for_graphs
             return self._tables(contents, stream.ptr, stream.ptr == _PER_THREAD and threading.get_ident())
 
@@ -85,10 +84,6 @@ class Cuda(Device):
     @cached_property
     def _uploads(self) -> Any:
         return cupy.cuda.Stream(non_blocking=True)
-
-    def keep_for_graphs(self, *temporaries: object) -> None:
-        if graphs.is_capturing(stream := _current_stream(self.device)):
-            graphs.keep(stream, temporaries)
 
     def launchers(self, launches: Sequence[Launch]) -> list[Launcher]:
         with self._compiling:
@@ -103,20 +98,11 @@ class Cuda(Device):
     def _load(self, launch: Launch) -> Any:
         cupy.cuda.runtime.setDevice(self.device)
         function = self.compile(source(launch.kernel), launch.kernel)
-        attribute = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        cupy.cuda.driver.funcSetAttribute(function.ptr, attribute, launch.shared_bytes)
+        driver.allow_shared_bytes(function.ptr, launch.shared_bytes)
         return function
 
     def compile(self, code: str, kernel: Kernel) -> Any:
-        if known := nvrtc.known_target(kernel.target) == kernel.target:
-            options = OPTIONS if kernel.target.isdigit() else (*OPTIONS, f"-arch=sm_{kernel.target}")
-            # The cache folder may not be writable, and an old NVRTC refuses an -arch beside CuPy's own.
-            with suppress(OSError, cupy.cuda.compiler.CompileException):
-                return cupy.RawModule(code=code, options=options).get_function(kernel.name).kernel
-        arch = f"sm_{kernel.target}" if known else f"compute_{nvrtc.known_target(kernel.target)}"
-        module = cupy.cuda.Module()
-        module.load(nvrtc.compile_source(code, arch)[0])
-        return module.get_function(kernel.name)
+        return nvrtc.loaded(code, kernel.name, kernel.target)
 
     def to_numpy(self, array: Array) -> np.ndarray[Any, Any]:
         if not array.flags.c_contiguous:
@@ -125,7 +111,7 @@ class Cuda(Device):
         return host
 
     def from_numpy(self, array: np.ndarray[Any, Any], spec: Spec) -> Array:
-        with cupy.cuda.Device(self.device):
+        with self.current():
             return self.relaid(float8.upload(array), spec)
 
     def relaid(self, array: Array, spec: Spec) -> Array:
@@ -142,8 +128,10 @@ class Cuda(Device):
     def typed(self, array: Array, dtype: DType) -> Array:
         return float8.typed(array, dtype)
 
-    def current(self) -> AbstractContextManager[Any]:
-        return cupy.cuda.Device(self.device)  # type: ignore[no-any-return]
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        with cupy.cuda.Device(self.device), graphs.allocating_for(_current_stream(self.device)):
+            yield
 
 
 def _upload(table: bytes) -> Memory:

@@ -3,13 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from operator import call
 from typing import Any, NamedTuple, TypeAlias
 
 from .._launch import Gpu, Launch
 from .._ops import Operation, planned
 from .._spec import VECTOR_BYTES, Array, Arrays, OverlapCheck, Spec
-from .base import Addressable, checked, updated_by
+from .base import Addressable, checked
 
 Memory: TypeAlias = tuple[object, int]  # its owner, and its address
 Temporary: TypeAlias = Callable[[Any], Memory]  # takes the stream
@@ -19,9 +18,10 @@ Launcher: TypeAlias = Callable[[list[int], Any], None]  # takes the address of e
 class _Program(NamedTuple):
     """All of a call that is the same for arrays of the same layout."""
 
-    allocators: list[Callable[[], Array]]
-    check_overlap: OverlapCheck
-    updated: list[str]
+    results: list[
+        tuple[str, Callable[[], Array] | None]
+    ]  # with an allocator, unless the caller gave the array
+    check_overlap: OverlapCheck | None
     temporaries: list[Temporary]
     launchers: list[Launcher]
 
@@ -48,18 +48,19 @@ class Device(Addressable):
         """Compile their kernels, unless that has been done."""
 
     def run_on(self, stream: Any, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
-        addresses, layouts = [], []
-        for name, array in ({**inputs, **outs} if outs else inputs).items():
-            addresses.append(address := self.address(array))
+        given, addresses, layouts = {**inputs, **outs} if outs else inputs, [], []
+        for name, array in given.items():
+            address = self.address(array)
+            addresses.append(address)
             layouts.append((name, array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
-        program = self._program(operation, len(inputs), *layouts)
-        allocators, check_overlap, updated, temporaries, launchers = program
-        if outs or updated:
+        sources, check_overlap, temporaries, launchers = self._program(operation, len(inputs), *layouts)
+        if check_overlap:
             check_overlap(addresses)
-            results = [*outs.values()] or [inputs[name] for name in updated]
-        else:
-            results = list(map(call, allocators))
-            addresses += map(self.address, results)
+        results = []
+        for name, allocate in sources:
+            results.append(allocate() if allocate else given[name])
+            if allocate:
+                addresses.append(self.address(results[-1]))
         owners = []  # keep the scratch until every kernel is launched
         for temporary in temporaries:
             owner, address = temporary(stream)
@@ -70,21 +71,22 @@ class Device(Addressable):
         return results
 
     def _prepare(self, operation: Operation, count: int, *layouts: Any) -> _Program:
-        """`count` inputs come before any outputs."""
+        """Check, plan and compile a call. The first `count` layouts are of inputs, and the rest of outs."""
         specs = [(name, Spec(*layout)) for name, *layout in layouts]
-        if swapped := [spec.dtype for _, spec in specs if not spec.dtype.isnative]:
-            raise TypeError(f"an array on a GPU must be in native byte order, got dtype {swapped[0]}")
-        inputs, outs = dict(specs[:count]), dict(specs[count:])
-        results, check_overlap = checked(operation, inputs, outs)
-        plan = planned(operation, self.gpu, {**inputs, **(outs or results)})
-        launchers = [
-            run
-            for run, launch in zip(self.launchers(plan.launches), plan.launches, strict=True)
-            if launch.ctas
-        ]
-        temporaries = [self._temporary(each, len(plan.temporaries) == 1) for each in plan.temporaries]
-        allocators = [self.allocator(spec) for spec in results.values()]
-        return _Program(allocators, check_overlap, updated_by(inputs, results), temporaries, launchers)
+        for _, spec in specs:
+            if not spec.dtype.isnative:
+                raise TypeError(f"an array on a GPU must be in native byte order, got dtype {spec.dtype}")
+        given = dict(specs)
+        results, check_overlap = checked(operation, dict(specs[:count]), dict(specs[count:]))
+        new = {name: spec for name, spec in results.items() if name not in given}
+        plan = planned(operation, self.gpu, given | new)
+        launchers = zip(self.launchers(plan.launches), plan.launches, strict=True)
+        return _Program(
+            results=[(name, self.allocator(new[name]) if name in new else None) for name in results],
+            check_overlap=check_overlap if check_overlap.pairs else None,
+            temporaries=[self._temporary(each, len(plan.temporaries) == 1) for each in plan.temporaries],
+            launchers=[launcher for launcher, launch in launchers if launch.ctas],
+        )
 
     def _temporary(self, temporary: int | bytes, alone: bool) -> Temporary:
         if isinstance(temporary, bytes):

@@ -6,112 +6,154 @@ which is worth a microsecond or two of every call on Hopper, and it has neither 
 
 import ctypes
 import struct
-import sys
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import c_uint32, c_uint64, c_void_p
-from functools import cache
-from itertools import starmap
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
 import cupy
 
-from .._integers import align
 from .._launch import Launch, TensorMap
 from .._launch.entry import DESCRIPTOR_BYTES
 from .device import Launcher
 
-_INVALID_CONTEXT = 201
-_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
-_UINT8, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 0, 3, 2
+try:
+    from cuda.bindings import driver as api
+except ImportError as error:
+    raise ImportError(
+        "cuquant launches its kernels through NVIDIA's cuda-bindings: pip install 'cuquant[cuda12]' or "
+        "'cuquant[cuda13]', to match CuPy"
+    ) from error
 
-_CONFIG = "32sP16s"  # CUlaunchConfig: what comes before its stream, the stream, and what comes after
-_ATTRIBUTE = struct.Struct("I4x3I52x")
-_MOST_BUFFERS, _SCALARS_START, _MOST_SCALAR_BYTES = 16, 192, 4096
+# A kernel's parameters take at most 4 KiB, whether they are addresses or scalars.
+_PARAMETER_BYTES, _ADDRESS_BYTES = 4096, 8
 _DESCRIPTOR_ALIGNMENT = 64
-
-CUDA = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-_launch_kernel = CUDA.cuLaunchKernelEx
-
-
-def check(status: int) -> None:
-    if status:
-        raise cupy.cuda.driver.CUDADriverError(status)
+_BOX_BYTES = 128  # of each row that TMA moves at once
+_ANY_ADDRESS = 256  # for a descriptor that gets its array's address later
+_STREAMS_REMEMBERED = 16  # by each launcher
 
 
-def _with_context(device: int, call: Callable[..., int], *arguments: Any) -> None:
-    if status := call(*arguments):
-        _retry_or_raise(status, device, call, *arguments)
+def checked(answer: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Raise for the status that a function of the driver returns first, or return the rest."""
+    if answer[0]:
+        raise cupy.cuda.driver.CUDADriverError(int(answer[0]))
+    return answer[1:]
 
 
-def _retry_or_raise(status: int, device: int, call: Callable[..., int], *arguments: Any) -> None:
-    if status == _INVALID_CONTEXT:  # a new thread, whose arrays all came from the pool
+def _call(device: int, function: Callable[..., tuple[Any, ...]], *arguments: Any) -> tuple[Any, ...]:
+    """Call the driver from a thread that may have no context, because its arrays all came from the pool."""
+    answer = function(*arguments)
+    if answer[0] == api.CUresult.CUDA_ERROR_INVALID_CONTEXT:
         cupy.cuda.runtime.setDevice(device)
         cupy.cuda.runtime.free(0)
-        status = call(*arguments)
-    check(status)
+        answer = function(*arguments)
+    return checked(answer)
 
 
 def descriptors(maps: Sequence[TensorMap], device: int) -> bytes:
-    """With no addresses yet."""
-    memory = ctypes.create_string_buffer(DESCRIPTOR_BYTES * len(maps) + _DESCRIPTOR_ALIGNMENT)
-    start = align(ctypes.addressof(memory), _DESCRIPTOR_ALIGNMENT)
-    for index, (_, shape, strides, box_rows) in enumerate(maps):
-        _with_context(
+    """Encode tensor maps, end to end, with no addresses yet."""
+    encoded = []
+    for each in maps:
+        (descriptor,) = _call(
             device,
-            CUDA.cuTensorMapEncodeTiled,
-            *(c_void_p(start + index * DESCRIPTOR_BYTES), _UINT8, len(shape), c_void_p(256)),
-            *((c_uint64 * len(sizes))(*reversed(sizes)) for sizes in (shape, strides)),
-            *((c_uint32 * 3)(128, box_rows, 1), (c_uint32 * 3)(1, 1, 1)),
-            *(0, _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES, 0),
+            api.cuTensorMapEncodeTiled,
+            api.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            len(each.shape),
+            _ANY_ADDRESS,
+            [api.cuuint64_t(length) for length in reversed(each.shape)],
+            [api.cuuint64_t(stride) for stride in reversed(each.strides)],
+            [api.cuuint32_t(side) for side in (_BOX_BYTES, each.box_rows, 1)],
+            [api.cuuint32_t(1)] * len(each.shape),
+            api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            api.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-    return ctypes.string_at(start, DESCRIPTOR_BYTES * len(maps))
+        encoded.append(ctypes.string_at(descriptor.getPtr(), DESCRIPTOR_BYTES))
+    return b"".join(encoded)
 
 
-class _Frame(threading.local):
-    """One thread's memory for a launch: the configuration, the buffers' addresses, then the scalars."""
+def allow_shared_bytes(function: int, shared_bytes: int) -> None:
+    attribute = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    checked(api.cuFuncSetAttribute(api.CUfunction(function), attribute, shared_bytes))
+
+
+def largest_cluster(function: int, shared_bytes: int) -> int:
+    """The most CTAs of a kernel, with so much shared memory each, that the device can run as one cluster."""
+    allow_shared_bytes(function, shared_bytes)
+    config = _config(ctas=1, threads=1, shared_bytes=shared_bytes)
+    return int(checked(api.cuOccupancyMaxPotentialClusterSize(api.CUfunction(function), config))[0])
+
+
+def _config(ctas: int, threads: int, shared_bytes: int, cluster: int = 1, overlap: bool = False) -> Any:
+    attributes = []
+    if cluster > 1:
+        attributes.append(attribute := api.CUlaunchAttribute())
+        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        dimensions = attribute.value.clusterDim
+        dimensions.x, dimensions.y, dimensions.z = cluster, 1, 1
+    if overlap:
+        attributes.append(attribute := api.CUlaunchAttribute())
+        attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    config = api.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+class _Parameters:
+    """Memory for a launch's parameters: the buffers' addresses, which end where the scalars begin."""
 
     def __init__(self) -> None:
-        size = _SCALARS_START + _MOST_SCALAR_BYTES
-        memory = ctypes.create_string_buffer(size + _DESCRIPTOR_ALIGNMENT)
-        frame = (ctypes.c_char * size).from_buffer(memory, -ctypes.addressof(memory) % _DESCRIPTOR_ALIGNMENT)
-        scalars = ctypes.addressof(frame) + _SCALARS_START
-        # The addresses end where the scalars begin. For each count of them, the driver's list of parameters.
-        lists = [(c_void_p * (n + 1))(*range(scalars - 8 * n, scalars + 8, 8)) for n in range(_MOST_BUFFERS)]
-        self.parts = frame, lists, scalars
+        self.memory = ctypes.create_string_buffer(2 * _PARAMETER_BYTES + _DESCRIPTOR_ALIGNMENT)
+        start = ctypes.addressof(self.memory)
+        self.scalars_offset = _PARAMETER_BYTES + -start % _DESCRIPTOR_ALIGNMENT
+        scalars = start + self.scalars_offset
+        # The driver wants a pointer to each parameter. A launch passes the end of this list.
+        pointers = range(scalars - _PARAMETER_BYTES, scalars + 1, _ADDRESS_BYTES)
+        self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
+        self.pointer_to_scalars = ctypes.addressof(self._pointers) + _PARAMETER_BYTES
+        # Any descriptors open the scalars.
+        places = range(scalars, scalars + _PARAMETER_BYTES, DESCRIPTOR_BYTES)
+        self.descriptors = [api.CUtensorMap(_ptr=place) for place in places]
 
 
-_frame = _Frame()
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.parameters = _Parameters()  # the driver reads them while other threads run
 
 
-@cache
-def _attributes(cluster: int, overlap: bool) -> tuple[bytes, object]:
-    """The end of a CUlaunchConfig, and the memory that it points to."""
-    wanted = [(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
-    wanted += [(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * overlap
-    memory = ctypes.create_string_buffer(b"".join(starmap(_ATTRIBUTE.pack, wanted)))
-    return struct.pack("PI", ctypes.addressof(memory), len(wanted)), memory
+_thread = _Thread()
 
 
 def launcher(function: int, launch: Launch, device: int, overlap: bool) -> Launcher:
+    """Do all the work of a launch that does not depend on its buffers' addresses or its stream."""
     slots, scalars = launch.reads + launch.writes, descriptors(launch.maps, device) + launch.scalars
-    count = len(slots)
-    assert count < _MOST_BUFFERS
-    geometry = struct.pack("7I", launch.ctas, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
-    attributes = _attributes(launch.cluster, overlap)
-    gap = _SCALARS_START - struct.calcsize(_CONFIG) - 8 * count
-    pack = struct.Struct(f"{_CONFIG}{gap}x{count}P{len(scalars)}s").pack_into
-    pick, handle = itemgetter(*slots), c_void_p(function)
-    mapped = [(index * DESCRIPTOR_BYTES, each.slot) for index, each in enumerate(launch.maps)]
+    pack = struct.Struct(f"{len(slots)}P{len(scalars)}s").pack_into
+    pick, address_bytes, handle = itemgetter(*slots), _ADDRESS_BYTES * len(slots), api.CUfunction(function)
+    mapped_slots = [*enumerate(each.slot for each in launch.maps)]
+    launch_kernel = api.cuLaunchKernelEx
+
+    @lru_cache(maxsize=_STREAMS_REMEMBERED)
+    def config_for(stream: int) -> Any:
+        config = _config(launch.ctas, launch.threads, launch.shared_bytes, launch.cluster, overlap)
+        config.hStream = api.CUstream(stream)
+        return config
 
     def run(addresses: list[int], stream: Any) -> None:
-        frame, parameters, descriptor = _frame.parts
-        pack(frame, 0, geometry, stream.ptr, attributes[0], *pick(addresses), scalars)
-        for offset, slot in mapped:
-            address = c_void_p(addresses[slot])
-            _with_context(device, CUDA.cuTensorMapReplaceAddress, c_void_p(descriptor + offset), address)
-        if status := _launch_kernel(frame, handle, parameters[count], None):
-            _retry_or_raise(status, device, _launch_kernel, frame, handle, parameters[count], None)
+        parameters, config = _thread.parameters, config_for(stream.ptr)
+        pack(parameters.memory, parameters.scalars_offset - address_bytes, *pick(addresses), scalars)
+        for index, slot in mapped_slots:
+            _call(device, api.cuTensorMapReplaceAddress, parameters.descriptors[index], addresses[slot])
+        pointers = parameters.pointer_to_scalars - address_bytes
+        (status,) = launch_kernel(config, handle, pointers, 0)
+        if status == api.CUresult.CUDA_ERROR_INVALID_CONTEXT:
+            _call(device, launch_kernel, config, handle, pointers, 0)
+        elif status:
+            checked((status,))
 
     return run

@@ -17,11 +17,9 @@ class Host(Addressable):
     def run(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         return self.interpret(operation, inputs, outs)
 
-    def interpret(self, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
-        for name, out in outs.items():
-            if not out.flags.writeable or not out.dtype.isnative:
-                raise ValueError(f"{name} must be writable and in native byte order")
-        return super().interpret(operation, inputs, outs)
+    def check_writable(self, array: Array, name: str) -> None:
+        if not array.flags.writeable or not array.dtype.isnative:
+            raise ValueError(f"{name} must be writable and in native byte order")
 
     def address(self, array: Array) -> int:
         return int(np.asarray(array).__array_interface__["data"][0])

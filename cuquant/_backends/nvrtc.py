@@ -1,10 +1,11 @@
-"""Compiles with the NVRTC that CuPy uses, and loads nothing. No GPU is needed."""
+"""Compiles with the NVRTC that CuPy uses. Only `loaded` needs a GPU."""
 
 import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
 
 from .._launch.source import OPTIONS
 
@@ -40,6 +41,21 @@ def for_driver(ptx: str, driver: int) -> str:
         lambda found: ".version {}.{}".format(*min(newest, (int(found[1]), int(found[2])))),
         ptx,
     )
+
+
+def loaded(code: str, name: str, target: str) -> Any:
+    """A kernel on the current GPU, through CuPy's disk cache if that can be used."""
+    import cupy
+
+    nearest = known_target(target)
+    if nearest == target:
+        options = OPTIONS if target.isdigit() else (*OPTIONS, f"-arch=sm_{target}")
+        # The cache folder may not be writable, and an old NVRTC refuses an -arch beside CuPy's own.
+        with suppress(OSError, cupy.cuda.compiler.CompileException):
+            return cupy.RawModule(code=code, options=options).get_function(name).kernel
+    module = cupy.cuda.Module()
+    module.load(compile_source(code, f"sm_{target}" if nearest == target else f"compute_{nearest}")[0])
+    return module.get_function(name)
 
 
 def compile_source(code: str, arch: str, options: Sequence[str] = ()) -> tuple[bytes, str]:

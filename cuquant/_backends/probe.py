@@ -4,9 +4,8 @@ import os
 import sys
 from typing import Any
 
-from .._launch import Gpu
-
 _INSTALL = "pip install 'cuquant[cuda12]' or 'cuquant[cuda13]', to match the driver"
+_OLDEST_ARCH = 75
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # of cudaError_t
 
 
@@ -51,8 +50,12 @@ def _why_unusable() -> str | None:
         if status == _INSUFFICIENT_DRIVER:
             return f"the NVIDIA driver is too old for this CuPy (update it, or {_INSTALL})"
         return f"CUDA cannot start: {_last_line(error)}"
-    if reason := _why_too_old(arch):
+    if reason := why_too_old(arch):
         return reason
+    try:
+        import cuda.bindings.driver  # noqa: F401
+    except ImportError:
+        return f"NVIDIA's cuda-bindings, which launches the kernels, is not installed ({_INSTALL})"
 
     try:
         major, _ = cupy.cuda.nvrtc.getVersion()
@@ -63,22 +66,10 @@ def _why_unusable() -> str | None:
     return None
 
 
-def limits(device: int) -> Gpu:
-    import cupy
-
-    handle = cupy.cuda.Device(device)
-    arch, attributes = int(handle.compute_capability), handle.attributes
-    if reason := _why_too_old(arch):
-        raise RuntimeError(reason)
-    major, minor = cupy.cuda.nvrtc.getVersion()
-    cuda = min(cupy.cuda.runtime.driverGetVersion(), 1000 * major + 10 * minor)
-    return Gpu(arch, attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"], cuda)
-
-
-def _why_too_old(arch: int) -> str | None:
-    return (
-        f"the GPU has compute capability {arch / 10}, and cuquant needs 7.5 or later" if arch < 75 else None
-    )
+def why_too_old(arch: int) -> str | None:
+    if arch >= _OLDEST_ARCH:
+        return None
+    return f"the GPU has compute capability {arch / 10}, and cuquant needs {_OLDEST_ARCH / 10} or later"
 
 
 def _last_line(error: Exception) -> str:

@@ -12,7 +12,8 @@ from .._backends.foreign import keeps_type, takes_foreign
 from .._formats.dtypes import float_dtype
 from .._formats.layouts import LAYOUTS, ROW
 from .._formats.schemes import Block, Scheme
-from .._ops import CEIL_TO_POW2, COPY, Quantize
+from .._ops import CEIL_TO_POW2, COPY, Cast, Quantize
+from .._ops.cast.cast import ScaleChoice
 from .._spec import Array, Shape
 from .groups import checked_group
 
@@ -23,7 +24,7 @@ _PACKED_ROWS = replace(LAYOUTS["packed"], by_columns=False, multiples=(1, 4))  #
 @cache
 def _operation(block: Block, use_ue8m0: bool, packed: bool = False) -> Quantize:
     scheme = Scheme("e4m3", block, "pow2" if use_ue8m0 else "float32")
-    return Quantize(scheme, _PACKED_ROWS if packed else ROW, floor=_FLOOR)
+    return Quantize(Cast(scheme, choice=ScaleChoice(floor=_FLOOR)), _PACKED_ROWS if packed else ROW)
 
 
 def _cast(x: Array, block: Block, use_ue8m0: bool, packed: bool = False) -> tuple[Array, Array]:
@@ -153,7 +154,7 @@ def per_custom_dims_cast_to_fp8(
     kinds, order = tuple(keep for keep, _ in runs), tuple(axis for _, axes in runs for axis in axes)
     merged = _reshaped(x.transpose(order), tuple(prod(x.shape[axis] for axis in axes) for _, axes in runs))
     if kinds == (False, True, False):
-        operation = _operation((None, None), bool(use_ue8m0))._replace(order=(1, 0, 2))
+        operation = replace(_operation((None, None), bool(use_ue8m0)), order=(1, 0, 2))
         codes, scales = _backends.run(operation, {"x": merged.transpose(1, 0, 2)})
         codes = codes.transpose(1, 0, 2)
     else:
@@ -166,9 +167,7 @@ def per_custom_dims_cast_to_fp8(
 def _contiguous(array: Array) -> Array:
     if not hasattr(array, "flags") or array.flags.c_contiguous:  # JAX arrays have no strides
         return array
-    (copy,) = _backends.run(COPY, {"x": array})
-    _backends.backend_of(array, "x").keep_for_graphs(array, copy)
-    return copy
+    return _backends.run(COPY, {"x": array})[0]
 
 
 def _reshaped(array: Array, shape: Shape) -> Array:

@@ -1,5 +1,6 @@
 """The Hadamard transforms that pad and crop, under the names that SGLang gives them."""
 
+from functools import lru_cache
 from numbers import Real
 
 from .. import _backends
@@ -8,13 +9,16 @@ from .._formats.matrices import Transform
 from .._ops import Hadamard
 from .._spec import Array
 
-_PADDING = {order: Transform(order, 0) for order in (1, 12, 20, 28, 40)}
+
+@lru_cache(maxsize=256)
+def _operation(order: int, scale: float) -> Hadamard:
+    return Hadamard(Transform(order, width=0), scale)
 
 
 def _transform(x: Array, order: int, scale: float) -> Array:
     if not isinstance(scale, float | Real):
         raise TypeError(f"scale must be a real number, got {type(scale).__name__}")
-    return _backends.run(Hadamard(_PADDING[order], float(scale)), {"x": x})[0]
+    return _backends.run(_operation(order, float(scale)), {"x": x})[0]
 
 
 @keeps_type

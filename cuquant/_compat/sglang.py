@@ -1,5 +1,6 @@
 """SGLang's grouped quantization, under its names and with its arguments."""
 
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,20 +11,15 @@ from .. import _backends
 from .._backends.foreign import takes_foreign
 from .._formats.elements import ELEMENTS
 from .._formats.gates import ACTIVATIONS
-from .._formats.layouts import LAYOUTS, ROW, TIGHT_COLUMN
+from .._formats.layouts import LAYOUTS, ROW, TIGHT_COLUMN, Layout
 from .._formats.schemes import Scheme
-from .._ops import Quantize
-from .._ops.cast.options import MASK
+from .._ops import Cast, Quantize
+from .._ops.cast.cast import Prologue, ScaleChoice
+from .._ops.common.masks import MASK
 from .._spec import Array
 from .groups import GROUP_SIZES, checked_group
 
 _ELEMENT_OF = {ELEMENTS[name].dtype: name for name in ("e4m3", "e5m2", "int8")}
-_SCHEMES = {
-    (element, size, rule == "pow2"): Scheme(element, (1, size), rule)
-    for element in _ELEMENT_OF.values()
-    for size in (*GROUP_SIZES, None)
-    for rule in ("float32", "pow2")
-}
 _LARGEST_EPS = float(np.finfo(np.float32).max)
 
 
@@ -81,14 +77,14 @@ def per_token_group_quant_8bit(
         raise TypeError(f"eps must be a real number, got {eps!r}")
     if not 0 <= float(eps) <= _LARGEST_EPS:
         raise ValueError(f"eps must be from 0 to float32's largest value, got {eps}")
-    layout = ROW
-    if column_major_scales:
-        layout = (
-            LAYOUTS["packed"] if scale_ue8m0 else LAYOUTS["column"] if scale_tma_aligned else TIGHT_COLUMN
-        )
-    scheme = _SCHEMES[_element(dst_dtype), side, bool(scale_ue8m0)]
-    operation = Quantize(
-        scheme, layout, ACTIVATIONS["silu_and_mul"] if fuse_silu_and_mul else None, abs(float(eps))
+    if not column_major_scales:
+        layout = ROW
+    elif scale_ue8m0:
+        layout = LAYOUTS["packed"]
+    else:
+        layout = LAYOUTS["column"] if scale_tma_aligned else TIGHT_COLUMN
+    operation = _operation(
+        _element(dst_dtype), side, bool(scale_ue8m0), layout, bool(fuse_silu_and_mul), abs(float(eps))
     )
     codes, scales = _backends.run(operation, {"x": x} if masked_m is None else {"x": x, MASK.name: masked_m})
     return codes, scales
@@ -120,8 +116,17 @@ def sglang_per_token_group_quant_fp8(
     return per_token_group_quant_8bit(x, group_size, "e4m3", eps, *options)
 
 
+@lru_cache(maxsize=256)
+def _operation(
+    element: str, side: int | None, ue8m0: bool, layout: Layout, gated: bool, floor: float
+) -> Quantize:
+    scheme = Scheme(element, (1, side), "pow2" if ue8m0 else "float32")
+    prologue = Prologue(gate=ACTIVATIONS["silu_and_mul"] if gated else None)
+    return Quantize(Cast(scheme, prologue, ScaleChoice(floor)), layout)
+
+
 def _side(x: Array, group_size: int, gated: bool) -> int | None:
-    """Of a scheme's block. None is the whole row, which can have any width."""
+    """The width of a scheme's block. None is the whole row, which can have any width."""
     if isinstance(group_size, int | Integral) and group_size not in GROUP_SIZES:
         _backends.backend_of(x, "x")
         if x.ndim and x.shape[-1] == int(group_size) * (2 if gated else 1) > 0:

@@ -84,6 +84,20 @@ def rule_of(scheme: Scheme) -> ScaleRule:
     return SCALE_RULES[scheme.scale]
 
 
+def scale_names(scheme: Scheme) -> tuple[str, ...]:
+    """The arrays that go with the codes, by their names in a `Quantized`."""
+    if rule_of(scheme).two_levels:
+        return "scales", "tensor_scale"
+    return ("scales", "zero_points") if element_of(scheme).has_zero_point else ("scales",)
+
+
+def tensor_scale_name(scheme: Scheme) -> str | None:
+    """Which of them is one scale for the whole array or, in a stack, for each matrix."""
+    if scheme.block is None:
+        return "scales"
+    return "tensor_scale" if rule_of(scheme).two_levels else None
+
+
 def factors_of(scheme: Scheme) -> Factors:
     """What a search tries."""
     if not (factors := element_of(scheme).search):

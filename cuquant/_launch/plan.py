@@ -15,6 +15,7 @@ class Gpu(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that a CTA may ask for
     cuda: int = 13000  # the older of the driver's version and NVRTC's
+    largest_cluster: int = 8
 
 
 class Kernel(NamedTuple):

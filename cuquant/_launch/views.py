@@ -126,7 +126,7 @@ def folded(
     """
     operands = {**inputs, **outputs}
     rank = max([2, *(len(buffer.spec.shape) for buffer in operands.values())])
-    buffers = {name: Buffer(slot, _with_rank(spec, rank)) for name, (slot, spec) in operands.items()}
+    buffers = {name: Buffer(slot, spec.with_rank(rank)) for name, (slot, spec) in operands.items()}
     # With a batch stride and a row stride, one leading axis may be discontiguous. Where operands disagree on
     # which, those with another are copied.
     common = set[int]().union(*(_discontiguous(buffer.spec) for buffer in buffers.values()))
@@ -182,11 +182,6 @@ def copy(plan: Plan, source: Buffer, target: Buffer) -> None:
         plan.launch(
             "common/copy", config, arguments, ctas=ceil_div(units, _COPY_THREADS), threads=_COPY_THREADS
         )
-
-
-def _with_rank(spec: Spec, rank: int) -> Spec:
-    missing = rank - len(spec.shape)
-    return spec._replace(shape=(1,) * missing + spec.shape, strides=(0,) * missing + spec.strides)
 
 
 def _discontiguous(spec: Spec, start: int = 0, stop: int = -1) -> set[int]:

@@ -11,8 +11,7 @@ from .._formats.dtypes import BFLOAT16, FLOAT32
 from .._formats.rotations import Rotation
 from .._formats.schemes import SCHEMES
 from .._integers import clamp
-from .._ops import Dequantize
-from .._ops.matmul.operands import multiplies_codes
+from .._ops.matmul.paths import multiplies_codes
 from .._spec import Array, Shape
 from .dataset import Dataset
 
@@ -36,9 +35,7 @@ def typical_shape(dataset: Dataset) -> Shape | None:
 def activations_for(scheme: str) -> str | None:
     """Their scheme, or None where they stay as they are."""
     ours = "fp8" if scheme == "fp8_block" else scheme
-    return (
-        ours if multiplies_codes(*(Dequantize(SCHEMES[name], FLOAT32) for name in (ours, scheme))) else None
-    )
+    return ours if multiplies_codes(SCHEMES[ours], SCHEMES[scheme]) else None
 
 
 class Layer:

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._api.quantize import quantize
-from .._api.scales import tensor_name
 from .._formats.dtypes import FLOAT32
-from .._formats.schemes import SCHEMES
+from .._formats.schemes import SCHEMES, tensor_scale_name
 from .._spec import Shape
 from . import MeasureError
 from .cost import Cost, measure, tensor_scale_of
@@ -82,7 +81,7 @@ def _add(report: Report, tensor: Tensor) -> None:
     whole = list(read()) if math.prod(tensor.shape) <= size else None
     rotation = usual_rotation(tensor.shape[-1], sum(slab.signal for slab in whole or read()))
     rotations = {trial: rotation if trial.hadamard else None for trial in report.costs}
-    scales = {trial: 0.0 for trial in report.costs if not whole and tensor_name(SCHEMES[trial.scheme])}
+    scales = {trial: 0.0 for trial in report.costs if not whole and tensor_scale_name(SCHEMES[trial.scheme])}
     for x, signal in read() if scales else ():
         if signal == 0:  # zeros get a scale of 1, which says nothing of the tensor's
             continue

@@ -5,12 +5,13 @@ A back end needs nothing else, so it runs a new operation with no change.
 
 from .base import Computation, Operation, Partitioning, planned
 from .cast.both_ways import BothWays
+from .cast.cast import Cast
 from .cast.dequantize import Dequantize
 from .cast.fake_quantize import FakeQuantize
 from .cast.quantize import Quantize
 from .cast.rms_norm import RmsNorm
 from .cast.write_rows import WriteRows
-from .elementwise import CEIL_TO_POW2, COPY
+from .common.elementwise import CEIL_TO_POW2, COPY
 from .hadamard.transform import Hadamard
 from .matmul.product import Matmul
 
@@ -18,6 +19,7 @@ __all__ = [
     "CEIL_TO_POW2",
     "COPY",
     "BothWays",
+    "Cast",
     "Computation",
     "Dequantize",
     "FakeQuantize",

@@ -1,7 +1,8 @@
 """What a back end may ask of an operation. Operands go by the names that messages give them."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from .._launch import Buffer, Gpu, Plan
 from .._spec import Array, Arrays, Shape, Spec, Specs
@@ -11,28 +12,49 @@ Buffers: TypeAlias = Mapping[str, Buffer]
 Orders: TypeAlias = Mapping[str, Shape | None]
 
 
+class Computation(ABC):
+    """What it takes to run on one device. A subclass is a frozen dataclass, by which plans are cached."""
+
+    @abstractmethod
+    def results(self, inputs: Specs) -> dict[str, Spec]:
+        """Check the inputs and describe the results. A result with an input's name updates it in place."""
+
+    @abstractmethod
+    def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
+        """Compute the results with array code."""
+
+    @abstractmethod
+    def plan(self, plan: Plan, operands: Buffers) -> None:
+        """Add the launches that compute the results."""
+
+    @property
+    def in_place(self) -> Mapping[str, str]:
+        """For each result that the caller may lay over an input, the name of that input."""
+        return {}
+
+
 class Shard(NamedTuple):
     """What one device knows of the others."""
 
     xp: Any
-    run: Callable[["Computation", Arrays], Sequence[Array]]
-    places: Sequence[Any]  # for each dimension, its number among the shards, or None if that is not cut
+    run: Callable[[Computation, Arrays], Sequence[Array]]
+    places: Sequence[Any]  # for each dimension, its number among the shards, or None if that is not sharded
     add: Callable[[Array, int], Array]  # over the shards along a dimension
 
 
 class Partitioning(NamedTuple):
     """How the work divides among devices, along dimensions that are numbered as an einsum's are lettered.
 
-    A dimension has the length and the cuts of the first input that has it.
+    A dimension has the length and the sharding of the first input that has it.
     """
 
-    multiples: Axes  # a shard's length is a multiple of its dimension's. None: it is never cut
-    axes: Mapping[str, Axes]  # for each axis of each input and output, its dimension, if it has one
+    multiples: Axes  # a shard's length is a multiple of its dimension's. With None it is never sharded
+    axes: Mapping[str, Axes]  # for each axis of each input and result, its dimension, if it has one
     # Shards along these dimensions share scales. They take the maximum of the first pass's results over one
     # another, and give those to the second pass with the inputs.
     spanned: Shape = ()
-    passes: tuple["Computation", ...] = ()
-    also_cut_by: tuple[str, ...] = ()  # inputs whose cuts count where the first has none
+    passes: tuple[Computation, ...] = ()
+    also_sharded_by: tuple[str, ...] = ()  # inputs whose sharding counts where the first has none
     summed: Shape = ()  # dimensions along which the shards' results are added
     on_shard: Callable[[Shard, Arrays], Sequence[Array]] | None = None  # if that is not just the operation
     localized: Callable[[Shard, Arrays], Arrays] | None = None  # the inputs that depend on a shard's place
@@ -46,24 +68,17 @@ class Stack(NamedTuple):
     broadcast: Sequence[Sequence[str]] = ()  # groups of inputs that may be a stack of one, for every call
 
 
-class Computation(Hashable, Protocol):
-    """What it takes to run on one device."""
+class Tracing(NamedTuple):
+    """What an operation's derivatives are written with."""
 
-    def results(self, inputs: Specs) -> dict[str, Spec]:
-        """Check the inputs and describe the outputs. Those named as the last inputs update them in place."""
-
-    def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        """Compute the outputs with array code."""
-
-    def plan(self, plan: Plan, operands: Buffers) -> None:
-        """Add the launches that compute the outputs."""
+    xp: Any
+    run: Callable[["Operation", Arrays], Sequence[Array]]
+    replicated: Callable[[Array], Array]  # whole on every device
+    sharded_axes: Callable[[Array], Shape]  # those that the array's type says are sharded
 
 
-class Operation(Computation, Protocol):
-    """With what JAX's transformations ask.
-
-    One that can write over its inputs also has `in_place`: for each such output's name, the input's.
-    """
+class Operation(Computation):
+    """A computation with what JAX's transformations ask. By default it has no derivative and no stack."""
 
     @property
     def orders(self) -> Orders:
@@ -71,15 +86,25 @@ class Operation(Computation, Protocol):
 
         JAX's arrays have no strides to say so. None is C order.
         """
+        return {}
 
-    @property
-    def transpose(self) -> "Operation | None":
-        """The transposed map, if this one is linear."""
-
-    def partitioning(self, inputs: Specs) -> Partitioning: ...
+    @abstractmethod
+    def partitioning(self, inputs: Specs) -> Partitioning:
+        """Say how the work may be sharded."""
 
     def stack(self, inputs: Specs) -> Stack | None:
-        """None if the calls cannot share a launch."""
+        """Join many calls into one, or return None if they cannot share a launch."""
+        return None
+
+    def tangent_terms(self, tracing: Tracing, inputs: Arrays, tangents: Arrays) -> list[Array]:
+        """The arrays whose sum is the tangent of the one result, given those of some inputs."""
+        raise TypeError(
+            "rounding has no derivative: use cuquant.fake_quantize, or jax.lax.stop_gradient on the input"
+        )
+
+    def cotangent(self, tracing: Tracing, inputs: Arrays, name: str, like: Any, dy: Array) -> Array:
+        """Carry the result's cotangent `dy` back to a linear input, whose shape and dtype are `like`'s."""
+        raise NotImplementedError
 
 
 def check_rank(spec: Spec | Array, name: str) -> None:
@@ -90,7 +115,8 @@ def check_rank(spec: Spec | Array, name: str) -> None:
 def by_rows(x: Spec, multiple: int | None) -> Partitioning:
     """For "x" and an "out" of its shape, whose rows do not depend on one another."""
     axes = tuple(range(len(x.shape)))
-    return Partitioning((*(1 for _ in axes), multiple)[1:], {"x": axes, "out": axes})
+    multiples = (*[1] * (len(axes) - 1), multiple) if axes else ()
+    return Partitioning(multiples, {"x": axes, "out": axes})
 
 
 def planned(computation: Computation, gpu: Gpu, operands: Specs) -> Plan:

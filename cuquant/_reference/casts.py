@@ -9,7 +9,9 @@ import numpy as np
 
 from .._formats.schemes import Block, Scheme, element_of
 from .._spec import Array, DType
+from . import elements
 from .floats import magnitude_bits
+from .scale_rules import Scaling
 
 
 def masked(xp: Any, x: Array, counts: Array) -> Array:
@@ -67,6 +69,15 @@ def spread(xp: Any, scales: Array | None, block: Block, shape: tuple[int, ...]) 
             crop = (..., slice(shape[axis])) + (slice(None),) * (-1 - axis)
             scales = xp.repeat(scales, side, axis)[crop]
     return scales
+
+
+def encode(xp: Any, x: Array, scheme: Scheme, scaling: Scaling, draws: Array | None = None) -> Array:
+    """Round `x` to its codes, under scales that have been chosen."""
+    each = partial(spread, xp, block=scheme.block, shape=x.shape)
+    # These arrays have no names, so that each is freed as soon as it has been used.
+    return elements.encode(
+        xp, x * each(scaling.inverses), element_of(scheme), draws, each(scaling.zero_points)
+    )
 
 
 def in_slabs(xp: Any, x: Array, bounds: Array, height: int) -> Array:

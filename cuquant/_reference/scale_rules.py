@@ -79,11 +79,12 @@ _RULES: dict[str, Callable[[Any, _Blocks], Scales]] = {
 
 
 class Scaling(NamedTuple):
-    """Of each block."""
+    """What was chosen for each block, and any scale above all of those."""
 
     scales: Array
-    inverses: Array
+    inverses: Array  # what the values are multiplied by
     zero_points: Array | None = None
+    tensor_scale: Array | None = None
 
 
 def scaling_for(xp: Any, extents: Array, scheme: Scheme, floor: float, tensor_scale: Array | None) -> Scaling:
@@ -96,7 +97,7 @@ def scaling_for(xp: Any, extents: Array, scheme: Scheme, floor: float, tensor_sc
     if element.has_zero_point:
         steps_below_zero = xp.clip(xp.rint(extents[1] * inverses), *element.bounds)
         zero_points = xp.where(finite, steps_below_zero, 0).astype(ZERO_POINT)
-    scaling = Scaling(scales, inverses, zero_points)
+    scaling = Scaling(scales, inverses, zero_points, tensor_scale)
     if spans_matrix(scheme.block) and floor == 0:
         return _unit_for_zeros(xp, scaling, (magnitude_bits(extents) == 0).all(0))
     return scaling
@@ -104,7 +105,7 @@ def scaling_for(xp: Any, extents: Array, scheme: Scheme, floor: float, tensor_sc
 
 def _unit_for_zeros(xp: Any, scaling: Scaling, is_zero: Array) -> Scaling:
     """A cache is made of zeros and keeps its scale, so that must suit other values."""
-    scales, inverses, zero_points = scaling
+    scales, inverses, zero_points, _ = scaling
     return Scaling(
         xp.where(is_zero, _ONE.astype(scales.dtype), scales),
         xp.where(is_zero, _ONE, inverses),

@@ -25,11 +25,10 @@ def best_extents(
     exact = x * spread(unit)
 
     def squared_error(candidate: Array) -> Array:
-        _, inverses, zero_points = scaling_for(xp, candidate, scheme, 0, tensor_scale)
-        codes = elements.encode(xp, x * spread(inverses), element, None, zero_points := spread(zero_points))
-        errors = (
-            elements.decode(xp, codes, element, x.shape[-1], zero_points) * spread(unit / inverses) - exact
-        )
+        scaling = scaling_for(xp, candidate, scheme, 0, tensor_scale)
+        codes = casts.encode(xp, x, scheme, scaling)
+        decoded = elements.decode(xp, codes, element, x.shape[-1], spread(scaling.zero_points))
+        errors = decoded * spread(unit / scaling.inverses) - exact
         return casts.by_blocks(xp, xp.sum, errors * errors, scheme.block)
 
     best, least = extents, squared_error(extents)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._api.quantized import ARRAYS, Quantized
+from .._api.fields import ARRAYS
+from .._api.quantized import Quantized
 from .._backends import to_numpy
 from .._backends.moves import moved, name_of
 from .._spec import Array

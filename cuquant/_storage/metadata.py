@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from .._api.quantized import ARRAYS
+from .._api.fields import ARRAYS
 from .files import Entry, Stored
 
 VERSION = 3

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._api.quantized import ARRAYS, Quantized
+from .._api.fields import ARRAYS, stored_shape
+from .._api.quantized import Quantized
 from .._backends import to_numpy
 from .._backends.host import HOST
 from .._formats.layouts import LAYOUTS
@@ -13,7 +14,7 @@ from .._formats.rotations import Rotation
 from .._formats.schemes import Scheme, scales_shape
 from .._integers import ceil_div
 from .._reference import layouts
-from .._spec import Array, Shape
+from .._spec import Array
 
 
 def taken_apart(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -38,7 +39,7 @@ def put_together(record: Mapping[str, Any], parts: Mapping[str, Array]) -> Quant
     """On the host, with the strides that `quantize` gives."""
     q = _checked(record, parts)
     if q.scheme.block is not None:  # whole-array scales have no layout, and a stack has one for each entry
-        q.scales = HOST.from_numpy(q.scales, LAYOUTS[q.layout].spec(_values_shape(q), q.scheme))
+        q.scales = HOST.from_numpy(q.scales, LAYOUTS[q.layout].spec(stored_shape(q), q.scheme))
     return q
 
 
@@ -69,13 +70,9 @@ def _text(seed: int | None) -> str | None:
     return None if seed is None else str(seed)  # many JSON readers round numbers above 2^53
 
 
-def _values_shape(q: Quantized) -> Shape:
-    return *q.codes.shape[:-1], q.shape[q.axis]
-
-
 def _without_dead_rows(q: Quantized, parts: Mapping[str, Array]) -> dict[str, Array]:
     """A GPU writes neither these rows nor the padding, so they hold whatever its memory held before."""
-    shape, block = _values_shape(q), q.scheme.block
+    shape, block = stored_shape(q), q.scheme.block
     counts = np.clip(parts["masked_m"], 0, shape[-2]).astype(np.int64)
     cleared = {"codes": _zeroed_from(parts["codes"], counts)}
     if block is not None:

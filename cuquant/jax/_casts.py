@@ -17,7 +17,7 @@ from .._spec import Array
 Operand: TypeAlias = Quantized | Array
 
 
-class Cast(NamedTuple):
+class Quantizer(NamedTuple):
     scheme: str | Scheme | None
     key: Array | None = None
     rotation: Rotation | None = None
@@ -45,7 +45,12 @@ class Slabs(NamedTuple):
 
 
 def both_ways(
-    x: Array, along: Cast | None, down: Cast | None, *, transposed: bool = False, slabs: Slabs | None = None
+    x: Array,
+    along: Quantizer | None,
+    down: Quantizer | None,
+    *,
+    transposed: bool = False,
+    slabs: Slabs | None = None,
 ) -> tuple[Any, Any]:
     """None for a way that has no cast. A `transposed` array is contiguous down its columns."""
     if transposed:

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._api.matmul import matmul, matmul_in_ranges
+from .._api.matmul import matmul
+from .._api.products import multiply_in_ranges
 from .._api.quantized import Quantized
 from .._backends.xla.primitive import varying_alike
 from .._formats.dtypes import float_dtype
-from .._formats.schemes import Scheme, as_scheme, element_of, rule_of
-from .._ops.matmul import experts
+from .._formats.schemes import Scheme, as_scheme, element_of, tensor_scale_name
 from .._ops.matmul.arguments import STEP_BYTES
+from .._reference import experts
 from .._spec import Array, DType
-from ._casts import Cast, Operand, Slabs, both_ways
+from ._casts import Operand, Quantizer, Slabs, both_ways
 from ._gather import gathered
 from ._recipes import Recipe
 
@@ -42,21 +43,23 @@ class Layer(NamedTuple):
         if sizes is None:
             w = gathered(w, x)
         (of_x, of_w), (x_transposed, w_transposed) = self.recipe.forward, self.transposed
-        for_dw, for_dx = (self._down_tokens(0, sizes), Cast(self.recipe.dgrad[1])) if keeps else (None, None)
-        x, kept_x = self._tokens_both_ways(x, Cast(of_x), for_dw, sizes, x_transposed)
-        kept_w, w = both_ways(w, for_dx, Cast(of_w), transposed=w_transposed)
+        for_dw, for_dx = (
+            (self._down_tokens(0, sizes), Quantizer(self.recipe.dgrad[1])) if keeps else (None, None)
+        )
+        x, kept_x = self._tokens_both_ways(x, Quantizer(of_x), for_dw, sizes, x_transposed)
+        kept_w, w = both_ways(w, for_dx, Quantizer(of_w), transposed=w_transposed)
         return self._product(x, w, self.dtypes[2], sizes), kept_x, kept_w
 
     def backward(
         self, x: Operand, w: Operand, sizes: Array | None, key: Array | None, dy: Array
     ) -> tuple[Array, Array]:
         keys = (None, None) if key is None else jax.random.split(key)
-        casts = Cast(self.recipe.dgrad[0], keys[0]), self._down_tokens(1, sizes, keys[1])
+        casts = Quantizer(self.recipe.dgrad[0], keys[0]), self._down_tokens(1, sizes, keys[1])
         along, down = self._tokens_both_ways(dy, *casts, sizes)
         dx, dtype = self._product(along, w.mT, self.dtypes[0], sizes), self.dtypes[1]
         if sizes is not None:
             _, ranges = experts.slabs(jnp, sizes, len(dy), self._slab_height)
-            return dx, matmul_in_ranges(x.mT, down, ranges, float_dtype(dtype, "rhs")).astype(dtype)
+            return dx, multiply_in_ranges(x.mT, down, ranges, float_dtype(dtype, "rhs")).astype(dtype)
         if self.transposed[1]:
             return dx, self._product(down.mT, x, dtype).mT
         return dx, self._product(x.mT, down, dtype)
@@ -71,14 +74,19 @@ class Layer(NamedTuple):
             dtype
         )
 
-    def _down_tokens(self, side: int, sizes: Array | None, key: Array | None = None) -> Cast:
+    def _down_tokens(self, side: int, sizes: Array | None, key: Array | None = None) -> Quantizer:
         """The cast of one of the operands of `wgrad`."""
         scheme = self.recipe.wgrad[side]
         scheme = _within_groups(scheme) if scheme and sizes is not None else scheme
-        return Cast(scheme, key, self.recipe.wgrad_rotation)
+        return Quantizer(scheme, key, self.recipe.wgrad_rotation)
 
     def _tokens_both_ways(
-        self, x: Array, along: Cast, down: Cast | None, sizes: Array | None, transposed: bool = False
+        self,
+        x: Array,
+        along: Quantizer,
+        down: Quantizer | None,
+        sizes: Array | None,
+        transposed: bool = False,
     ) -> tuple[Any, Any]:
         if sizes is None:
             return both_ways(x, along, down, transposed=transposed)
@@ -87,7 +95,7 @@ class Layer(NamedTuple):
             for cast in (along, down)
         ):
             # The rows in no group hold anything.
-            x = jnp.where(experts.live_rows(jnp, {experts.GROUP_SIZES: sizes}, len(x)), x, 0)
+            x = jnp.where(experts.in_a_group(jnp, experts.bounds_of(jnp, sizes, len(x)), len(x)), x, 0)
         bounds, _ = experts.slabs(jnp, sizes, len(x), self._slab_height)
         return both_ways(x, along, down, slabs=Slabs(bounds, self._slab_height))
 
@@ -106,8 +114,10 @@ def _within_groups(scheme: str | Scheme) -> Scheme:
 
 
 def _spans_groups(scheme: Scheme, along_rows: bool) -> bool:
-    """Whether some scale does."""
-    return rule_of(scheme).two_levels or (along_rows and (scheme.block is None or scheme.block[0] != 1))
+    """Whether some scale depends on the rows of several groups."""
+    if scheme.block is None:
+        return along_rows
+    return tensor_scale_name(scheme) is not None or (along_rows and scheme.block[0] != 1)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

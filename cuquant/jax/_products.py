@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backends.xla import seed_words
+from .._api.seeds import words_of
 from .._formats.dtypes import float_dtype
 from .._spec import Array
 from ._layer import Layer
@@ -123,7 +123,7 @@ def _key_for(recipe: Recipe, key: Key) -> Array | None:
         )
     key = key() if callable(key) else key
     try:  # threefry splits alike everywhere
-        return jax.random.wrap_key_data(seed_words(key[...]), impl="threefry2x32")
+        return jax.random.wrap_key_data(words_of(key[...]), impl="threefry2x32")
     except (AttributeError, TypeError, ValueError):
         raise TypeError(f"key must be one JAX key, or a function that returns one, got {key!r}") from None
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._api import scales
+from .._api.fields import per_matrix, stored_shape
 from .._api.quantized import Quantized
 from .._formats.dtypes import FLOAT32
 from .._formats.schemes import element_of, rule_of
@@ -49,7 +50,7 @@ def assert_quantized_equal(ref: Quantized, tri: Quantized, *, exact: bool = True
             raise AssertionError(f"expected {name} {want}, got {got}")
     live = _live(ref, tri)
     if ref.tensor_scale is not None:
-        want, got = (scales.per_matrix(q.tensor_scale, q.codes) for q in (ref, tri))
+        want, got = (per_matrix(q.tensor_scale, q.codes) for q in (ref, tri))
         if (_steps(want, got) > (not exact)).any():
             raise AssertionError(f"expected tensor_scale {ref.tensor_scale}, got {tri.tensor_scale}")
 
@@ -104,7 +105,7 @@ def _facts(q: Quantized) -> dict[str, Any]:
 def _live(ref: Quantized, tri: Quantized) -> Array:
     """Of each value. One of the two may lack the counts."""
     __tracebackhide__ = True
-    shape = scales.shape_of(ref)
+    shape = stored_shape(ref)
     counts = [q.masked_m.clip(0, shape[-2]) for q in (ref, tri) if q.masked_m is not None]
     if not counts:
         return np.ones(shape, bool)
@@ -115,14 +116,14 @@ def _live(ref: Quantized, tri: Quantized) -> Array:
 
 def _spread(q: Quantized, array: Array) -> Array:
     """From one for each block to one for each value."""
-    shape = scales.shape_of(q)
+    shape = stored_shape(q)
     if q.scheme.block is None and q.ndim > 1:
-        array = scales.per_matrix(array, q.codes)[..., None, None]
+        array = per_matrix(array, q.codes)[..., None, None]
     return np.broadcast_to(casts.spread(np, array, q.scheme.block, shape), shape)
 
 
 def _values(q: Quantized, codes: Array, zero_points: Array | None) -> Array:
-    return elements.decode(np, codes, element_of(q.scheme), scales.shape_of(q)[-1], zero_points)
+    return elements.decode(np, codes, element_of(q.scheme), stored_shape(q)[-1], zero_points)
 
 
 def _steps(a: Array, b: Array) -> Array:
@@ -141,7 +142,7 @@ def _refuse(q: Quantized, wrong: Array, problem: str, want: Any, got: Any) -> No
         return
     places, sides = (
         np.argwhere(wrong),
-        [side or n for side, n in zip(scales.sides_of(q), wrong.shape, strict=True)],
+        [side or n for side, n in zip(scales.block_sides(q), wrong.shape, strict=True)],
     )
     blocks, firsts = np.unique((places // sides)[:, : q.scales.ndim], axis=0, return_index=True)
     lines = [f"{problem} in {len(blocks)} of {q.scales.size} blocks"]

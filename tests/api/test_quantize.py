@@ -3,7 +3,6 @@
 import itertools
 import pickle
 import tracemalloc
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -168,12 +167,11 @@ def test_a_given_scale_is_copied_and_may_be_the_output(anywhere):
     assert_equal(f32([2, 1]), quantize(x[::-1], "fp8_tensor", tensor_scale=q.scales, out=q).codes)
 
 
-def test_pickles_of_functions_open():
-    stored = pickle.loads((Path(__file__).parents[1] / "storage/stored/functions-0.1.pickle").read_bytes())
-    assert len(stored) == 21
-    for name, function in stored.items():
-        assert function is getattr(cuquant, name)
-        assert b"cuquant._" not in pickle.dumps(function)
+def test_pickles_of_functions_name_public_modules():
+    for name in cuquant.__all__:
+        if callable(function := getattr(cuquant, name)):
+            assert b"cuquant._" not in pickle.dumps(function)
+            assert pickle.loads(pickle.dumps(function)) is function
 
 
 def test_out_must_have_the_arrays_of_its_scheme():

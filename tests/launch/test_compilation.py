@@ -22,6 +22,7 @@ from cuquant._ops import (
     CEIL_TO_POW2,
     COPY,
     BothWays,
+    Cast,
     Dequantize,
     FakeQuantize,
     Hadamard,
@@ -31,7 +32,9 @@ from cuquant._ops import (
     WriteRows,
     planned,
 )
+from cuquant._ops.cast.cast import Prologue, ScaleChoice
 from cuquant._ops.cast.norm import Norm
+from cuquant._ops.matmul.groupings import DENSE, GROUPED, MASKED
 from cuquant._spec import Spec
 
 from ..support import targets
@@ -52,11 +55,16 @@ def launches(gpu, operation, x=None, **inputs):
     return planned(operation, gpu, inputs | operation.results(inputs)).launches
 
 
+def quantizing(scheme, layout="row", order=None, seed=None, choice=None, **prologue):
+    cast = Cast(SCHEMES.get(scheme, scheme), Prologue(**prologue), choice or ScaleChoice(), seed)
+    return Quantize(cast, LAYOUTS[layout], order)
+
+
 def round_trip(gpu, scheme, x, layout="row", gated=False, masked=False, block=None, seed=None):
     mask = {"masked_m": Spec.dense(x.shape[:-2], np.dtype(np.int64))} if masked else {}
     transform = block and Transform(order_of(block), block, seed=1)
     gate = ACTIVATIONS["silu_and_mul"] if gated else None
-    there = Quantize(scheme, LAYOUTS[layout], gate, seed=seed, transform=transform)
+    there = quantizing(scheme, layout, gate=gate, seed=seed, transform=transform)
     results = {name.removeprefix("out."): spec for name, spec in there.results({"x": x, **mask}).items()}
     back = Dequantize(
         scheme, x.dtype, LAYOUTS[layout], transform=block and transform._replace(transposed=True)
@@ -64,14 +72,16 @@ def round_trip(gpu, scheme, x, layout="row", gated=False, masked=False, block=No
     return launches(gpu, there, x, **mask) + launches(gpu, back, **results, **mask)
 
 
-def product(gpu, left, right, m, n=4096, k=7168, dtype=BF16, batches=((), ()), counts=None):
-    inputs, readers = {counts: Spec.dense(batches[1], np.dtype(np.int32))} if counts else {}, []
+def product(gpu, left, right, m, n=4096, k=7168, dtype=BF16, batches=((), ()), grouping=DENSE):
+    inputs, readers = {}, []
     for side, scheme, rows in ("a", left, (*batches[0], m)), ("b", right, (*batches[1], n)):
         x, scheme = Spec.dense((*rows, k), dtype), SCHEMES.get(scheme, scheme)
-        own = Quantize(scheme).results({"x": x}) if scheme else {"out": x}
+        own = quantizing(scheme).results({"x": x}) if scheme else {"out": x}
         inputs |= {name.replace("out", side): spec for name, spec in own.items()}
         readers.append(scheme and Dequantize(scheme, FLOAT32))
-    return launches(gpu, Matmul(*readers, dtype, dtype), **inputs, bias=Spec.dense((n,), dtype))
+    if grouping.counts:
+        inputs[grouping.counts] = Spec.dense(batches[1], np.dtype(np.int32))
+    return launches(gpu, Matmul(*readers, dtype, dtype, grouping), **inputs, bias=Spec.dense((n,), dtype))
 
 
 def down_columns(block):
@@ -79,14 +89,14 @@ def down_columns(block):
 
 
 def producers(gpu, rows, width):
-    x, norm, fp8 = Spec.dense((rows, width), BF16), Norm(1e-6, 1.0), Quantize(SCHEMES["fp8"])
+    x, norm = Spec.dense((rows, width), BF16), Norm(1e-6, 1.0)
     narrow, wide = (Transform(order_of(block), block, seed=1) for block in (128, width))
     more = {"weight": Spec.dense((width,), FLOAT32), "residual": x}
     yield from launches(gpu, RmsNorm(norm), x, **more)
     for transform in narrow, wide:
-        yield from launches(gpu, fp8._replace(norm=norm, transform=transform), x, **more)
-    yield from launches(gpu, fp8._replace(gate=Gate("gelu", 7, beta=1, interleaved=True)), x)
-    yield from launches(gpu, FakeQuantize(fp8._replace(transform=narrow), True), x)
+        yield from launches(gpu, quantizing("fp8", norm=norm, transform=transform), x, **more)
+    yield from launches(gpu, quantizing("fp8", gate=Gate("gelu", 7, beta=1, interleaved=True)), x)
+    yield from launches(gpu, FakeQuantize(quantizing("fp8", transform=narrow).cast, unrotate=True), x)
 
 
 def covering_launches(gpu):
@@ -97,19 +107,21 @@ def covering_launches(gpu):
         yield from round_trip(gpu, Scheme(element, scale=rule), dense((4, 1024), dtype))
     yield from round_trip(gpu, SCHEMES["fp8_row"], dense((4, 1001), FLOAT16))
     yield from round_trip(gpu, Scheme(block=(None, 1)), dense((512, 128), BF16))
-    yield from launches(gpu, Quantize(SCHEMES["fp8_block"]), dense((256, 256), BF16, order=(1, 0)))
-    yield from launches(gpu, Quantize(SCHEMES["fp8_tensor"], scale=1.0), dense((4, 64), np.dtype(np.float64)))
+    yield from launches(gpu, quantizing("fp8_block"), dense((256, 256), BF16, order=(1, 0)))
+    given_scale = quantizing("fp8_tensor", choice=ScaleChoice(tensor_scale=1.0))
+    yield from launches(gpu, given_scale, dense((4, 64), np.dtype(np.float64)))
     yield from round_trip(gpu, Scheme(scale="pow2"), dense((4, 8, 1024), BF16), "packed", True, True)
     yield from round_trip(gpu, SCHEMES["fp8_tensor"], dense((4, 8, 1024), BF16), masked=True)
     yield from round_trip(gpu, SCHEMES["nvfp4"], dense((4, 1024), BF16), "swizzled", block=32, seed=1)
     yield from round_trip(gpu, SCHEMES["mxfp8"], dense((4, 576), FLOAT16), block=576)
     for scheme in SCHEMES["nvfp4"], SCHEMES["int4"], Scheme("uint4", None, "float16"):
-        yield from launches(gpu, Quantize(scheme, search=factors_of(scheme)), dense((4, 1024), BF16))
+        searching = quantizing(scheme, choice=ScaleChoice(search=factors_of(scheme)))
+        yield from launches(gpu, searching, dense((4, 1024), BF16))
     yield from launches(gpu, down_columns(32), dense((64, 64), BF16, order=(1, 0)))
     for block in 2048, 8192:
         yield from launches(gpu, down_columns(block), dense((64, block), BF16, order=(1, 0)))
-    columns = Quantize(SCHEMES["fp8"], seed=1, order=(1, 0))
-    yield from launches(gpu, FakeQuantize(columns, False), dense((64, 256), BF16, order=(1, 0)))
+    columns = FakeQuantize(Cast(SCHEMES["fp8"], seed=1), order=(1, 0))
+    yield from launches(gpu, columns, dense((64, 256), BF16, order=(1, 0)))
     yield from producers(gpu, 4, 2048)
     slabs = dense((3, 2), np.dtype(np.int32))
     yield from launches(gpu, BothWays(Scheme(), Scheme(), 128), dense((256, 256), BF16), slabs=slabs)
@@ -117,12 +129,14 @@ def covering_launches(gpu):
     yield from launches(gpu, COPY, dense((4, 64), BF16))
     yield from round_trip(gpu, SCHEMES["uint4"], dense((4, 1024), FLOAT32), block=32, seed=1)
     x, rows = dense((4, 8, 128), BF16), dense((4,), np.dtype(np.int32))
-    for cast in Quantize(SCHEMES["fp8"]), Quantize(SCHEMES["uint4"]):
-        cache = {name.replace("out", "cache"): spec for name, spec in cast.results({"x": x}).items()}
+    for cast in Cast(SCHEMES["fp8"]), Cast(SCHEMES["uint4"]):
+        cache = {
+            name.replace("out", "cache"): spec for name, spec in Quantize(cast).results({"x": x}).items()
+        }
         yield from launches(gpu, WriteRows(cast), x, rows=rows, **cache)
     given = {"tensor_scale": dense((), FLOAT32), "tensor_zero_point": dense((), np.dtype(np.uint8))}
     cache = {"cache.codes": cache["cache.codes"]}
-    yield from launches(gpu, WriteRows(Quantize(Scheme("uint4", None))), x, rows=rows, **given, **cache)
+    yield from launches(gpu, WriteRows(Cast(Scheme("uint4", None))), x, rows=rows, **given, **cache)
     for order, width, dtype in [
         (1, 137, FLOAT16),
         (12, 48, FLOAT32),
@@ -137,8 +151,8 @@ def covering_launches(gpu):
     yield from product(gpu, None, "nvfp4", 4096, dtype=FLOAT16)
     yield from product(gpu, None, "int8", 16)
     yield from product(gpu, None, None, 16, dtype=FLOAT32)
-    yield from product(gpu, "fp8", "fp8_block", 256, batches=((8,), (8,)), counts="masked_m")
-    yield from product(gpu, None, "mxfp4", 64, k=2880, batches=((), (32,)), counts="group_sizes")
+    yield from product(gpu, "fp8", "fp8_block", 256, batches=((8,), (8,)), grouping=MASKED)
+    yield from product(gpu, None, "mxfp4", 64, k=2880, batches=((), (32,)), grouping=GROUPED)
 
 
 def need_nvrtc():
@@ -193,13 +207,13 @@ threading.Thread(target=late).start()"""
 
 @pytest.mark.parametrize(("rows", "count"), [(1, 1), (16, 1), (17, 2)])
 def test_one_scale_for_one_tile_is_one_launch(rows, count):
-    cast, x = Quantize(SCHEMES["fp8_tensor"]), Spec.dense((rows, 1024), BF16)
+    cast, x = quantizing("fp8_tensor"), Spec.dense((rows, 1024), BF16)
     assert sum(launch.ctas > 0 for launch in launches(gpu_of(90), cast, x)) == count
 
 
 def test_the_covering_set_has_every_kernel():
     names = {launch.kernel.name for launch in covering_launches(gpu_of(90))}
-    assert names == {path.stem for path in KERNELS.rglob("*.cu")}
+    assert names == {path.stem for path in KERNELS.rglob("*.cu")} - {"empty"}  # which is never launched
 
 
 @pytest.mark.parametrize("width", [24, 137, 7168, 65536, 100_000])
@@ -278,7 +292,7 @@ def test_transforms_keep_within_shared_memory(arch):
             plan = launches(gpu, Hadamard(Transform(order, width), 1.0), x)
             ctas = 8 if arch >= 90 and order == 1 else 1
             assert len(plan) == (1 if 4 * width <= ctas * gpu.shared_bytes else 2)
-            cast = launches(gpu, Quantize(Scheme(), transform=Transform(order, width)), x)
+            cast = launches(gpu, quantizing("fp8", transform=Transform(order, width)), x)
             assert len(cast) == 1 or 4 * width + 2048 > gpu.shared_bytes
             assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan + cast)
 

@@ -1,7 +1,7 @@
 """What a plan may ask of a launch, through an operation that only this file knows."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from cuquant import _backends, to_numpy
 from cuquant._launch import Part, Plan, reads, updates, writes
 from cuquant._launch.source import KERNELS, source
 from cuquant._launch.views import copy
-from cuquant._ops import Partitioning
+from cuquant._ops import Operation, Partitioning
 from cuquant._ops.base import Stack
 from cuquant._spec import Spec
 from cuquant.testing import KernelFault
@@ -24,13 +24,9 @@ X, BASE = np.arange(2 * 16 * WIDTH, dtype=np.float32).reshape(2, 16, WIDTH) % 10
 EXPECTED = BASE + 0.5 * np.roll(X.reshape(-1, CLUSTER, WIDTH), -1, 1).reshape(X.shape)
 
 
-class Exchange(NamedTuple):
+@dataclass(frozen=True)
+class Exchange(Operation):
     factor: float
-    transpose = None
-
-    @property
-    def orders(self):
-        return {}
 
     def results(self, inputs):
         return {"out": Spec.dense(inputs["x"].shape, inputs["x"].dtype)}
@@ -120,3 +116,36 @@ ENTRY(copy, 2, const void* x_data, void* to) {
 }
 """
     )
+
+
+@dataclass(frozen=True)
+class Swap(Operation):
+    """Moves each "x" into its "cache", and gives what that held as a new result."""
+
+    count: int
+
+    def results(self, inputs):
+        old = {f"old{i}": Spec.dense(X.shape, X.dtype) for i in range(self.count)}
+        return old | {f"cache{i}": inputs[f"cache{i}"] for i in range(self.count)}
+
+    def reference(self, xp, inputs):
+        return *(inputs[f"cache{i}"].copy() for i in range(self.count)), *[inputs["x"]] * self.count
+
+    def plan(self, plan, operands):
+        for i in range(self.count):
+            copy(plan, operands[f"cache{i}"], operands[f"old{i}"])
+            copy(plan, operands["x"], operands[f"cache{i}"])
+
+    def partitioning(self, inputs):
+        return Partitioning((), dict.fromkeys([*inputs, *self.results(inputs)], (None,) * X.ndim))
+
+
+@pytest.mark.parametrize("place", ["numpy", "cpu90", "gpu", *targets.JAX])
+def test_an_operation_may_both_update_inputs_and_make_results(place):
+    with targets.get(place).active() as target:
+        caches = [target.put(BASE + i) for i in range(2)]
+        inputs = {"cache0": caches[0], "x": target.put(X), "cache1": caches[1]}
+        results = _backends.run(Swap(2), inputs)
+        for expected, found in zip([BASE, BASE + 1, X, X], results, strict=True):
+            np.testing.assert_array_equal(to_numpy(found), expected)
+        assert "jax" in place or (results[2] is caches[0] and results[3] is caches[1])

@@ -5,11 +5,12 @@ import pytest
 from hypothesis import strategies as st
 
 from cuquant import Scheme, _backends, quantize, to_numpy
-from cuquant._api.matmul import matmul_in_ranges
+from cuquant._api.products import multiply_in_ranges
 from cuquant._formats.dtypes import FLOAT32
 from cuquant._formats.schemes import SCHEMES
 from cuquant._ops import BothWays
-from cuquant._ops.matmul import experts, tilings
+from cuquant._ops.matmul import tilings
+from cuquant._reference import experts
 
 from ..support import strategies
 from ..support.checks import assert_same_bits
@@ -73,7 +74,7 @@ def test_each_group_has_blocks_of_its_own(kernels, scheme, height):
 def check_ranges(target, left, right, m=136, n=200):
     ranges = np.int32([[0, 256], [256, 1536], [1536, 1792], [2048, 2560]])
     a, b = operand(target, (m, 2816), left), operand(target, (n, 2816), right)
-    got, x, y = to_numpy(matmul_in_ranges(a, b.T, target.put(ranges), FLOAT32)), exact(a), exact(b.T)
+    got, x, y = to_numpy(multiply_in_ranges(a, b.T, target.put(ranges), FLOAT32)), exact(a), exact(b.T)
     for sums, (first, end) in zip(got, ranges, strict=True):
         _assert_sums(sums, a, b.T, x[:, first:end], y[first:end], 0)
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from cuquant import Quantized, Rotation, Scheme, _backends, matmul, quantize, to_numpy
 from cuquant._ops import Matmul
 from cuquant._ops.matmul import tilings
+from cuquant._ops.matmul.groupings import GROUPED
 
 from ..support import targets
 from ..support.checks import BF16, assert_same_bits, normal
@@ -168,6 +169,6 @@ def test_a_device_with_some_of_the_experts_zeroes_the_others_rows(kernels, m):
     x, w = operand(kernels, (m, 64), None), operand(kernels, (2, 128, 64), None)
     sizes, first = np.int32([m // 2, 1]), m // 4
     counts = {"group_sizes": kernels.put(sizes), "first_row": kernels.put(np.array(first, np.int32))}
-    (y,) = _backends.run(Matmul(None, None, BF16, BF16), {"a": x, "b": w, **counts})
+    (y,) = _backends.run(Matmul(None, None, BF16, BF16, GROUPED), {"a": x, "b": w, **counts})
     assert not to_numpy(y)[:first].any()
     assert_groups(y[first:], x[first:], mT(w), sizes)

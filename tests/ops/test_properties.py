@@ -9,7 +9,7 @@ from cuquant import Quantized, Scheme
 from cuquant._backends import HOST
 from cuquant._formats.elements import ELEMENTS
 from cuquant._formats.schemes import as_scheme
-from cuquant._ops import Quantize
+from cuquant._ops import Cast, Quantize
 from cuquant._spec import Spec
 from cuquant.testing import assert_close
 
@@ -139,7 +139,7 @@ def test_finite_input_comes_back_finite_and_near(x, scheme):
 def test_the_passes_that_shards_take_equal_one_cast(kernels, x, scheme, stochastic):
     x = np.atleast_2d(x)
     assume(x.size)
-    cast, there = Quantize(as_scheme(scheme), seed=1 if stochastic else None), kernels.put(x)
+    cast, there = Quantize(Cast(as_scheme(scheme), seed=1 if stochastic else None)), kernels.put(x)
     first, second = cast.partitioning({"x": Spec.dense(x.shape, x.dtype)}).passes
     (maxima,) = kernels.backend.run(first, {"x": there}, {})
     for ref, got in zip(

@@ -20,7 +20,7 @@ import safetensors
 import safetensors.numpy
 
 from cuquant import Quantized, Rotation, Scheme, _cli, dequantize, load, quantize, save, to_numpy
-from cuquant._api.quantized import ARRAYS
+from cuquant._api.fields import ARRAYS
 from cuquant._formats.schemes import SCHEMES
 from cuquant._storage.files import DTYPES
 from cuquant.testing import assert_close

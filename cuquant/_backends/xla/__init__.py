@@ -1,7 +1,7 @@
 """JAX arrays: the kernels as part of the XLA program on an NVIDIA GPU, and elsewhere the traced reference."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._ops import Operation
-from ..._ops.cast.options import SEED
-from ..._reference import noise
-from ..._spec import Array, Arrays, Shape, Spec
+from ..._spec import Array, Arrays, Spec
 from ..base import Backend, Function
 from . import primitive, sharding
 
@@ -20,6 +18,7 @@ _apply = jax.jit(primitive.apply, static_argnums=(0, 1, 2), inline=True)
 
 class Xla(Backend):
     xp = jnp
+    is_traced = True
 
     def __str__(self) -> str:
         return "JAX"
@@ -52,8 +51,11 @@ class Xla(Backend):
         like = jax.typeof(old)
         return new if like.sharding.mesh.empty else sharding.placed_as(new, like)
 
-    def counters(self, seed: Any, shape: Shape) -> Array:
-        return _counters(noise.seed_words(np, seed) if isinstance(seed, int) else seed_words(seed), shape)
+    def compiled(self, function: Callable[..., Array], *arrays: Array, **static: Any) -> Array:
+        return _jitted(function, tuple(static))(*arrays, **static)
+
+    def key_data(self, array: Array) -> Array:
+        return jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
 
     def with_derivative(self, function: Function, formula: Function, *inputs: Any) -> Sequence[Array]:
         results = function(*(jax.lax.stop_gradient(a) if isinstance(a, jax.Array) else a for a in inputs))
@@ -74,20 +76,9 @@ def _results(operation: Operation, interpret: bool, inputs: Arrays, outs: Arrays
     return results
 
 
-@partial(jax.jit, static_argnums=1, inline=True)
-def _counters(seed: Array, shape: Shape) -> Array:
-    return noise.counters(jnp, seed, shape)
-
-
-@partial(jax.jit, inline=True)
-def seed_words(seed: Array) -> Array:
-    """Of an integer, or of a key of any kind, with or without its type."""
-    is_key = jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
-    seed = jax.random.key_data(seed) if is_key else seed
-    if seed.ndim == 1 and seed.dtype == np.uint32 and (seed.size > 2 if is_key else seed.size == 4):
-        return noise.folded(jnp, seed)
-    SEED.check(Spec.dense(seed.shape, seed.dtype))
-    return noise.seed_words(jnp, seed)
+@cache
+def _jitted(function: Callable[..., Array], static_names: tuple[str, ...]) -> Callable[..., Array]:
+    return jax.jit(partial(function, jnp), static_argnames=static_names, inline=True)
 
 
 @jax.custom_jvp

@@ -56,7 +56,9 @@ def run(computation: Computation, inputs: Arrays, orders: Orders) -> list[Array]
 @cache
 def gpu() -> Gpu:
     probe.require_gpu("JAX on a GPU")
-    return probe.limits(_device())
+    from ..hardware import describe  # which needs a GPU
+
+    return describe(_device())
 
 
 def _device() -> int:

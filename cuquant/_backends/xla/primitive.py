@@ -8,13 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.dispatch import apply_primitive, prim_requires_devices_during_lowering
+from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
-from ..._ops import Computation, Matmul, Operation
-from ..._ops.matmul import derivatives
-from ..._ops.matmul.experts import GROUP_SIZES
+from ..._ops import Computation, Operation
+from ..._ops.base import Tracing
 from ..._spec import Array, Arrays, Shape, Spec
 from . import calls, sharding
 from .sharding import numpy_rules, specs_of
@@ -52,43 +51,37 @@ def _types(*inputs: Any, operation: Operation, names: Sequence[str], **_: Any) -
     ]
 
 
-def _jvp(primals: Any, tangents: Any, *, operation: Operation, **params: Any) -> tuple[Any, Any]:
-    names = params["names"]
+def _tracing(operation: Operation, interpret: bool, orders: Any) -> Tracing:
+    def run(other: Operation, inputs: Arrays) -> Sequence[Array]:
+        # An operation of the same kind works on arrays that lie in memory as this one's do, even under vmap.
+        own_orders = orders if type(other) is type(operation) else (*other.orders.items(),)
+        return _bind(
+            *inputs.values(), operation=other, names=tuple(inputs), interpret=interpret, orders=own_orders
+        )
+
+    return Tracing(jnp, run, sharding.replicated, sharding.sharded_axes)
+
+
+def _jvp(primals: Any, tangents: Any, *, operation: Operation, names: Any, **params: Any) -> tuple[Any, Any]:
     moving = {name: t for name, t in zip(names, tangents, strict=True) if not isinstance(t, ad.Zero)}
-    if operation.transpose is not None:
-        return _bind(*primals, operation=operation, **params), _bind(*tangents, operation=operation, **params)
-    if not isinstance(operation, Matmul) or not moving.keys() <= {"a", "b", "bias"}:
-        raise TypeError(
-            "rounding has no derivative: use cuquant.fake_quantize, or jax.lax.stop_gradient on the input"
-        )
-    (y,) = _bind(*primals, operation=operation, **params)
-    inputs = dict(zip(names, primals, strict=True))
-    if GROUP_SIZES in inputs and "bias" in moving:  # any row may take any expert's
-        inputs[GROUP_SIZES], moving["bias"] = map(sharding.replicated, (inputs[GROUP_SIZES], moving["bias"]))
     with numpy_rules():
-        terms = derivatives.tangent_terms(
-            jnp, partial(_run, params["interpret"]), operation, inputs, moving, y.shape[-2]
+        terms = operation.tangent_terms(
+            _tracing(operation, **params), dict(zip(names, primals, strict=True)), moving
         )
+    (y,) = _bind(*primals, operation=operation, names=names, **params)
     placed = (sharding.placed_as(jnp.broadcast_to(term, y.shape), jax.typeof(y)) for term in terms)
     return [y], [reduce(add, (term.astype(y.dtype) for term in placed))]
 
 
-def _transpose(cotangents: Any, *inputs: Any, operation: Operation, **params: Any) -> Sequence[Any]:
-    dy, named = ad.instantiate_zeros(*cotangents), dict(zip(params["names"], inputs, strict=True))
-    ((name, like),) = ((name, x.aval) for name, x in named.items() if ad.is_undefined_primal(x))
-    if isinstance(operation, Matmul):
-        merges = not any(jax.typeof(dy).sharding.spec[1:-1])
-        with numpy_rules():
-            result = derivatives.cotangent(
-                jnp, partial(_run, params["interpret"]), operation, named, name, like, dy, merges
-            )
-    else:
-        (result,) = _bind(dy, operation=operation.transpose, **params)
-    return [sharding.placed_as(result.astype(like.dtype), like) if n == name else None for n in named]
-
-
-def _run(interpret: bool, operation: Operation, inputs: Arrays) -> Sequence[Array]:
-    return apply(operation, interpret, tuple(inputs), *inputs.values())
+def _transpose(
+    cotangents: Any, *arrays: Any, operation: Operation, names: Any, **params: Any
+) -> Sequence[Any]:
+    dy, inputs = ad.instantiate_zeros(*cotangents), dict(zip(names, arrays, strict=True))
+    (linear,) = (name for name, x in inputs.items() if ad.is_undefined_primal(x))
+    like = inputs[linear].aval
+    with numpy_rules():
+        result = operation.cotangent(_tracing(operation, **params), inputs, linear, like, dy)
+    return [sharding.placed_as(result.astype(like.dtype), like) if name == linear else None for name in names]
 
 
 def _vmap(
@@ -161,7 +154,7 @@ def _lower(
 
 prim_requires_devices_during_lowering.add(primitive)  # for custom_partitioning; there is no public way
 primitive.def_abstract_eval(_types)
-primitive.def_impl(partial(apply_primitive, primitive))
+primitive.def_impl(partial(xla.apply_primitive, primitive))
 ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 batching.primitive_batchers[primitive] = _vmap

@@ -1,4 +1,4 @@
-"""Has each device work on its own shard, wherever an operation's `Partitioning` allows the cut."""
+"""Has each device work on its own shard, wherever an operation's `Partitioning` allows that."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,11 +20,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from ..._ops import Computation, Operation, Partitioning
 from ..._ops.base import Shard
-from ..._spec import Array, Arrays, Spec, Specs
+from ..._spec import Array, Arrays, Shape, Spec, Specs
 from ..base import Function
 
 Run: TypeAlias = Callable[[Computation, Arrays], Sequence[Array]]  # on one device
-Cuts: TypeAlias = list[tuple[str, ...]]  # the mesh axes along each dimension
+MeshAxes: TypeAlias = list[tuple[str, ...]]  # the mesh axes along each dimension
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def specs_of(names: Sequence[str], arrays: Sequence[Any]) -> dict[str, Spec]:
 def of_results(operation: Operation, names: Sequence[str], inputs: Sequence[Any]) -> list[NamedSharding]:
     """The shardings in the results' types, which name a mesh's explicit axes alone."""
     work = _Work(operation, specs_of(names, inputs))
-    return work.shardings(work.cuts([a.sharding for a in inputs]), _mesh_of(inputs))[len(inputs) :]
+    return work.shardings(work.kept_axes([a.sharding for a in inputs]), _mesh_of(inputs))[len(inputs) :]
 
 
 def _mesh_of(inputs: Sequence[Any]) -> Any:
@@ -68,43 +68,43 @@ class _Work:
         }
         self.dimensions = [places[dimension] for dimension in range(len(self.partitioning.multiples))]
 
-    def cuts(self, shardings: Sequence[NamedSharding]) -> Cuts:
-        """Those of the inputs' cuts that the operation can keep."""
-        cuts: Cuts = []
+    def kept_axes(self, shardings: Sequence[NamedSharding]) -> MeshAxes:
+        """For each dimension, those of the inputs' mesh axes that the operation can keep."""
+        mesh_axes: MeshAxes = []
         placed, axes = dict(zip(self.inputs, shardings, strict=True)), self.partitioning.axes
         for d, ((index, axis, size), multiple) in enumerate(
             zip(self.dimensions, self.partitioning.multiples, strict=True)
         ):
-            names, mesh = _cut(shardings[index], axis), shardings[index].mesh
-            for other in self.partitioning.also_cut_by:
+            names, mesh = _axes_along(shardings[index], axis), shardings[index].mesh
+            for other in self.partitioning.also_sharded_by:
                 if not names and d in axes[other]:
-                    names, mesh = _cut(placed[other], axes[other].index(d)), placed[other].mesh
-            names = tuple(name for name in names if not any(name in taken for taken in cuts))
+                    names, mesh = _axes_along(placed[other], axes[other].index(d)), placed[other].mesh
+            names = tuple(name for name in names if not any(name in taken for taken in mesh_axes))
             while names and not (
                 multiple and size and size % (multiple * prod(mesh.shape[n] for n in names)) == 0
             ):
                 names = names[:-1]
-            cuts.append(names)
-        return cuts
+            mesh_axes.append(names)
+        return mesh_axes
 
-    def shardings(self, cuts: Cuts, mesh: Any) -> list[NamedSharding]:
+    def shardings(self, mesh_axes: MeshAxes, mesh: Any) -> list[NamedSharding]:
         """Of the inputs, and then of the results."""
         axes = (self.partitioning.axes[name] for name, _ in self.operands)
         return [
-            NamedSharding(mesh, PartitionSpec(*(None if d is None else cuts[d] or None for d in a)))
+            NamedSharding(mesh, PartitionSpec(*(None if d is None else mesh_axes[d] or None for d in a)))
             for a in axes
         ]
 
-    def on_shard(self, run: Run, cuts: Cuts | None, *arrays: Array) -> list[Array]:
+    def on_shard(self, run: Run, mesh_axes: MeshAxes | None, *arrays: Array) -> list[Array]:
         inputs = dict(zip(self.inputs, arrays, strict=True))
-        if not cuts:
+        if not mesh_axes:
             return list(run(self.operation, inputs))
-        places = [jax.lax.axis_index(names) if names else None for names in cuts]
-        shard = Shard(jax.numpy, run, places, lambda part, d: jax.lax.psum(part, cuts[d]))
+        places = [jax.lax.axis_index(names) if names else None for names in mesh_axes]
+        shard = Shard(jax.numpy, run, places, lambda part, d: jax.lax.psum(part, mesh_axes[d]))
         if localized := self.partitioning.localized:
             with numpy_rules():
                 inputs |= localized(shard, inputs)
-        if sharing := tuple(name for d in self.partitioning.spanned for name in cuts[d]):
+        if sharing := tuple(name for d in self.partitioning.spanned for name in mesh_axes[d]):
             first, second = self.partitioning.passes
             shared = (jax.lax.pmax(result, sharing) for result in run(first, inputs))
             return list(run(second, inputs | dict(zip(first.results(self.inputs), shared, strict=True))))
@@ -144,7 +144,7 @@ class _Work:
         )
 
 
-def _cut(sharding: NamedSharding, axis: int) -> tuple[str, ...]:
+def _axes_along(sharding: NamedSharding, axis: int) -> tuple[str, ...]:
     entry = sharding.spec[axis] if axis < len(sharding.spec) else None
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
@@ -158,11 +158,11 @@ def lower(context: Any, values: Sequence[Any], operation: Operation, names: Sequ
         if not mesh.explicit_axes and not mesh.manual_axes:
             return _partitioned(work, run)(*inputs)
         # custom_partitioning cannot work beside other kinds of axes, so any automatic ones are gathered.
-        cuts = work.cuts([a.sharding for a in context.avals_in])
-        layouts = [sharding.spec for sharding in work.shardings(cuts, mesh)]
+        mesh_axes = work.kept_axes([a.sharding for a in context.avals_in])
+        layouts = [sharding.spec for sharding in work.shardings(mesh_axes, mesh)]
         with jax.sharding.use_abstract_mesh(mesh):
             shards = jax.shard_map(
-                partial(work.on_shard, run, cuts),
+                partial(work.on_shard, run, mesh_axes),
                 in_specs=tuple(layouts[: len(inputs)]),
                 out_specs=layouts[len(inputs) :],
                 axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
@@ -185,11 +185,11 @@ def _partitioned(work: _Work, run: Run) -> Function:
         # GSPMD asks before every input has a sharding.
         whole = NamedSharding(mesh, PartitionSpec())
         placed = [_named(a.sharding or whole, a.ndim, mesh) for a in inputs]
-        mesh, cuts = placed[0].mesh, work.cuts(placed)
-        shardings = work.shardings(cuts, mesh)
+        mesh, mesh_axes = placed[0].mesh, work.kept_axes(placed)
+        shardings = work.shardings(mesh_axes, mesh)
         return (
             mesh,
-            partial(work.on_shard, run, cuts),
+            partial(work.on_shard, run, mesh_axes),
             shardings[len(inputs) :],
             tuple(shardings[: len(inputs)]),
         )
@@ -208,7 +208,7 @@ def _partitioned(work: _Work, run: Run) -> Function:
 
 
 def _named(sharding: Sharding, rank: int, mesh: Mesh) -> NamedSharding:
-    """XLA may cut along part of a mesh axis, which JAX cannot name. On a mesh of primes it can."""
+    """XLA may shard along part of a mesh axis, which JAX cannot name. On a mesh of primes it can."""
     devices = np.array(sorted(sharding.device_set, key=attrgetter("id"))) if mesh.empty else mesh.devices
     devices = devices.reshape([prime for size in devices.shape for prime in _primes(size)])
     windows = sharding.devices_indices_map((devices.size,) * rank)
@@ -239,15 +239,20 @@ def replicated(array: Array) -> Array:
     return jax.sharding.reshard(array, placed.update(spec=PartitionSpec())) if any(placed.spec) else array
 
 
+def sharded_axes(array: Array) -> Shape:
+    """Those along explicit mesh axes."""
+    return tuple(axis for axis, names in enumerate(jax.typeof(array).sharding.spec) if names)
+
+
 def placed_beside(operand: Any, array: Array) -> Any:
-    """Explicit mesh axes let two arrays combine only if they are cut alike, or one is whole."""
+    """Explicit mesh axes let two arrays combine only if they are sharded alike, or one is whole."""
     if not isinstance(operand, jax.Array):
         return operand
     return placed_as(operand, jax.typeof(array)) if operand.shape == array.shape else replicated(operand)
 
 
 def mapped(function: Callable[[Arrays], Sequence[Array]], inputs: Arrays) -> list[Array]:
-    """A loop over the first axis, which JAX refuses while that is cut along an explicit mesh axis."""
+    """A loop over the first axis, which JAX refuses while that is sharded along an explicit mesh axis."""
 
     def first_along(axes: Any, array: Array) -> Array:
         first, *rest = jax.typeof(array).sharding.spec

@@ -1,28 +1,33 @@
 """Dequantizing, and undoing a rotation with it."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from ..._formats.dtypes import FLOAT32, ZERO_POINT
 from ..._formats.layouts import ROW, Layout
 from ..._formats.matrices import Transform
-from ..._formats.schemes import Scheme, element_of, scales_shape, values_shape
-from ..._launch import Plan, reads, tiling, writes
-from ..._launch.views import as_one_row, folded
+from ..._formats.schemes import Block, Scheme, element_of, scale_names, scales_shape, values_shape
+from ..._launch import Gpu, Plan, reads, tiling, writes
+from ..._launch.tiling import Tiling
+from ..._launch.views import View, as_one_row, folded
 from ..._reference import casts, elements, floats, layouts, transforms
-from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
-from ..base import Buffers, Orders, Partitioning, Stack, check_rank
+from ..._spec import VECTOR_BYTES, Array, Arrays, DType, Shape, Spec, Specs
+from ..base import Buffers, Operation, Orders, Partitioning, Stack, check_rank
+from ..common import blocks
+from ..common.masks import MASK
 from ..hadamard import passes as hadamard
-from . import blocks, options
-from .options import MASK, TENSOR_SCALE
+from .options import OPTIONS, TENSOR_SCALE, ZERO_POINTS
 
-ZERO_POINTS = "zero_points"
+# Left alone, the compiler gives four shifted rows too many registers for this many CTAs on a multiprocessor.
+_CTAS_OF_SHIFTED_ROWS = 5
 
 
-class Dequantize(NamedTuple):
-    """From "codes", "scales", the ZERO_POINTS of an element that has them, and any options."""
+@dataclass(frozen=True)
+class Dequantize(Operation):
+    """From the arrays of a `Quantized`, by their names there, to its values."""
 
     scheme: Scheme
     dtype: DType
@@ -30,15 +35,16 @@ class Dequantize(NamedTuple):
     order: Shape | None = None  # of the result's axes in memory
     transform: Transform | None = None
     odd: bool = False  # the last half of each row's last byte is padding
-    stacked: bool = False  # each batch has its own tensor_scale
+    scale_per_matrix: bool = False  # the tensor scale has the leading axes of the codes
 
     @property
     def orders(self) -> Orders:
         return {"out": self.order}
 
-    @property
-    def transpose(self) -> None:
-        return None
+    @cached_property
+    def array_names(self) -> tuple[str, ...]:
+        """The inputs that it always has."""
+        return "codes", *scale_names(self.scheme)
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
         codes, scales, layout = inputs["codes"], inputs["scales"], self.layout.name
@@ -63,16 +69,18 @@ class Dequantize(NamedTuple):
                 )
         if self.transform and shape[-1] % self.transform.width:
             raise ValueError(f"rotation.block must divide the width, got {self.transform.width} for {shape}")
-        for option, spec in options.among(inputs):
-            option.check(spec, shape, self.stacked)
+        OPTIONS.check(inputs, shape, self.scale_per_matrix)
         return {"out": Spec.dense(shape, self.dtype, self.order)}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
         block, shape = self.scheme.block, values_shape(inputs["codes"].shape, self.scheme, self.odd)
         scales = layouts.by_rows(xp, inputs["scales"], self.layout.name, scales_shape(shape, block))
         scales = scales.astype(np.float32)
-        if (tensor := inputs.get(TENSOR_SCALE.name)) is not None:
-            scales = floats.as_is(xp, scales * tensor.reshape((*shape[:-2], 1, 1) if self.stacked else ()))
+        if TENSOR_SCALE.name in inputs:
+            tensor_scale = inputs[TENSOR_SCALE.name].reshape(
+                (*shape[:-2], 1, 1) if self.scale_per_matrix else ()
+            )
+            scales = floats.as_is(xp, scales * tensor_scale)
         codes, element = inputs["codes"], element_of(self.scheme)
         spread = partial(casts.spread, xp, block=block, shape=shape)
         y = elements.decode(xp, codes, element, shape[-1], spread(inputs.get(ZERO_POINTS))) * spread(scales)
@@ -82,59 +90,73 @@ class Dequantize(NamedTuple):
         return (casts.masked(xp, y, inputs[MASK.name]) if MASK.name in inputs else y,)
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
-        if operands["out"].spec.size == 0:
+        out = operands["out"]
+        if out.spec.size == 0:
             return
-        block, layout = blocks.block_of(operands["codes"], self.scheme), self.layout
-        masked = MASK.name in operands
-        tensor = TENSOR_SCALE.argument(plan, operands) if TENSOR_SCALE.name in operands else None
+        block, layout, masked = (
+            blocks.block_of(operands["codes"], self.scheme),
+            self.layout,
+            MASK.name in operands,
+        )
+        tensor_scales = TENSOR_SCALE.argument(plan, operands) if TENSOR_SCALE.name in operands else None
         inputs = {"codes": operands["codes"], "scales": blocks.foldable(operands["scales"], layout)}
         if ZERO_POINTS in operands:
             inputs[ZERO_POINTS] = operands[ZERO_POINTS]
-        tall = blocks.spans_rows(block)
-        keep_rows = tall or masked or layout.is_tiled or TENSOR_SCALE.varies(operands)
-        with folded(
-            plan,
-            inputs | options.beside_array(operands, operands["out"].spec.shape),
-            {"y": operands["out"]},
-            keep_rows=keep_rows,
-        ) as views:
+        inputs |= OPTIONS.beside_array(operands, out.spec.shape)
+        keep_rows = blocks.spans_rows(block) or masked or layout.is_tiled or TENSOR_SCALE.varies(operands)
+        with folded(plan, inputs, {"y": out}, keep_rows=keep_rows) as views:
             y, mask = views["y"], MASK.part(views)
             codes = views["codes"]._replace(masked=masked).as_codes(element_of(self.scheme), y.shape[2])
             if block is None and not masked and not self.transform:
                 codes, y = as_one_row(codes, y)
-            scales = blocks.Scales(views["scales"], y.shape, block, layout, views.get(ZERO_POINTS)).reader(
-                tensor
-            )
+            stored = blocks.Scales(views["scales"], y.shape, block, layout, views.get(ZERO_POINTS))
+            scales = stored.reader(tensor_scales)
             if self.transform:
                 source = hadamard.Source(codes, mask, scales=scales)
                 hadamard.along_rows(plan, source, y, self.transform, self.transform.width**-0.5)
                 return
-            # Four rows a thread share their scales, but shifting them all costs more than a few scales do.
-            narrow, aligned = block is not None and block[1] == 1, y.is_aligned(16 // y.dtype.itemsize)
-            staged = None if narrow else tiling.staged(plan.gpu, codes, y)
-            # The tiled scales of two rows share their sectors.
-            tiles = staged or tiling.for_elementwise(
-                codes, y, down_columns=tall and (narrow or aligned), paired_rows=layout.is_tiled
-            )
-            arrays = {"codes": tiles.array(codes, reads), "y": tiles.array(y, writes)}
-            # Left alone, the compiler gives four shifted rows too many registers for a fifth CTA.
-            crowded = tiles.thread_rows == 4 and y.access(tiles.pack) == "Shifted" and plan.gpu.arch >= 80
-            arguments = {**arrays, "scales": scales, "mask": mask}
-            tiles.launch(plan, "cast/dequantize", y.shape, {}, arguments, min_ctas=5 * crowded)
+            tiles = _tiles(plan.gpu, codes, y, block, layout)
+            shifts_four_rows = tiles.thread_rows == 4 and y.access(tiles.pack) == "Shifted"
+            min_ctas = _CTAS_OF_SHIFTED_ROWS if shifts_four_rows and plan.gpu.arch >= 80 else 0
+            arguments = {
+                "codes": tiles.array(codes, reads),
+                "y": tiles.array(y, writes),
+                "scales": scales,
+                "mask": mask,
+            }
+            tiles.launch(plan, "cast/dequantize", y.shape, {}, arguments, min_ctas=min_ctas)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
+        """The dimensions are the axes of the codes, so the last is counted in bytes."""
         axes = tuple(range(len(inputs["codes"].shape)))
-        multiples, scales, _ = blocks.cuts(len(axes), self.scheme, self.layout, self.transform, inputs)
+        multiples, scale_axes, _ = blocks.sharding(len(axes), self.scheme, self.layout, self.transform)
+        for axis in OPTIONS.whole_axes(inputs):
+            multiples[axis] = None
         if multiples[-1]:
             multiples[-1] = None if self.odd else multiples[-1] // element_of(self.scheme).per_byte
-        optional = options.axes(inputs)
-        optional |= {ZERO_POINTS: scales} if ZERO_POINTS in inputs else {}
-        return Partitioning(tuple(multiples), {"codes": axes, "scales": scales, **optional, "out": axes})
+        operands = {"codes": axes, "scales": scale_axes, ZERO_POINTS: scale_axes, "out": axes}
+        return Partitioning(tuple(multiples), operands | OPTIONS.axes(inputs))
 
     def stack(self, inputs: Specs) -> Stack:
+        return Stack(*self.stacked(inputs))
+
+    def stacked(self, inputs: Specs) -> tuple["Dequantize", dict[str, Shape]]:
+        """The operation for a stack of calls, and the shapes of each call's inputs."""
         scheme, shape = blocks.stacked(self.scheme, inputs["codes"].shape, keep_batches=True)
         scales = self.layout.spec(values_shape(shape, scheme, self.odd), scheme).shape
-        optional = options.shapes_in_stack(inputs, shape)
-        optional |= {ZERO_POINTS: scales} if ZERO_POINTS in inputs else {}
-        cast = self._replace(scheme=scheme, order=None, stacked=True)
-        return Stack(cast, {"codes": shape, "scales": scales, **optional})
+        shapes = {"codes": shape, "scales": scales, **OPTIONS.shapes_in_stack(inputs, shape)}
+        if ZERO_POINTS in inputs:
+            shapes[ZERO_POINTS] = scales
+        return replace(self, scheme=scheme, order=None, scale_per_matrix=True), shapes
+
+
+def _tiles(gpu: Gpu, codes: View, y: View, block: Block, layout: Layout) -> Tiling:
+    has_scale_per_column = block is not None and block[1] == 1
+    if not has_scale_per_column and (staged := tiling.staged(gpu, codes, y)):
+        return staged
+    # Four rows a thread share their scales, but shifting them all costs more than a few scales do.
+    pays = has_scale_per_column or y.is_aligned(VECTOR_BYTES // y.dtype.itemsize)
+    # The tiled scales of two rows share their sectors.
+    return tiling.for_elementwise(
+        codes, y, down_columns=blocks.spans_rows(block) and pays, paired_rows=layout.is_tiled
+    )

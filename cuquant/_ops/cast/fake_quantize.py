@@ -1,74 +1,74 @@
 """Quantizing and dequantizing as one. Its plan is in passes.py."""
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..._formats.dtypes import float_dtype
-from ..._formats.schemes import element_of, rule_of
+from ..._formats.schemes import element_of
 from ..._launch import Buffer, Plan
-from ..._spec import Array, Arrays, Spec, Specs
-from ..base import Buffers, Orders, Partitioning, Stack
+from ..._spec import Array, Arrays, Shape, Spec, Specs
+from ..base import Buffers, Operation, Orders, Partitioning, Stack
+from ..hadamard import lanes
 from . import passes
+from .cast import Cast
 from .dequantize import Dequantize
-from .quantize import FirstPass, Quantize
+from .quantize import FirstPass, Quantize, stacked_cast
 
 
-class FakeQuantize(NamedTuple):
-    """From the inputs of a cast with no gate, norm or mask."""
+@dataclass(frozen=True)
+class FakeQuantize(Operation):
+    """From the inputs of a cast with no gate, norm or mask, to the values of its codes."""
 
-    cast: Quantize
-    unrotate: bool  # only a rotation that `lanes.takes`
+    cast: Cast
+    order: Shape | None = None  # of the axes in memory
+    unrotate: bool = False
 
     @property
     def orders(self) -> Orders:
-        return {"x": self.cast.order, "out": self.cast.order}
+        return {"x": self.order, "out": self.order}
 
     @property
-    def order(self) -> tuple[int, ...] | None:
-        return self.cast.order
-
-    @property
-    def transpose(self) -> None:
-        return None
+    def is_one_kernel(self) -> bool:
+        """Whether there is a plan: only a rotation that stays in a tile's registers can be undone there."""
+        transform = self.cast.prologue.transform
+        return not (self.unrotate and transform) or lanes.takes(transform)
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
-        self.cast.results(inputs)
+        Quantize(self.cast).results(inputs)
         return {"out": Spec.dense(inputs["x"].shape, float_dtype(inputs["x"].dtype, "x"), self.order)}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        cast, x = self.cast, inputs["x"]
-        names = cast.results({"x": Spec.dense(x.shape, x.dtype)})
-        made = zip((name.removeprefix("out.") for name in names), cast.reference(xp, inputs), strict=True)
+        there, x, transform = Quantize(self.cast), inputs["x"], self.cast.prologue.transform
         back = Dequantize(
-            cast.scheme,
+            self.cast.scheme,
             float_dtype(x.dtype, "x"),
-            transform=cast.transform._replace(transposed=True) if cast.transform and self.unrotate else None,
-            odd=bool(x.shape[-1] % element_of(cast.scheme).per_byte),
-            stacked=cast.stacked,
+            transform=transform._replace(transposed=True) if transform and self.unrotate else None,
+            odd=bool(x.shape[-1] % element_of(self.cast.scheme).per_byte),
+            scale_per_matrix=bool(self.cast.choice.tensor_axes),
         )
-        return back.reference(xp, dict(made))
+        return back.reference(xp, dict(zip(there.array_names, there.reference(xp, inputs), strict=True)))
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
         passes.round_trip(plan, *_as_in_memory(self.cast, operands), self.unrotate)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
-        own = self.cast.partitioning(inputs)
+        own = Quantize(self.cast).partitioning(inputs)
         return own._replace(axes={**own.axes, "out": own.axes["x"]}, passes=(FirstPass(self.cast), self))
 
     def stack(self, inputs: Specs) -> Stack | None:
-        stack = self.cast.stack(inputs)
+        stack = stacked_cast(self.cast, inputs)
         if stack is None:
             return None
-        assert isinstance(stack.operation, Quantize)
-        return stack._replace(operation=self._replace(cast=stack.operation))
+        cast, shapes = stack
+        return Stack(replace(self, cast=cast, order=None), shapes)
 
 
-def _as_in_memory(cast: Quantize, operands: Buffers) -> tuple[Quantize, Buffers]:
+def _as_in_memory(cast: Cast, operands: Buffers) -> tuple[Cast, Buffers]:
     """No codes are stored, so transposed arrays can be read by rows, in transposed blocks."""
-    scheme, block = cast.scheme, cast.scheme.block
-    bare = cast == Quantize(scheme, order=cast.order) and operands.keys() == {"x", "out"}
+    block = cast.scheme.block
+    has_no_options = cast == Cast(cast.scheme) and operands.keys() == {"x", "out"}
     transposed = all(spec.strides[-2:-1] == (spec.dtype.itemsize,) for _, spec in operands.values())
-    if not (bare and transposed and block and all(block)) or rule_of(scheme).two_levels:
+    if not (has_no_options and transposed and block and all(block)) or cast.has_two_levels:
         return cast, operands
     swapped = {name: Buffer(slot, spec.transposed) for name, (slot, spec) in operands.items()}
-    return Quantize(replace(scheme, block=block[::-1])), swapped
+    return Cast(replace(cast.scheme, block=block[::-1])), swapped

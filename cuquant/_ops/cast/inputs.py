@@ -6,26 +6,30 @@ from typing import Any, NamedTuple
 from ..._formats.dtypes import FLOAT32, float_dtype
 from ..._formats.gates import Gate, gate_config
 from ..._formats.matrices import Transform
-from ..._formats.schemes import Block
 from ..._integers import ceil_div
 from ..._launch import Part, Plan, reads
 from ..._launch.tiling import FEW_THREADS, Tiling
 from ..._launch.views import View
-from .. import elementwise
+from ..._spec import VECTOR_BYTES
+from ..common import blocks, elementwise
 from ..hadamard import fused, lanes, schedules, staged
 from ..hadamard import passes as hadamard
-from . import blocks, tilings
+from . import tilings
 from .norm import Normed
+from .tilings import Job, Work
 
 _VECTOR = 8  # values of a `VectorTile`, in kernels/cast/rotated_input.cuh
+_WARP = 32
 
 
 class Input(NamedTuple):
+    """The kernels' `Input`, with the tiles that it is read in."""
+
     x: View
     tiles: Tiling
     mask: Part | None = None
     gate: Gate | None = None
-    steps: Part = Part({}, {})  # what else is done to x
+    prologue: Part = Part({}, {})  # any norm and rotation
     min_ctas: int = 0
 
     @property
@@ -40,64 +44,71 @@ class Input(NamedTuple):
     def launch(
         self, plan: Plan, file: str, config: dict[str, Any], arguments: dict[str, Any], **options: Any
     ) -> None:
-        options = {"ctas": self.ctas(plan)} | options
+        """Launch a kernel that has this input."""
         members = {"x": self.tiles.array(self.x, reads), "norm": None, "lanes": None, "rotation": None}
-        part = Part(
-            {"Gate": gate_config(self.gate), **self.steps.config}, {**members, **self.steps.arguments}
-        )
-        arguments = {"input": part, "mask": self.mask, **arguments}
-        self.tiles.launch(plan, file, self.x.shape, config, arguments, min_ctas=self.min_ctas, **options)
+        own_config = {"Gate": gate_config(self.gate), **self.prologue.config}
+        arguments = {
+            "input": Part(own_config, members | dict(self.prologue.arguments)),
+            "mask": self.mask,
+            **arguments,
+        }
+        options = {"ctas": self.ctas(plan), "min_ctas": self.min_ctas} | options
+        self.tiles.launch(plan, file, self.x.shape, config, arguments, **options)
 
 
 def of_cast(
     plan: Plan,
-    x: View,
-    codes: View,
+    job: Job,
     mask: Part | None,
-    block: Block,
     gate: Gate | None,
     transform: Transform | None,
-    two_passes: bool = False,
     in_lanes: bool = False,
 ) -> Input:
-    """`x` has both halves if there is a gate. Where a rotation cannot be fused, this launches it.
+    """The input of a job whose `x` has both halves, if there is a gate.
 
-    With `in_lanes`, a narrow rotation stays in the tiles' registers, where it can be undone.
+    A rotation that cannot be fused is launched here. With `in_lanes` a narrow one stays in the tiles'
+    registers, where it can be undone.
     """
-    # Tensor cores take no float32, whose shuffles cost more than stages in shared memory do.
-    by_rows = not x.is_transposed and block and block[0] == 1 and block[1]
-    in_stages = by_rows and x.dtype.itemsize > 2 and not in_lanes
-    wide = transform if transform and (in_stages or not lanes.takes(transform)) else None
-    if wide:
+    x = job.x
+    in_shared_memory = transform is not None and not _suits_lanes(job, transform, in_lanes)
+    if in_shared_memory:
         x = elementwise.read_by_rows(plan, x)
     if gate:
         x = x.narrowed(x.shape[2] // 2)._replace(paired=gate.interleaved)
-    if wide:
+    if transform and in_shared_memory:
         source = hadamard.Source(x, mask, gate)
-        if read := _rotated(plan, source, block, wide, two_passes):
+        if read := _rotated(plan, source, job, transform):
             return read
-        x, gate, transform = _rotated_apart(plan, source, wide), None, None
-    rotated = transform.width if transform else 1
-    tiles = None if gate or mask else tilings.down_columns(plan.gpu, x, codes, block, rotated)
-    tiles = tiles or tilings.for_quantize(x, codes, block, bool(gate), two_passes, rotated)
-    tiles = tiles._replace(least_threads=FEW_THREADS, looped=True) if mask else tiles
+        x, gate, transform = _rotated_apart(plan, source, transform), None, None
+    tiles = tilings.choose(plan.gpu, job._replace(x=x, gated=bool(gate), rotated=_width(transform)))
     return Input(x, tiles, mask, gate, Part({}, _lanes(plan, transform, tiles)))
 
 
-def of_norm(
-    plan: Plan, x: View, codes: View, normed: Normed, block: tuple[Any, Any], transform: Transform | None
-) -> Input | None:
-    """For blocks of one row, if a CTA can hold them."""
-    if x.is_transposed or codes.is_transposed:
+def of_norm(plan: Plan, job: Job, normed: Normed, transform: Transform | None) -> Input | None:
+    """The input of a job that is fused with a norm, if its blocks lie in one row and a CTA can hold them."""
+    x, (rows, _) = job.x, job.footprint or (None, None)
+    if rows != 1 or x.is_transposed or job.result.is_transposed:
         return None
     if transform and not lanes.takes(transform):
-        read = _rotated(plan, hadamard.Source(x), block, transform, False, normed)
+        read = _rotated(plan, hadamard.Source(x), job, transform, normed)
     else:
-        tiles = tilings.for_quantize(x, codes, block, False, False, transform.width if transform else 1)
-        tiles, norm, min_ctas = normed.in_tiles(x, tiles, busy=codes.bits == 4 or bool(transform))
-        steps = Part({}, {"norm": norm, **_lanes(plan, transform, tiles)})
-        read = Input(x, tiles, steps=steps, min_ctas=min_ctas)
-    return read if read and read.tiles.holds(block, x.shape[2]) else None
+        of_cast = tilings.choose(plan.gpu, job._replace(rotated=_width(transform)))
+        tiles, norm, min_ctas = normed.in_tiles(x, of_cast, busy=job.result.bits == 4 or bool(transform))
+        prologue = Part({}, {"norm": norm, **_lanes(plan, transform, tiles)})
+        read = Input(x, tiles, prologue=prologue, min_ctas=min_ctas)
+    return read if read and read.tiles.holds(job.footprint, x.shape[2]) else None
+
+
+def _width(transform: Transform | None) -> int:
+    return transform.width if transform else 1
+
+
+def _suits_lanes(job: Job, transform: Transform, must: bool) -> bool:
+    """Whether the tiles rotate their own registers."""
+    rows, cols = job.footprint or (None, None)
+    # Tensor cores take no float32, whose shuffles cost more than passing it through shared memory does.
+    is_float32_in_runs = job.x.dtype.itemsize > 2 and not job.x.is_transposed and rows == 1 and bool(cols)
+    return lanes.takes(transform) and (must or not is_float32_in_runs)
 
 
 def _lanes(plan: Plan, transform: Transform | None, tiles: Tiling) -> Mapping[str, Part]:
@@ -105,50 +116,46 @@ def _lanes(plan: Plan, transform: Transform | None, tiles: Tiling) -> Mapping[st
 
 
 def _rotated(
-    plan: Plan,
-    source: hadamard.Source,
-    block: Block,
-    transform: Transform,
-    two_passes: bool,
-    normed: Normed | None = None,
+    plan: Plan, source: hadamard.Source, job: Job, transform: Transform, normed: Normed | None = None
 ) -> Input | None:
-    (x, mask, gate, _), cols = source, block[1] if block else None
+    """An input that takes its fragments from the last level of a transform, if one CTA can hold that."""
+    x, (_, cols) = source.x, job.footprint or (None, None)
     dtype, width = float_dtype(x.dtype, "x"), None if x.joined else x.shape[2]
-    whole_row = bool(normed) or not cols
-    steps = staged.for_cast(transform, dtype, width, cols, whole_row, plan.gpu)
-    steps = steps or fused.for_cast(transform, dtype, width, cols, whole_row, plan.gpu)
-    if blocks.spans_rows(block) or not steps or (normed and steps.tile < x.shape[2]):
+    request = transform, dtype, width, cols, bool(normed) or not cols, plan.gpu
+    schedule = staged.for_cast(*request) or fused.for_cast(*request)
+    if blocks.spans_rows(job.footprint) or not schedule or (normed and schedule.tile < x.shape[2]):
         return None
-    if (two_passes or block is None) and steps.threads < 32:
-        steps = steps._replace(threads=32)
+    needs_whole_warps = job.work is Work.FIRST_PASS or job.footprint is None
+    threads = max(schedule.threads, _WARP) if needs_whole_warps else schedule.threads
     arrays = [x, *(normed.added if normed else ())]
-    prefetches = all(array.is_aligned(16 // dtype.itemsize) for array in arrays)
-    rows_ahead = ceil_div(steps.prefetch, ceil_div(width, steps.tile)) if width and prefetches else 0
+    prefetches = all(array.is_aligned(VECTOR_BYTES // dtype.itemsize) for array in arrays)
+    rows_ahead = ceil_div(schedule.prefetch, ceil_div(width, schedule.tile)) if width and prefetches else 0
     tiles = Tiling(
-        steps.last.run,
-        steps.threads,
-        span=steps.tile,
+        schedule.last.run,
+        threads,
+        span=schedule.tile,
         least_threads=FEW_THREADS,
-        whole_rows=steps.tile == width,
-        looped=bool(mask) or not (cols or normed),
+        whole_rows=schedule.tile == width,
+        looped=bool(source.mask) or not (cols or normed),
     )
 
     def array(view: View, pointer: Any) -> Part:
         # A norm reads in vectors too, and one kind of access must suit both.
-        run = _VECTOR if normed and view.is_aligned(steps.first.run) else steps.first.run
+        run = _VECTOR if normed and view.is_aligned(schedule.first.run) else schedule.first.run
         return view.part(pointer, view.access(run, shift=False), TRANSPOSED=False)
 
+    in_tiles = schedule._replace(threads=threads, prefetch=rows_ahead)
     arguments = {
         "x": array(x, reads),
-        "norm": normed and normed.part(x, steps.threads, _VECTOR, array),
-        "rotation": steps._replace(prefetch=rows_ahead).part(plan, transform, schedules.signs_of(transform)),
+        "norm": normed and normed.part(x, threads, _VECTOR, array),
+        "rotation": in_tiles.part(plan, transform, schedules.signs_of(transform)),
     }
     config = {"GAIN": transform.width**-0.5, "BLOCK_COLS": cols or "WHOLE"}
-    return Input(x, tiles, mask, gate, Part(config, arguments), steps.min_ctas)
+    return Input(x, tiles, source.mask, source.gate, Part(config, arguments), schedule.min_ctas)
 
 
 def _rotated_apart(plan: Plan, source: hadamard.Source, transform: Transform) -> View:
-    """In float32 scratch."""
+    """Launch the rotation on its own, into float32 scratch."""
     x, block = source.x, transform.width
     if x.joined:  # a transform compiles its width in
         source = source._replace(x=x._replace(shape=(1, x.shape[2] // block, block), strides=(0, block, 1)))

@@ -11,7 +11,8 @@ from ..._launch import Plan, fast_divmod, writes
 from ..._launch.tiling import grid
 from ..._launch.views import View
 from ..._spec import Shape
-from . import blocks, tilings
+from ..common import blocks
+from . import tilings
 from .inputs import Input
 
 _CTAS_PER_MULTIPROCESSOR = 4
@@ -44,44 +45,51 @@ class Maxima(NamedTuple):
 
 
 def partial(plan: Plan, read: Input, block: Block, sides: int, needed: bool = True) -> Maxima:
-    """Of blocks that are larger than a tile. Unless they are `needed`, they have no parts."""
+    """Find the maxima of blocks that are larger than a tile. Unless they are `needed`, they have no parts."""
     ctas, tiles = _CTAS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors, read.tiles
-    maxima = _launch(plan, read, block, ctas * needed, sides=sides)
+    maxima = _launch(plan, read, block, ctas if needed else 0, sides=sides)
     if block not in ((None, 1), (1, None)) or tiles.thread_rows == 1:
         return maxima
     # Here a thread of the second pass reads the parts of several blocks. Where the width alone allows too
     # many parts, they are folded first.
     across = tiles.counts(read.x.shape)[2]
-    most_parts, sharing = (
-        (ctas // across, tiles.threads_down) if block == (None, 1) else (across, tiles.threads_across)
-    )
-    return maxima if most_parts <= sharing else fold(plan, maxima)
+    if block == (None, 1):
+        most_parts, threads_per_block = ctas // across, tiles.threads_down
+    else:
+        most_parts, threads_per_block = across, tiles.threads_across
+    return maxima if most_parts <= threads_per_block else fold(plan, maxima)
 
 
 def fold(plan: Plan, maxima: Maxima, slot: int | None = None) -> Maxima:
-    """Into one part, in `slot` or in scratch."""
+    """Reduce partial maxima to one part, in `slot` or in scratch."""
     count = maxima.part_stride
     view = View(maxima.slot, FLOAT32, (1, maxima.parts, count), (0, count, 1), misalignment=0, divisibility=1)
-    return maxima._replace(slot=_launch(plan, Input(view, tilings.FOLD), (None, 1), 1, slot).slot, parts=1)
+    folded = _launch(plan, Input(view, tilings.FOLD), block=(None, 1), ctas=1, slot=slot)
+    return maxima._replace(slot=folded.slot, parts=1)
 
 
 def of_finite_blocks(plan: Plan, read: Input, block: Block, sharing: int, slot: int | None = None) -> Maxima:
-    """One for the whole array or, in a stack, for each run of `sharing` batches. In `slot`, or in scratch."""
+    """Find the largest magnitude in the finite blocks, into `slot` or into scratch.
+
+    There is one for the whole array or, in a stack, for each run of `sharing` batches.
+    """
     read, batches = read._replace(tiles=read.tiles._replace(looped=True)), read.x.shape[0]
-    most = _FINITE_THREADS_PER_MULTIPROCESSOR // read.tiles.cta_threads * plan.gpu.multiprocessors
+    most_ctas = _FINITE_THREADS_PER_MULTIPROCESSOR // read.tiles.cta_threads * plan.gpu.multiprocessors
     if sharing:
         jobs = read.tiles.jobs((1, *read.x.shape[1:]))
-        parts = clamp(most // batches, 1, jobs)
-        ctas, count = parts * batches, batches // sharing
+        ctas_per_batch = clamp(most_ctas // batches, 1, jobs)
+        ctas, results = ctas_per_batch * batches, batches // sharing
     else:
         jobs = read.tiles.jobs(read.x.shape)
-        ctas, parts, count = min(read.ctas(plan), most), 1, 1
-    warps = View.dense(plan.scratch((1, count, ctas // count * read.tiles.cta_threads // 32), FLOAT32))
-    arguments = {"jobs": jobs, "parts": fast_divmod(parts), "maxima": writes(warps.slot)}
+        ctas, ctas_per_batch, results = min(read.ctas(plan), most_ctas), 1, 1
+    warps_per_result = ctas // results * read.tiles.cta_threads // 32
+    of_warps = View.dense(plan.scratch((1, results, warps_per_result), FLOAT32))
+    arguments = {"jobs": jobs, "parts": fast_divmod(ctas_per_batch), "maxima": writes(of_warps.slot)}
     config = {"Block": blocks.config(block), "STACKED": bool(sharing)}
     read.launch(plan, "cast/finite_amax", config, arguments, ctas=ctas)
-    rows = warps._replace(strides=(0, warps.shape[2] * bool(sharing), 1), divisibility=1)
-    return _launch(plan, Input(rows, tilings.LONG_ROW), (1, None) if sharing else None, 1, slot)
+
+    rows = of_warps._replace(strides=(0, warps_per_result if sharing else 0, 1), divisibility=1)
+    return _launch(plan, Input(rows, tilings.LONG_ROW), (1, None) if sharing else None, ctas=1, slot=slot)
 
 
 def _launch(
@@ -105,6 +113,7 @@ def over_regions(
     ctas = _CTAS_PER_MULTIPROCESSOR * plan.gpu.multiprocessors if ctas is None else ctas
     x, tiles, (rows, cols) = read.x, read.tiles._replace(least_threads=1), block or (None, None)
     counts = tiles.counts(x.shape)
+    # How many tiles a region has along each axis.
     region = (
         counts[0] if block is None else 1,
         ceil_div(rows, tiles.rows) if rows else counts[1],

@@ -1,42 +1,33 @@
 """Quantizing, and its first pass on its own. Their plans are in passes.py."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from ..._formats.dtypes import FLOAT32, ZERO_POINT, float_dtype
-from ..._formats.gates import Gate, gated_shape
+from ..._formats.dtypes import FLOAT32, ZERO_POINT
 from ..._formats.layouts import ROW, Layout
-from ..._formats.matrices import Transform
-from ..._formats.schemes import Scheme, codes_shape, element_of, rule_of, scales_shape
-from ..._formats.search import Factors
+from ..._formats.schemes import codes_shape, element_of, scale_names
 from ..._launch import Plan
-from ..._reference import casts, elements, floats, gates, layouts, noise, scale_rules, search, transforms
+from ..._reference import layouts, noise
 from ..._spec import Array, Arrays, Shape, Spec, Specs
-from ..base import Buffers, Orders, Partitioning, Shard, Stack, check_rank
-from . import blocks, options, passes
-from .norm import SUM, Norm
-from .options import COUNTERS, MASK, RESIDUAL, SEED, TENSOR_SCALE, WEIGHT
+from ..base import Buffers, Computation, Operation, Orders, Partitioning, Shard, Stack
+from ..common import blocks
+from ..common.masks import MASK
+from . import passes
+from .cast import MATRIX_AXES, Cast
+from .norm import SUM
+from .options import COUNTERS, MAXIMA, OPTIONS, RESIDUAL, TENSOR_SCALE, WEIGHT
 
-TENSOR_ZERO_POINT = "tensor_zero_point"  # beside the given scale of a cache
 
+@dataclass(frozen=True)
+class Quantize(Operation):
+    """From "x" and any OPTIONS to "out.codes", "out.scales" and the other arrays of a `Quantized`."""
 
-class Quantize(NamedTuple):
-    """From "x" and any options. The "maxima" of a `FirstPass` take the place of its own."""
-
-    scheme: Scheme
+    cast: Cast
     layout: Layout = ROW
-    gate: Gate | None = None
-    floor: float = 0.0  # under a block's largest magnitude
-    scale: float | None = None  # a tensor_scale that is a number
-    seed: int | None = None  # and a stochastic_seed
-    transform: Transform | None = None
     order: Shape | None = None  # of the axes of "x" in memory
-    stacked: bool = False  # each batch has its own tensor_scale
-    search: Factors | None = None
-    norm: Norm | None = None
-    call_rank: int = 0  # in a stack, the last axes that one call has: they share a computed tensor scale
 
     @property
     def orders(self) -> Orders:
@@ -46,159 +37,117 @@ class Quantize(NamedTuple):
     def in_place(self) -> dict[str, str]:
         return {SUM: RESIDUAL.name}
 
-    @property
-    def transpose(self) -> None:
-        return None
-
-    def shape_for(self, x: Spec | Array) -> Shape:
-        """Of what is quantized."""
-        float_dtype(x.dtype, "x")
-        check_rank(x, "x")
-        return gated_shape(x.shape) if self.gate else x.shape
+    @cached_property
+    def array_names(self) -> tuple[str, ...]:
+        """The first results, by their names in a `Quantized`. Any of the norm's follow them."""
+        return "codes", *scale_names(self.cast.scheme)
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
-        shape, scheme = self.shape_for(inputs["x"]), self.scheme
-        for option, spec in options.among(inputs):
-            option.check(spec, inputs["x"].shape, self.stacked)
-        results = {
-            "out.codes": Spec.dense(codes_shape(shape, scheme), element_of(scheme).dtype),
-            "out.scales": self.layout.spec(shape, scheme),
+        scheme, prologue = self.cast.scheme, self.cast.prologue
+        shape, scale_per_matrix = prologue.shape_after(inputs["x"]), bool(self.cast.choice.tensor_axes)
+        OPTIONS.check(inputs, inputs["x"].shape, scale_per_matrix)
+        scales = self.layout.spec(shape, scheme)
+        specs = {
+            "codes": Spec.dense(codes_shape(shape, scheme), element_of(scheme).dtype),
+            "scales": scales,
+            "tensor_scale": Spec.dense(shape[:-2] if scale_per_matrix else (), FLOAT32),
+            "zero_points": Spec.dense(scales.shape, ZERO_POINT),
         }
-        if rule_of(scheme).two_levels:
-            results["out.tensor_scale"] = Spec.dense(shape[:-2] if self.stacked else (), FLOAT32)
-        if element_of(scheme).has_zero_point:
-            results["out.zero_points"] = Spec.dense(results["out.scales"].shape, ZERO_POINT)
-        return results | self.norm.results(inputs) if self.norm else results
-
-    def values(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        """What is quantized, and any other results of the norm."""
-        x = floats.as_is(xp, inputs["x"])  # on a CPU, XLA misreads the bits of a constant that it transposed
-        x = x.astype(np.float32) if x.dtype == np.float64 else x
-        if MASK.name in inputs:
-            x = casts.masked(xp, x, inputs[MASK.name])
-        x, *others = self.norm.reference(xp, {**inputs, "x": x}) if self.norm else (x,)
-        if self.gate:
-            x = gates.gated(xp, x, self.gate)
-        if self.transform:
-            x = floats.as_is(
-                xp, transforms.hadamard(xp, x, self.transform, self.transform.width**-0.5, FLOAT32)
-            )
-        return x, *others
+        results = {f"out.{name}": specs[name] for name in self.array_names}
+        return results | prologue.norm.results(inputs) if prologue.norm else results
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        (x, *others), scheme = self.values(xp, inputs), self.scheme
-        known = inputs["maxima"].view(np.float32) if "maxima" in inputs else None
-        if (tensor := inputs.get(TENSOR_SCALE.name, self.scale)) is not None:
-            tensor = xp.array(tensor, np.float32).reshape((*x.shape[:-2], 1, 1) if self.stacked else ())
-            tensor = scale_rules.valid_or_nan(xp, tensor)
-
-        more = []
-        if rule_of(scheme).two_levels:
-            extents = casts.extents(xp, x, scheme)
-            if tensor is None:
-                rank = self.call_rank or x.ndim
-                largest = casts.finite_amax(xp, extents, rank) if known is None else known
-                tensor = scale_rules.tensor_scale_for(xp, largest[0], scheme)
-                if self.stacked:
-                    tensor = xp.broadcast_to(
-                        tensor.reshape(*tensor.shape, *[1] * rank), (*x.shape[:-2], 1, 1)
-                    )
-            scaling = self._scaling(xp, x, extents, tensor)
-            more = [tensor.reshape(tensor.shape[:-2])]
-        elif tensor is None:
-            scaling = self._scaling(xp, x, casts.extents(xp, x, scheme) if known is None else known, None)
-        else:
-            zero_point = (
-                inputs[TENSOR_ZERO_POINT].reshape(tensor.shape) if TENSOR_ZERO_POINT in inputs else None
-            )
-            scaling = scale_rules.Scaling(tensor, floats.divide(xp, np.float32(1), tensor), zero_point)
-        if scaling.zero_points is not None:
-            more.append(scaling.zero_points)
-
-        spread = partial(casts.spread, xp, block=scheme.block, shape=x.shape)
-        element, draws = element_of(scheme), self._draws(xp, inputs, x.shape)
-        codes = elements.encode(xp, x * spread(scaling.inverses), element, draws, spread(scaling.zero_points))
-        return codes, layouts.laid_out(xp, scaling.scales, self.layout.name), *more, *others
-
-    def _scaling(self, xp: Any, x: Array, extents: Array, tensor: Array | None) -> scale_rules.Scaling:
-        if self.search:
-            extents = search.best_extents(xp, x, extents, self.scheme, self.search, tensor)
-        return scale_rules.scaling_for(xp, extents, self.scheme, self.floor, tensor)
-
-    def _draws(self, xp: Any, inputs: Arrays, shape: Shape) -> Array | None:
-        counters = inputs.get(COUNTERS.name)
-        if (seed := inputs.get(SEED.name, self.seed)) is not None:
-            counters = noise.counters(xp, noise.seed_words(xp, seed), shape)
-        return None if counters is None else noise.draws(xp, counters, shape[-1])
+        values, *of_norm = self.cast.prologue.reference(xp, inputs)
+        scaling = self.cast.choose_scales(xp, values, inputs)
+        tensor_scale = scaling.tensor_scale
+        arrays = {
+            "codes": self.cast.encode(xp, values, scaling, inputs),
+            "scales": layouts.laid_out(xp, scaling.scales, self.layout.name),
+            "tensor_scale": None if tensor_scale is None else tensor_scale.reshape(tensor_scale.shape[:-2]),
+            "zero_points": scaling.zero_points,
+        }
+        return *(arrays[name] for name in self.array_names), *of_norm
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
-        passes.whole_cast(plan, self, operands)
+        passes.quantize(plan, self.cast, self.layout, operands)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
-        axes = tuple(range(len(inputs["x"].shape)))
-        multiples, scales, spanned = blocks.cuts(len(axes), self.scheme, self.layout, self.transform, inputs)
-        if self.norm or (self.gate and not self.gate.interleaved):
+        cast, axes = self.cast, tuple(range(len(inputs["x"].shape)))
+        norm, gate, transform = cast.prologue
+        multiples, scale_axes, spanned = blocks.sharding(len(axes), cast.scheme, self.layout, transform)
+        for axis in OPTIONS.whole_axes(inputs):
+            multiples[axis] = None
+        if norm or (gate and not gate.interleaved):
             multiples[-1] = None
-        elif self.gate and multiples[-1]:
+        elif gate and multiples[-1]:
             multiples[-1] *= 2
-        operands = {"x": axes, **options.axes(inputs), "out.codes": axes, "out.scales": scales, SUM: axes}
-        if element_of(self.scheme).has_zero_point:
-            operands["out.zero_points"] = scales
-        if rule_of(self.scheme).two_levels:
-            operands["out.tensor_scale"], spanned = axes[:-2] if self.stacked else (), axes[-self.call_rank :]
-        elif self.search:  # a block's errors are summed on one device
+
+        if cast.has_two_levels:
+            spanned = axes[-cast.choice.tensor_axes :]
+        elif cast.choice.search:  # a block's errors are summed on one device
             multiples, spanned = [None if axis in spanned else m for axis, m in enumerate(multiples)], ()
-        if self.scale is not None or TENSOR_SCALE.name in inputs:
-            spanned = ()
+        operands = {
+            "x": axes,
+            **OPTIONS.axes(inputs),
+            "out.codes": axes,
+            "out.scales": scale_axes,
+            "out.zero_points": scale_axes,
+            "out.tensor_scale": axes[:-2] if cast.choice.tensor_axes else (),
+            SUM: axes,
+        }
         return Partitioning(
-            tuple(multiples), operands, spanned, (FirstPass(self), self), localized=self._localized
+            tuple(multiples),
+            operands,
+            spanned=() if cast.is_given_scale(inputs) else spanned,
+            passes=(FirstPass(cast), self),
+            localized=self._localized,
         )
 
     def _localized(self, shard: Shard, inputs: Arrays) -> Arrays:
-        """Counters begin at the shard's first column."""
+        """Have the counters begin at the shard's first column."""
         if COUNTERS.name not in inputs or shard.places[-1] is None:
             return {}
-        width = self.shape_for(inputs["x"])[-1]
+        width = self.cast.prologue.shape_after(inputs["x"])[-1]
         return {COUNTERS.name: noise.advanced(shard.xp, inputs[COUNTERS.name], shard.places[-1], width)}
 
     def stack(self, inputs: Specs) -> Stack | None:
-        shape, cast, given = inputs["x"].shape, self._replace(order=None), TENSOR_SCALE.name in inputs
-        if self.scheme.block is None and MASK.name in inputs and self.scale is None:
+        stack = stacked_cast(self.cast, inputs)
+        if stack is None:
             return None
-        if self.scheme.block is not None or self.scale is None:
-            scheme, shape = blocks.stacked(self.scheme, shape)
-            cast = cast._replace(scheme=scheme, stacked=given)
-        if rule_of(self.scheme).two_levels and self.scale is None:
-            if not inputs["x"].size:
-                return None
-            cast = cast._replace(stacked=True, call_rank=0 if given else self.call_rank or len(shape))
-        return Stack(cast, {"x": shape, **options.shapes_in_stack(inputs, shape)}, [[WEIGHT.name]])
+        cast, shapes = stack
+        return Stack(replace(self, cast=cast, order=None), shapes, broadcast=[[WEIGHT.name]])
 
 
-class FirstPass(NamedTuple):
-    """Of a cast whose scales span devices: the bits of the magnitudes that decide them."""
-
-    cast: Quantize
-
-    @property
-    def transpose(self) -> None:
+def stacked_cast(cast: Cast, inputs: Specs) -> tuple[Cast, dict[str, Shape]] | None:
+    """A cast under which the calls in a stack share no scale, and each call's shapes, if there is one."""
+    scheme, choice, shape = cast.scheme, cast.choice, inputs["x"].shape
+    is_number = choice.tensor_scale is not None  # which is the same for every call
+    if scheme.block is None and MASK.name in inputs and not is_number:
         return None
+    if scheme.block is not None or not is_number:
+        scheme, shape = blocks.stacked(scheme, shape)
+    if cast.has_two_levels and not is_number:
+        if not inputs["x"].size:
+            return None
+        choice = choice._replace(tensor_axes=choice.tensor_axes or len(shape))
+    if TENSOR_SCALE.name in inputs:
+        choice = choice._replace(tensor_axes=MATRIX_AXES)
+    return cast._replace(scheme=scheme, choice=choice), {"x": shape, **OPTIONS.shapes_in_stack(inputs, shape)}
+
+
+@dataclass(frozen=True)
+class FirstPass(Computation):
+    """Finds the MAXIMA of a cast whose scales span devices, as bits, which order as the magnitudes do."""
+
+    cast: Cast
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
-        cast, shape = self.cast, self.cast.shape_for(inputs["x"])
-        own = (
-            shape[: -cast.call_rank]
-            if rule_of(cast.scheme).two_levels
-            else scales_shape(shape, cast.scheme.block)
-        )
-        return {"maxima": Spec.dense((element_of(cast.scheme).sides, *own), np.dtype(np.uint32))}
+        shape = self.cast.maxima_shape(self.cast.prologue.shape_after(inputs["x"]))
+        return {MAXIMA: Spec.dense(shape, np.dtype(np.uint32))}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        x = self.cast.values(xp, inputs)[0]
-        maxima = casts.extents(xp, x, self.cast.scheme)
-        if rule_of(self.cast.scheme).two_levels:
-            maxima = casts.finite_amax(xp, maxima, self.cast.call_rank or x.ndim)
-        return (maxima.view(np.uint32),)
+        values, *_ = self.cast.prologue.reference(xp, inputs)
+        return (self.cast.find_maxima(xp, values).view(np.uint32),)
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
         passes.first_pass(plan, self.cast, operands)

@@ -21,7 +21,7 @@ def config(factors: Factors) -> dict[str, Any]:
 def in_passes(
     plan: Plan, read: Input, block: Block, scheme: Scheme, factors: Factors, found: Maxima
 ) -> Maxima:
-    """For blocks that are larger than a tile: the maxima that give each its best scale."""
+    """Find the maxima that give each block its best scale, where blocks are larger than a tile."""
     element, found = element_of(scheme), maxima.fold(plan, found)
     constants = {"Rule": f"rules::{scheme.scale}", "Code": element.type, "Factors": config(factors)}
     errors = maxima.over_regions(

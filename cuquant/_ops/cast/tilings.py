@@ -1,113 +1,181 @@
-"""The tiles in which an array is quantized."""
+"""Chooses the tiles in which an array is quantized. kernels/common/tile.cuh explains the terms."""
+
+from enum import Enum, auto
+from typing import NamedTuple
 
 from ..._formats.schemes import Block
 from ..._integers import align, ceil_div, ceil_pow2, clamp
 from ..._launch import Gpu
-from ..._launch.tiling import CTA_THREADS, Tiling, staged
+from ..._launch.tiling import CTA_THREADS, FEW_THREADS, Tiling, staged
 from ..._launch.views import View
+from ..._spec import VECTOR_BYTES
 from ..hadamard import lanes
 
+_WARP, _MOST_THREADS = 32, 512  # for a tile
 _REGISTER_BYTES = 128 * 1024  # what one CTA can hold of a tile
 _STAGED_COLS = 512  # of the staged tiles that a multiprocessor holds at once
-_PACK = 16  # elements that make one vector of codes
+_PACK = 16  # elements that make one vector of 8-bit codes
+_THREAD_VALUES = 32  # finding its place costs a thread as much as 16 values do, so it takes this many
+_USUAL_COLS = 128  # of a tile whose blocks ask for no more
 
-LONG_ROW = Tiling(_PACK, threads_across=512, thread_packs=2)  # a piece of a row that takes two passes
+LONG_ROW = Tiling(
+    _PACK, threads_across=_MOST_THREADS, thread_packs=2
+)  # a piece of a row that takes two passes
 FOLD = Tiling(8, threads_across=4, threads_down=64, thread_rows=4)  # down the columns of partial maxima
 SIDES = 16, 32, 64, 128  # of the blocks that are cast both ways at once
 
 
-def both_ways(height: int | None) -> Tiling:
-    """A warp's 32 rows make whole sectors of the transposed codes."""
-    return Tiling(_PACK, SIDES[-1] // _PACK, (height or SIDES[-1]) // 8, 8, least_threads=CTA_THREADS // 2)
+class Work(Enum):
+    """What a kernel does with its tiles."""
+
+    LIGHT = auto()  # a cast with little to do for each value
+    HEAVY = auto()  # a cast with a mask, a norm, a rotation, a search or noise
+    FIRST_PASS = auto()  # it finds maxima, for which a tile needs whole warps
+    MATRIX_SLOTS = auto()  # it writes into a cache, whose slots hold matrices
+    ROW_SLOTS = auto()  # or one row each
 
 
-def in_short_packs(tiles: Tiling, x: View, result: View, block: Block) -> Tiling:
-    """Tiles of the same shape, for a cast with little to do for each value."""
-    if tiles.thread_packs == 2 and tiles.cols == 128:  # threads of half as many end a few rows sooner
-        return tiles._replace(pack=_PACK // 2, threads_across=8)
-    # A round trip's results are wide, and only packs of one vector store whole sectors of them.
-    vector, (_, block_cols) = 128 // result.bits, block or (None, None)
-    one_block_across = block_cols is None or block_cols >= tiles.cols  # as a thread's packs must share one
-    if (
-        tiles.pack > vector
-        and one_block_across
-        and x.is_aligned(tiles.pack)
-        and result.is_aligned(tiles.pack)
-    ):
-        vectors = tiles.cols // vector
-        across = max(tiles.threads_across, min(vectors // 2, 4))
-        return tiles._replace(pack=vector, threads_across=across, thread_packs=vectors // across)
+class Job(NamedTuple):
+    """What tiles are chosen for."""
+
+    x: View
+    result: View
+    block: Block
+    work: Work = Work.HEAVY
+    finds_scales: bool = True  # or else they are given, and a tile need not hold a block
+    gated: bool = False
+    rotated: int = 1  # how many columns the tile rotates together
+
+    @property
+    def footprint(self) -> Block:
+        """The values that one tile should hold together."""
+        return self.block if self.finds_scales else (1, _USUAL_COLS)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of registers that each value takes as it is loaded."""
+        return min(self.x.dtype.itemsize, 4) * (2 if self.gated else 1)
+
+    def is_aligned(self, pack: int) -> bool:
+        return self.x.is_aligned(pack) and self.result.is_aligned(pack)
+
+
+def choose(gpu: Gpu, job: Job) -> Tiling:
+    """Tiles that hold whole blocks, where those fit in registers, and whole rotations."""
+    tiles = _staged(gpu, job) or lanes.widened(_for_footprint(job), job.rotated)
+    if job.x.masked:
+        return tiles._replace(least_threads=FEW_THREADS, looped=True)
+    if job.work is Work.LIGHT:
+        return _in_short_packs(tiles, job)
+    if job.work in (Work.MATRIX_SLOTS, Work.ROW_SLOTS):
+        return _for_slots(tiles, job)
     return tiles
 
 
+def both_ways(height: int | None) -> Tiling:
+    """Tiles for a cast both ways. A warp's 32 rows make whole sectors of transposed codes."""
+    side, thread_rows = SIDES[-1], 8
+    threads_down = (height or side) // thread_rows
+    return Tiling(_PACK, side // _PACK, threads_down, thread_rows, least_threads=FEW_THREADS)
+
+
 def for_norm(y: View) -> Tiling:
-    pack = 16 // y.dtype.itemsize
-    return Tiling(pack, min(ceil_pow2(ceil_div(y.shape[2], 4 * pack)), 32))
+    """Tiles for a norm with no cast, in which a thread stores about four vectors."""
+    pack = VECTOR_BYTES // y.dtype.itemsize
+    return Tiling(pack, min(ceil_pow2(ceil_div(y.shape[2], 4 * pack)), _WARP))
 
 
-def down_columns(gpu: Gpu, x: View, codes: View, block: Block, rotated: int) -> Tiling | None:
-    """For one-row blocks of a transposed array, if it can be staged."""
-    rows, cols = block or (None, None)
-    tiles = staged(gpu, x, codes, max(cols, rotated)) if rows == 1 and cols and cols > 1 else None
-    if tiles and x.is_transposed:
+def _staged(gpu: Gpu, job: Job) -> Tiling | None:
+    """For one-row blocks of a transposed array, if it can pass through shared memory."""
+    rows, cols = job.footprint or (None, None)
+    if job.gated or job.x.masked or rows != 1 or cols in (1, None):
+        return None
+    tiles = staged(gpu, job.x, job.result, max(cols or 1, job.rotated))
+    if tiles and job.x.is_transposed:
         return tiles._replace(ahead=_STAGED_COLS // tiles.cols * gpu.multiprocessors)
     return tiles
 
 
-def for_quantize(x: View, codes: View, block: Block, gated: bool, two_passes: bool, rotated: int) -> Tiling:
-    """A tiling that holds whole blocks, where they fit in registers, and those that are `rotated` together.
+def _for_footprint(job: Job) -> Tiling:
+    rows, cols = job.footprint or (None, None)
+    if rows == 1 and not (job.x.is_transposed or job.result.is_transposed):
+        return _for_whole_rows(job) if cols is None else _for_runs(job, cols)
+    return LONG_ROW if job.x.joined else _for_rectangles(job, rows, cols)
 
-    `two_passes` need whole warps.
-    """
-    return lanes.widened(_for_blocks(x, codes, block, gated, two_passes), rotated)
+
+def _packs_in_row(job: Job) -> int:
+    return ceil_div(max(job.x.shape[2], 1), _PACK)
 
 
-def _for_blocks(x: View, codes: View, block: Block, gated: bool, two_passes: bool) -> Tiling:
-    rows, cols = block or (None, None)
-    width, itemsize = x.shape[2], min(x.dtype.itemsize, 4) * (2 if gated else 1)
-    packs = ceil_div(max(width, 1), _PACK)
-    transposed = x.is_transposed or codes.is_transposed
-    aligned = x.is_aligned(_PACK) and codes.is_aligned(_PACK)
-    if rows == 1 and not transposed:
-        if cols is not None:
-            if aligned and itemsize == 2 and 128 <= cols <= width:
-                # A pack is a vector of codes. Small CTAs spread a few rows over more multiprocessors.
-                pack = 2 * _PACK if codes.bits == 4 and codes.is_aligned(2 * _PACK) else _PACK
-                return Tiling(pack, cols // 32, thread_packs=32 // pack, least_threads=CTA_THREADS // 2)
-            if aligned and itemsize == 2 and 16 <= cols < 128:
-                return _small_blocks(cols, codes)
-            # Shifted stores pay at both ends of a run of lanes, so those runs are long.
-            return Tiling(_PACK, min(ceil_div(cols, _PACK) if aligned else 32, ceil_pow2(packs)))
-        if width * itemsize > _REGISTER_BYTES:
-            return LONG_ROW
-        return _one_row(max(packs, 32) if two_passes else packs, itemsize)
-    if x.joined:
+def _for_runs(job: Job, cols: int) -> Tiling:
+    """For blocks of one row and so many columns."""
+    aligned = job.is_aligned(_PACK)
+    # Where a thread's values make one vector of 4-bit codes, they are one pack.
+    one_pack = job.result.bits == 4 and job.result.is_aligned(_THREAD_VALUES)
+    if aligned and job.itemsize == 2 and _USUAL_COLS <= cols <= job.x.shape[2]:
+        pack = _THREAD_VALUES if one_pack else _PACK
+        # Small CTAs spread a few rows over more multiprocessors.
+        return Tiling(
+            pack, cols // _THREAD_VALUES, thread_packs=_THREAD_VALUES // pack, least_threads=FEW_THREADS
+        )
+    if aligned and job.itemsize == 2 and _PACK <= cols < _USUAL_COLS:
+        if one_pack:
+            return Tiling(_THREAD_VALUES, ceil_div(cols, _THREAD_VALUES), least_threads=FEW_THREADS)
+        return Tiling(_PACK, cols // _PACK, thread_rows=_THREAD_VALUES // _PACK)
+    # Shifted stores pay at both ends of a run of lanes, so those runs are long.
+    lanes_in_run = ceil_div(cols, _PACK) if aligned else _WARP
+    return Tiling(_PACK, min(lanes_in_run, ceil_pow2(_packs_in_row(job))))
+
+
+def _for_whole_rows(job: Job) -> Tiling:
+    if job.x.shape[2] * job.itemsize > _REGISTER_BYTES:
         return LONG_ROW
+    packs = max(_packs_in_row(job), _WARP if job.work is Work.FIRST_PASS else 1)
+    if packs <= _WARP:
+        return Tiling(_PACK, ceil_pow2(packs))
+    most_comfortable = 128 // (_PACK * job.itemsize)  # packs in 32 registers
+    thread_packs = clamp(ceil_div(packs, CTA_THREADS), 2, most_comfortable)
+    thread_packs = max(thread_packs, ceil_div(packs, _MOST_THREADS))
+    return Tiling(_PACK, align(ceil_div(packs, thread_packs), _WARP), thread_packs=thread_packs)
 
+
+def _for_rectangles(job: Job, rows: int | None, cols: int | None) -> Tiling:
+    """For blocks of several rows, and for transposed arrays."""
     # Short packs load whole sectors at once, and need fewer divisions where each column has a scale.
     # Long ones have less to shift.
-    pack, thread_rows = (8, 8) if cols == 1 or transposed else (8 if aligned else _PACK, 4)
-    threads_across = min(max(cols or 1, 128), ceil_pow2(packs) * _PACK) // pack
-    if rows in (1, None) or cols is None or rows * threads_across * pack * itemsize > _REGISTER_BYTES:
-        threads_down = CTA_THREADS // threads_across
-        if rows not in (1, None):
-            threads_down = min(threads_down, rows // thread_rows)
-            threads_across = CTA_THREADS // threads_down
-        return Tiling(pack, threads_across, threads_down, thread_rows)
-    thread_rows = max(thread_rows, rows * threads_across // 512)
+    if cols == 1 or job.x.is_transposed or job.result.is_transposed:
+        pack, thread_rows = _PACK // 2, 8
+    else:
+        pack, thread_rows = _PACK // 2 if job.is_aligned(_PACK) else _PACK, 4
+    tile_cols = min(max(cols or 1, _USUAL_COLS), ceil_pow2(_packs_in_row(job)) * _PACK)
+    threads_across = tile_cols // pack
+    if rows is None or rows == 1:
+        return Tiling(pack, threads_across, CTA_THREADS // threads_across, thread_rows)
+    if cols is None or rows * tile_cols * job.itemsize > _REGISTER_BYTES:  # a tile is a part of one block
+        threads_down = min(CTA_THREADS // threads_across, rows // thread_rows)
+        return Tiling(pack, CTA_THREADS // threads_down, threads_down, thread_rows)
+    thread_rows = max(thread_rows, rows * threads_across // _MOST_THREADS)
     return Tiling(pack, threads_across, rows // thread_rows, thread_rows)
 
 
-def _small_blocks(cols: int, codes: View) -> Tiling:
-    """Finding its place costs a thread as much as 16 elements do, so it takes 32."""
-    if codes.bits == 4 and codes.is_aligned(2 * _PACK):
-        return Tiling(2 * _PACK, ceil_div(cols, 2 * _PACK), least_threads=CTA_THREADS // 2)
-    return Tiling(_PACK, cols // _PACK, thread_rows=2)
+def _in_short_packs(tiles: Tiling, job: Job) -> Tiling:
+    """Tiles of the same shape, whose threads have less to do."""
+    if tiles.thread_packs == 2 and tiles.cols == _USUAL_COLS:  # threads of half as many end a few rows sooner
+        return tiles._replace(pack=_PACK // 2, threads_across=_USUAL_COLS // _PACK)
+    # A round trip's results are wide, and only packs of one vector store whole sectors of them.
+    vector, (_, block_cols) = 8 * VECTOR_BYTES // job.result.bits, job.block or (None, None)
+    one_block_across = block_cols is None or block_cols >= tiles.cols  # as a thread's packs must share one
+    if tiles.pack <= vector or not one_block_across or not job.is_aligned(tiles.pack):
+        return tiles
+    vectors = tiles.cols // vector
+    across = max(tiles.threads_across, min(vectors // 2, 4))
+    return tiles._replace(pack=vector, threads_across=across, thread_packs=vectors // across)
 
 
-def _one_row(packs: int, itemsize: int) -> Tiling:
-    if packs <= 32:
-        return Tiling(_PACK, ceil_pow2(packs))
-    thread_packs = clamp(ceil_div(packs, CTA_THREADS), 2, 8 // itemsize)
-    thread_packs = max(thread_packs, ceil_div(packs, 512))
-    return Tiling(_PACK, align(ceil_div(packs, thread_packs), 32), thread_packs=thread_packs)
+def _for_slots(tiles: Tiling, job: Job) -> Tiling:
+    """A write to a cache is short, and small CTAs end closer together."""
+    rows, _ = job.block or (1, None)
+    lies_along_rows = tiles.threads_down == 1 and rows == 1
+    if lies_along_rows or (job.work is Work.ROW_SLOTS and tiles.rows > 1):
+        return tiles._replace(thread_rows=1, least_threads=FEW_THREADS)
+    return tiles

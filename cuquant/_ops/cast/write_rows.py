@@ -1,43 +1,52 @@
 """Quantizing into the slots of a cache, in place. See kernels/cast/write_rows.cu."""
 
+from dataclasses import dataclass
 from math import gcd, prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ..._formats.layouts import ROW
+from ..._formats.layouts import ROW, Layout
 from ..._formats.schemes import element_of
 from ..._launch import Buffer, Part, Plan, fast_divmod, updates
-from ..._launch.tiling import FEW_THREADS
 from ..._launch.views import View, folded, per_batch, view_in_place
 from ..._reference import slots
-from ..._spec import VECTOR_BYTES, Array, Arrays, Spec, Specs
-from ..base import Buffers, Orders, Partitioning
-from . import blocks, inputs, passes
-from .options import TENSOR_SCALE
-from .quantize import TENSOR_ZERO_POINT, Quantize
+from ..._spec import VECTOR_BYTES, Array, Arrays, Shape, Spec, Specs
+from ..base import Buffers, Operation, Orders, Partitioning
+from ..common import blocks
+from . import inputs, passes, sources
+from .cast import Cast
+from .options import TENSOR_SCALE, TENSOR_ZERO_POINT
+from .quantize import Quantize
+from .sources import ScaleSource
+from .tilings import Job, Work
 
 CODES, SCALES, ZERO_POINTS = _CACHE = "cache.codes", "cache.scales", "cache.zero_points"
+_FIXED = TENSOR_SCALE.name, TENSOR_ZERO_POINT
 
 
-class WriteRows(NamedTuple):
+@dataclass(frozen=True)
+class WriteRows(Operation):
     """From "x", "rows" and any "tensor_scale", into CODES and, unless that is the only scale, SCALES.
 
-    Zero points go as their scales do: into ZERO_POINTS, or from TENSOR_ZERO_POINT.
+    Zero points go as their scales do: into ZERO_POINTS, or from TENSOR_ZERO_POINT. A tensor scale for each
+    matrix has the cache's leading axes.
     """
 
-    cast: Quantize  # if it is `stacked`, the tensor scale has the cache's leading axes
+    cast: Cast
+    layout: Layout = ROW
+    order: Shape | None = None  # of the axes of "x" in memory
 
     @property
     def orders(self) -> Orders:
-        return self.cast.orders
+        return {"x": self.order}
 
     @property
-    def transpose(self) -> None:
-        return None
+    def _has_scale_per_matrix(self) -> bool:
+        return bool(self.cast.choice.tensor_axes)
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
-        rows, entries = inputs["rows"], self.cast.shape_for(inputs["x"])[:1]
+        rows, entries = inputs["rows"], self.cast.prologue.shape_after(inputs["x"])[:1]
         if rows.dtype not in (np.int32, np.int64):
             raise TypeError(f"rows must be int32 or int64, got {rows.dtype}")
         if rows.shape != entries:
@@ -45,80 +54,83 @@ class WriteRows(NamedTuple):
         return {name: inputs[name] for name in _CACHE if name in inputs}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        x, rows, codes = inputs["x"], inputs["rows"], inputs[CODES]
-        if not (codes.size and x.size):
-            return tuple(inputs[name] for name in _CACHE if name in inputs)
-        live = (rows >= 0) & (rows < len(codes))
-        rows, given = xp.where(live, rows, 0), {"x": x}
-        for name in inputs.keys() & {TENSOR_SCALE.name, TENSOR_ZERO_POINT}:
-            given[name] = inputs[name][rows] if self.cast.stacked else inputs[name]
-        shares_tiles = self.cast.layout.is_tiled and x.ndim == 2
-        new, scales, *more = (self.cast._replace(layout=ROW) if shares_tiles else self.cast).reference(
-            xp, given
-        )
-        codes = slots.put(xp, codes, rows, live, new)
-        if SCALES not in inputs:
-            return (codes,)
-        put = slots.put_swizzled if shares_tiles else slots.put
-        scales = put(xp, inputs[SCALES], rows, live, scales)
-        if ZERO_POINTS not in inputs:
-            return codes, scales
-        return codes, scales, slots.put(xp, inputs[ZERO_POINTS], rows, live, more[-1])
+        x, names = inputs["x"], [name for name in _CACHE if name in inputs]
+        if not (inputs[CODES].size and x.size):
+            return tuple(inputs[name] for name in names)
+        live = (inputs["rows"] >= 0) & (inputs["rows"] < len(inputs[CODES]))
+        rows = xp.where(live, inputs["rows"], 0)
+        fixed = {name: inputs[name] for name in _FIXED if name in inputs}
+        if self._has_scale_per_matrix:
+            fixed = {name: array[rows] for name, array in fixed.items()}
+
+        slots_share_tiles = self.layout.is_tiled and x.ndim == 2
+        quantize = Quantize(self.cast, ROW if slots_share_tiles else self.layout)
+        arrays = zip(quantize.array_names, quantize.reference(xp, {"x": x, **fixed}), strict=True)
+        new = {f"cache.{name}": array for name, array in arrays}
+
+        def written(name: str) -> Array:
+            put = slots.put_swizzled if name == SCALES and slots_share_tiles else slots.put
+            return put(xp, inputs[name], rows, live, new[name])
+
+        return tuple(map(written, names))
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
-        cast, cache, x = self.cast, operands[CODES].spec, operands["x"]
-        if not (cache.size and x.spec.size):
+        cast, cache = self.cast, operands[CODES].spec
+        if not (cache.size and operands["x"].spec.size):
             return
         block, slot_is_row = cast.scheme.block, len(cache.shape) == 2
         with (
-            folded(plan, {"x": _as_batches(x)}, {}, keep_rows=True) as views,
-            folded(plan, {"rows": per_batch(operands["rows"])}, {}, keep_rows=True) as index,
+            folded(plan, {"x": _as_batches(operands["x"])}, {}, keep_rows=True) as views,
+            folded(plan, {"rows": per_batch(operands["rows"])}, {}, keep_rows=True) as row_views,
         ):
-            x_view, rows = views["x"], index["rows"]
+            x, rows = views["x"], row_views["rows"]
         codes, codes_stride = _one_slot(_as_batches(operands[CODES]), CODES)
-        codes = codes.as_codes(element_of(cast.scheme), x_view.shape[2])
-        # With no scales to find, any tiles will do that suit a few rows.
-        read = inputs.of_cast(plan, x_view, codes, None, block or (1, 128), None, cast.transform)
-        by_rows = read.tiles.threads_down == 1 and not (read.tiles.span or blocks.spans_rows(block))
-        if by_rows or (slot_is_row and read.tiles.rows > 1):
-            # The kernel is short, and small CTAs end closer together.
-            read = read._replace(tiles=read.tiles._replace(thread_rows=1, least_threads=FEW_THREADS))
+        codes = codes.as_codes(element_of(cast.scheme), x.shape[2])
+        work = Work.ROW_SLOTS if slot_is_row else Work.MATRIX_SLOTS
+        job = Job(x, codes, block, work, finds_scales=block is not None)
+        read = inputs.of_cast(plan, job, None, None, cast.prologue.transform)
 
-        strides, given = {"codes": codes_stride}, None
-        if cast.stacked:  # its scales lie in the slots
+        strides = {"codes": codes_stride}  # between slots
+        if self._has_scale_per_matrix:
             given, strides["given_scales"] = _one_slot(per_batch(operands[TENSOR_SCALE.name]), SCALES)
-        config, arguments = passes.cast_part(plan, read, cast, operands, None, given)
+            source = ScaleSource.given(given)
+        else:
+            source = sources.choose(plan, cast, read, operands)
+        config, arguments = passes.encoder(cast, block, source)
         if TENSOR_ZERO_POINT in operands:
-            zero_point = per_batch(operands[TENSOR_ZERO_POINT])
-            given, strides["given_zero_points"] = _in_slot(zero_point, ZERO_POINTS)
-            arguments["given_zero_points"] = given.per_batch
-        scales, scale_strides, run = self._scales(operands, codes, read.tiles.pack)
+            given, strides["given_zero_points"] = _in_slot(
+                per_batch(operands[TENSOR_ZERO_POINT]), ZERO_POINTS
+            )
+            arguments = {**arguments, "given_zero_points": given.per_batch}
+        scales, scale_strides, scale_run = self._scales(operands, codes, read.tiles.pack)
 
-        per_entry = prod(cache.shape[1:-2])
-        config |= {
-            "SCALE_RUN": run,
+        batches_per_entry = prod(cache.shape[1:-2])
+        config = {
+            **config,
+            "SCALE_RUN": scale_run,
             "Row": rows.dtype,
-            "ONE_BATCH_EACH": per_entry == 1,
+            "ONE_BATCH_EACH": batches_per_entry == 1,
             "SLOT_IS_ROW": slot_is_row,
         }
-        arguments |= {
+        arguments = {
+            **arguments,
             "codes": read.tiles.array(codes, updates),
             "scales": scales,
             "rows": rows.per_batch,
-            "per_entry": fast_divmod(per_entry),
+            "per_entry": fast_divmod(batches_per_entry),
             "slots": cache.shape[0],
             "slot_strides": strides | scale_strides,
         }
         read.launch(plan, "cast/write_rows", config, arguments)
 
     def _scales(self, operands: Buffers, codes: View, pack: int) -> tuple[Part, dict[str, int], int]:
-        """Their writer, the strides between slots, and how many a thread writes at once."""
-        block, layout = self.cast.scheme.block, self.cast.layout
+        """The scales' writer, their strides between slots, and how many a thread writes at once."""
+        block, layout = self.cast.scheme.block, self.layout
         if SCALES not in operands:
             return blocks.NO_SCALES, {}, 0
         view, stride = _in_slot(blocks.foldable(operands[SCALES], layout), SCALES)
-        strides = {"scales": stride * view.dtype.itemsize // (layout.scale_type or view.dtype).itemsize}
-        zero_points = None
+        scales_per_element = view.dtype.itemsize // (layout.scale_type or view.dtype).itemsize
+        strides, zero_points = {"scales": stride * scales_per_element}, None
         if ZERO_POINTS in operands:
             zero_points, strides["zero_points"] = _in_slot(operands[ZERO_POINTS], ZERO_POINTS)
         writer = blocks.Scales(view, codes.shape, block, layout, zero_points).updater()
@@ -126,37 +138,40 @@ class WriteRows(NamedTuple):
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         """Every shard has every slot, and its part of the axes between."""
-        rank, cast = len(inputs["x"].shape), self.cast
-        multiples, scales, spanned = blocks.cuts(rank, cast.scheme, cast.layout, cast.transform, {})
-        for axis in (0, *(spanned if cast.scheme.block else ())):
+        rank, scheme = len(inputs["x"].shape), self.cast.scheme
+        multiples, scale_axes, spanned = blocks.sharding(
+            rank, scheme, self.layout, self.cast.prologue.transform
+        )
+        for axis in (0, *(spanned if scheme.block else ())):
             multiples[axis] = None
-        axes = (None, *range(1, rank))
-        operands = {"x": (0, *axes[1:]), "rows": (None,), CODES: axes, SCALES: (None, *scales[1:])}
-        operands[ZERO_POINTS] = operands[SCALES]
-        for name in inputs.keys() & {TENSOR_SCALE.name, TENSOR_ZERO_POINT}:
-            operands[name] = axes[:-2] if cast.stacked else (None,) * len(inputs[name].shape)
+        cache_axes, scale_axes = (None, *range(1, rank)), (None, *scale_axes[1:])
+        operands = {
+            "x": tuple(range(rank)),
+            "rows": (None,),
+            CODES: cache_axes,
+            SCALES: scale_axes,
+            ZERO_POINTS: scale_axes,
+        }
+        for name in inputs.keys() & _FIXED:
+            operands[name] = (
+                cache_axes[:-2] if self._has_scale_per_matrix else (None,) * len(inputs[name].shape)
+            )
         return Partitioning(tuple(multiples), operands)
-
-    def stack(self, inputs: Specs) -> None:
-        return None
 
 
 def _as_batches(buffer: Buffer) -> Buffer:
-    """With a matrix or more to a slot."""
-    shape, strides, *_ = spec = buffer.spec
-    if len(shape) > 2:
-        return buffer
-    spec = spec._replace(shape=(shape[0], 1, shape[1]), strides=(strides[0], 0, strides[1]))
-    return buffer._replace(spec=spec)
+    """The buffer with at least a matrix in each slot."""
+    return buffer if len(buffer.spec.shape) > 2 else buffer._replace(spec=buffer.spec.with_row_axis())
 
 
 def _in_slot(buffer: Buffer, name: str) -> tuple[View, int]:
-    """As `_one_slot`, but one matrix is all there is."""
+    """As `_one_slot`, but a buffer that is one matrix is viewed whole."""
     return (view_in_place(buffer, name), 0) if len(buffer.spec.shape) == 2 else _one_slot(buffer, name)
 
 
 def _one_slot(buffer: Buffer, name: str) -> tuple[View, int]:
-    """A view that is aligned as every slot is, and the stride between them."""
-    (_, *shape), (stride, *strides), dtype, misalignment, _ = buffer.spec
-    spec = Spec(tuple(shape), tuple(strides), dtype, gcd(misalignment, stride, VECTOR_BYTES) % VECTOR_BYTES)
-    return view_in_place(buffer._replace(spec=spec), name), stride // dtype.itemsize
+    """A view of the first slot that is aligned as every slot is, and the stride between slots."""
+    whole = buffer.spec
+    misalignment = gcd(whole.misalignment, whole.strides[0], VECTOR_BYTES) % VECTOR_BYTES
+    slot = Spec(whole.shape[1:], whole.strides[1:], whole.dtype, misalignment)
+    return view_in_place(buffer._replace(spec=slot), name), whole.strides[0] // whole.dtype.itemsize

@@ -11,7 +11,7 @@ from ..._launch import Part, Plan, fast_divmod, index_type, reads, writes
 from ..._launch.tiling import grid
 from ..._launch.views import View
 from ..._spec import DType
-from .. import elementwise
+from ..common import elementwise
 from . import clusters, plain, schedules, staged, strips
 from .schedules import Schedule
 from .stages import Stage

@@ -1,6 +1,7 @@
 """The known transforms, which pad and crop, and rotations. Their plans are in passes.py."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..._formats.dtypes import float_dtype
 from ..._formats.matrices import WIDEST, Transform
@@ -9,11 +10,14 @@ from ..._launch import Plan
 from ..._launch.views import folded
 from ..._reference import transforms
 from ..._spec import Array, Arrays, Shape, Spec, Specs
-from ..base import Buffers, Orders, Partitioning, Stack, by_rows, check_rank
+from ..base import Buffers, Operation, Orders, Partitioning, Stack, Tracing, by_rows, check_rank
 from . import passes
 
 
-class Hadamard(NamedTuple):
+@dataclass(frozen=True)
+class Hadamard(Operation):
+    """Multiplies each block of the last axis of "x" by `scale` and a transform."""
+
     transform: Transform  # a width of 0 pads each row to one block
     scale: float
     order: Shape | None = None  # of the axes in memory
@@ -27,14 +31,16 @@ class Hadamard(NamedTuple):
         return {"out": "x"}
 
     @property
-    def transpose(self) -> "Hadamard":
-        """Cropping is the transpose of padding."""
-        return self._replace(transform=self.transform._replace(transposed=not self.transform.transposed))
+    def transposed(self) -> "Hadamard":
+        """The transposed map. Cropping is the transpose of padding."""
+        return replace(self, transform=self.transform._replace(transposed=not self.transform.transposed))
 
     def _for_width(self, cols: int) -> Transform:
-        order, width, *_ = self.transform
-        padded = order * max(ceil_pow2(ceil_div(cols, order)), 8 if order == 1 else 4)
-        return self.transform._replace(width=width or padded)
+        if self.transform.width:
+            return self.transform
+        order = self.transform.order
+        least_factor = 8 if order == 1 else 4  # as SGLang pads
+        return self.transform._replace(width=order * max(ceil_pow2(ceil_div(cols, order)), least_factor))
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
         x = inputs["x"]
@@ -46,20 +52,24 @@ class Hadamard(NamedTuple):
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
         x = inputs["x"]
-        return (
-            transforms.hadamard(xp, x, self._for_width(x.shape[-1]), self.scale, float_dtype(x.dtype, "x")),
-        )
+        transform = self._for_width(x.shape[-1])
+        return (transforms.hadamard(xp, x, transform, self.scale, float_dtype(x.dtype, "x")),)
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
         x, y = operands["x"], operands["out"]
         if y.spec.size:
+            transform = self._for_width(x.spec.shape[-1])
             with folded(plan, {"x": x}, {"y": y}) as views:
-                passes.along_last_axis(
-                    plan, views["x"], views["y"], self._for_width(x.spec.shape[-1]), self.scale
-                )
+                passes.along_last_axis(plan, views["x"], views["y"], transform, self.scale)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         return by_rows(inputs["x"], self.transform.width or None)
 
     def stack(self, inputs: Specs) -> Stack:
-        return Stack(self._replace(order=None), {"x": inputs["x"].shape})
+        return Stack(replace(self, order=None), {"x": inputs["x"].shape})
+
+    def tangent_terms(self, tracing: Tracing, inputs: Arrays, tangents: Arrays) -> list[Array]:
+        return [*tracing.run(self, tangents)]
+
+    def cotangent(self, tracing: Tracing, inputs: Arrays, name: str, like: Any, dy: Array) -> Array:
+        return tracing.run(self.transposed, {"x": dy})[0]

@@ -9,8 +9,8 @@ from ..._integers import align, ceil_div
 from ..._launch import Buffer, Part, Plan, TensorMap, reads, writes
 from ..._launch.views import View
 from ..._spec import VECTOR_BYTES, DType
-from ..cast import blocks
-from ..cast.options import MASK
+from ..common import blocks
+from ..common.masks import MASK
 
 STEP_BYTES = 128
 _BAND_ROWS = 2048  # the tiles that run at once then cover about a square, which reads the least

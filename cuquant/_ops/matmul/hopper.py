@@ -11,7 +11,7 @@ _LIVE_BOX = 32  # rows of an expert that are fetched at once
 _RESERVED_BYTES = 1024  # of shared memory, for each CTA
 
 
-def serves(gpu: Gpu, product: Product) -> bool:
+def takes(gpu: Gpu, product: Product) -> bool:
     """XLA's kernels complete their tensor maps themselves, which takes CUDA 12.3."""
     has_work = product.steps > 0 and product.batches > 0  # and a map cannot be empty
     return gpu.arch == 90 and gpu.cuda >= 12030 and product.a.view.dtype.itemsize < 4 and has_work

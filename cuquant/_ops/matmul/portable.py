@@ -31,6 +31,10 @@ _DECODING = Tiling(64, 128, 8, 1), Tiling(32, 64, 4, 1), Tiling(16, 32, 2, 1)
 _DECODING_IN_64_KB = Tiling(16, 128, 8, 1)
 
 
+def takes(gpu: Gpu, product: Product) -> bool:
+    return True
+
+
 def launch(plan: Plan, product: Product) -> None:
     tiling = choose(plan.gpu, product)
     stages, native = tiling.stages(plan.gpu, product), _has_instruction(plan.gpu, product.a.view.dtype)

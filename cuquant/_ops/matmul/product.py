@@ -1,172 +1,206 @@
 """The product of two operands whose last axes are summed."""
 
-from collections.abc import Mapping
-from math import lcm
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from math import lcm, prod
+from typing import Any
 
 import numpy as np
 
-from ..._formats.dtypes import FLOAT32, float_dtype
-from ..._formats.schemes import element_of
+from ..._formats.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..._launch import Plan
 from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
-from ..base import Axes, Buffers, Orders, Partitioning, Shard, Stack
+from ..base import Axes, Buffers, Operation, Partitioning, Shard, Stack, Tracing
 from ..cast.dequantize import Dequantize
-from ..cast.options import MASK
-from . import experts, hopper, portable
-from .experts import GROUP_SIZES, RANGES
+from . import hopper, portable
+from .groupings import DENSE, GROUPED, MASKED, RANGED, Grouping
+from .inputs import OperandInputs
 from .operands import MOST_ROWS, Operand, arranged
 
-T = TypeVar("T")
+KERNELS = hopper, portable  # a product goes to the first that takes it
 
 
-class Matmul(NamedTuple):
-    """`a @ b.mT + bias`, of (..., M, K), (..., N, K) and maybe (..., N). The leading axes broadcast.
+@dataclass(frozen=True)
+class Matmul(Operation):
+    """``a @ b.mT + bias``, of (..., M, K), (..., N, K) and maybe (..., N)."""
 
-    A plain operand is the input "a" or "b". A quantized one has its reader's inputs: "a.codes", and so on.
-    "masked_m" has a count for each of a's matrices. With "group_sizes", the result lacks b's first axis.
-    With "ranges", two matrices give a result for each.
-    """
-
-    a: Dequantize | None  # to float32
+    a: Dequantize | None  # what reads a quantized operand
     b: Dequantize | None
     working: DType  # what the kernels round operands to, unless they multiply codes
     dtype: DType
+    grouping: Grouping = DENSE
 
     @property
-    def orders(self) -> Orders:
-        return {}
-
-    @property
-    def transpose(self) -> None:
-        return None
-
-    @property
-    def readers(self) -> dict[str, Dequantize | None]:
-        return {"a": self.a, "b": self.b}
-
-    def _values(self, side: str, inputs: Specs) -> Shape:
-        if reader := self.readers[side]:
-            return reader.results(inputs_of(side, inputs))["out"].shape
-        float_dtype(inputs[side].dtype, side)
-        return inputs[side].shape
+    def sides(self) -> tuple[OperandInputs, OperandInputs]:
+        return OperandInputs("a", self.a), OperandInputs("b", self.b)
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
-        (*a_batch, m, k), (*b_batch, n, _) = self._values("a", inputs), self._values("b", inputs)
+        a, b = (side.shape(inputs) for side in self.sides)
+        m, n, k = a[-2], b[-2], a[-1]
         if max(m, n, 4 * k) > MOST_ROWS:
             raise ValueError(f"a product takes M and N under 2^31 and K under 2^29, got {m}, {n} and {k}")
-        bias = inputs["bias"].shape[:-1] if "bias" in inputs else ()
-        batch = () if GROUP_SIZES in inputs else np.broadcast_shapes(a_batch, b_batch, bias)
-        batch = inputs[RANGES].shape[:1] if RANGES in inputs else batch
+        bias = inputs["bias"].shape if "bias" in inputs else (n,)
+        batch = self.grouping.batch(inputs, [a[:-2], b[:-2], bias[:-1]])
         return {"out": Spec.dense((*batch, m, n), self.dtype)}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
-        a, b = (
-            reader.reference(xp, inputs_of(side, inputs))[0] if reader else inputs[side].astype(np.float32)
-            for side, reader in self.readers.items()
-        )
-        if RANGES in inputs:
-            return (experts.ranged_product(xp, inputs[RANGES], a, b).astype(self.dtype),)
-        sums = experts.grouped_product(xp, inputs, a, b) if GROUP_SIZES in inputs else xp.matmul(a, b.mT)
-        return (self._finish(xp, inputs, sums),)
+        a, b = (side.values(xp, inputs) for side in self.sides)
+        return (self._finish(xp, inputs, self.grouping.multiply(xp, inputs, a, b)),)
 
     def _finish(self, xp: Any, inputs: Arrays, sums: Array) -> Array:
+        """Add any bias, and round."""
         if "bias" in inputs:
-            sums = sums + experts.bias_of_rows(xp, inputs, inputs["bias"].astype(np.float32), sums.shape[-2])
+            sums = sums + self.grouping.bias_of_rows(
+                xp, inputs, inputs["bias"].astype(np.float32), sums.shape[-2]
+            )
         return sums.astype(self.dtype)
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
-        if operands["out"].spec.size:
-            a, b = (
-                Operand(inputs_of(side, operands) if reader else {"codes": operands[side]}, reader)
-                for side, reader in self.readers.items()
-            )
-            with arranged(plan, a, b, operands, self.working) as product:
-                (hopper if hopper.serves(plan.gpu, product) else portable).launch(plan, product)
+        if operands["out"].spec.size == 0:
+            return
+        a, b = (Operand(side.among(operands), side.reader) for side in self.sides)
+        with arranged(plan, a, b, operands, self.working, self.grouping) as product:
+            next(kernel for kernel in KERNELS if kernel.takes(plan.gpu, product)).launch(plan, product)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         """The dimensions are any groups' experts, the result's axes, and then the summed one."""
-        groups = inputs[GROUP_SIZES].shape if GROUP_SIZES in inputs else ()
-        shape = groups + self.results(inputs)["out"].shape
-        rank, axes = len(shape), dict[str, Axes]()
-        multiples: list[int | None] = [1] * (rank + 1)
+        experts = inputs[GROUPED.counts].shape if self.grouping is GROUPED else ()
+        shape = experts + self.results(inputs)["out"].shape
+        rows, cols, depth = range(len(shape) - 2, len(shape) + 1)
 
         def leading(own: Shape) -> Axes:
-            return tuple(d if n == shape[d] else None for d, n in enumerate(own, rank - 2 - len(own)))
+            """The dimensions of an operand's leading axes. One that is broadcast has none."""
+            return tuple(d if n == shape[d] else None for d, n in enumerate(own, rows - len(own)))
 
-        for row, (side, reader) in enumerate(self.readers.items(), rank - 2):
-            dimensions = (*leading(self._values(side, inputs)[:-2]), row, rank)
-            if not reader:
-                axes[side] = dimensions
+        axes: dict[str, Axes] = {"out": tuple(range(len(experts), depth))}
+        multiples: list[int | None] = [1] * (depth + 1)
+        for side, own_rows in zip(self.sides, (rows, cols), strict=True):
+            dimensions = (*leading(side.shape(inputs)[:-2]), own_rows, depth)
+            if side.reader is None:
+                axes[side.name] = dimensions
                 continue
-            own = reader.partitioning(inputs_of(side, inputs))
-            for name in inputs_of(side, inputs):
-                axes[f"{side}.{name}"] = tuple(None if d is None else dimensions[d] for d in own.axes[name])
+            own = side.reader.partitioning(side.among(inputs))
+            for array, name in side.inputs.items():
+                axes[name] = tuple(None if d is None else dimensions[d] for d in own.axes[array])
             for d, multiple in zip(dimensions, own.multiples, strict=True):
                 if d is not None:
-                    values = multiple and multiple * (_per_byte(reader) if d == rank else 1)
-                    multiples[d] = values and (before := multiples[d]) and lcm(before, values)
-        multiples[rank] = (depth := multiples[rank]) and depth // _per_byte(self.a)
-        if RANGES in inputs:
-            axes[RANGES], multiples[rank] = (0, None), None
+                    multiples[d] = _common_multiple(
+                        multiples[d], multiple, side.per_byte if d == depth else 1
+                    )
+        if values := multiples[depth]:  # that dimension has the length of a's codes
+            multiples[depth] = values // self.sides[0].per_byte
+
         if "bias" in inputs:
-            axes["bias"] = (*leading(inputs["bias"].shape[:-1]), rank - 1)
-        if MASK.name in inputs:  # a shard of the rows has no more live ones than the whole
-            axes[MASK.name] = leading(inputs[MASK.name].shape)
+            axes["bias"] = (*leading(inputs["bias"].shape[:-1]), cols)
+        if self.grouping is MASKED:  # a shard of the rows has no more live ones than the whole
+            axes[MASKED.counts] = leading(inputs[MASKED.counts].shape)
+        elif self.grouping is GROUPED:
+            axes[GROUPED.counts] = (None,)
+        elif self.grouping is RANGED:
+            axes[RANGED.counts], multiples[depth] = (0, None), None
         return Partitioning(
             tuple(multiples),
-            axes | {GROUP_SIZES: (None,), "out": tuple(range(len(groups), rank))},
-            also_cut_by=("b.codes" if self.b else "b",),
-            summed=(0, rank) if groups else (rank,),
+            axes,
+            also_sharded_by=(self.sides[1].inputs["codes"],),
+            summed=(0, depth) if experts else (depth,),
             on_shard=self._on_shard,
         )
 
     def _on_shard(self, shard: Shard, inputs: Arrays) -> tuple[Array]:
-        *places, depth = shard.places
-        grouped = GROUP_SIZES in inputs and any(place is not None for place in places[:2])
-        if grouped:
-            shape = tuple(len(inputs.get(side, inputs.get(f"{side}.codes"))) for side in "ba")
-            inputs = {
-                **inputs,
-                **experts.of_shard(shard.xp, inputs, shape, [0 if p is None else p for p in places[:2]]),
-            }
-        if depth is None:
+        *places, depth_place = shard.places
+        splits_groups = self.grouping is GROUPED and any(place is not None for place in places[:2])
+        if splits_groups:
+            rows, experts = (len(side.among(inputs)["codes"]) for side in self.sides)
+            place = [0 if each is None else each for each in places[:2]]
+            inputs = {**inputs, **GROUPED.of_shard(shard.xp, inputs, (experts, rows), place)}
+        if depth_place is None:
             (y,) = shard.run(self, inputs)
         else:
-            (part,) = shard.run(
-                self._replace(dtype=FLOAT32), {n: x for n, x in inputs.items() if n != "bias"}
-            )
+            (part,) = shard.run(replace(self, dtype=FLOAT32), _without_bias(inputs))
             y = self._finish(shard.xp, inputs, shard.add(part, len(places)))
-        return (shard.add(y, 0) if grouped else y,)  # each row is zero on all devices but one
+        return (shard.add(y, 0) if splits_groups else y,)  # each row is zero on all devices but one
 
     def stack(self, inputs: Specs) -> Stack | None:
-        if GROUP_SIZES in inputs or RANGES in inputs:
+        if not self.grouping.can_stack:
             return None
-        rank, shapes, readers = len(self.results(inputs)["out"].shape), dict[str, Shape](), {}
-
-        def padded(spec: Spec, rank: int) -> Spec:
-            return spec._replace(shape=(1,) * (rank - len(spec.shape)) + spec.shape)
-
-        for side, reader in self.readers.items():
+        rank = len(self.results(inputs)["out"].shape)
+        shapes: dict[str, Shape] = {}
+        readers = []
+        for side in self.sides:
+            own, reader = side.among(inputs), side.reader
+            own["codes"] = own["codes"].with_rank(rank)
+            own_shapes = {"codes": own["codes"].shape}
             if reader:
-                own = inputs_of(side, inputs)
-                readers[side], more, _ = reader.stack(own | {"codes": padded(own["codes"], rank)})
-                shapes |= {f"{side}.{name}": shape for name, shape in more.items()}
-            else:
-                shapes[side] = padded(inputs[side], rank).shape
+                reader, own_shapes = reader.stacked(own)
+            readers.append(reader)
+            shapes |= {name: own_shapes[array] for array, name in side.inputs.items()}
+
+        # The arrays of one operand are broadcast over the calls together, or not at all.
+        groups = [[*side.inputs.values()] for side in self.sides]
         if "bias" in inputs:
-            shapes["bias"] = padded(inputs["bias"], rank - 1).shape
-        if MASK.name in inputs:
-            shapes[MASK.name] = padded(inputs[MASK.name], rank - 2).shape
-        owners = {name: "a" if name == MASK.name else name.partition(".")[0] for name in inputs}
-        groups = [[name for name in inputs if owners[name] == side] for side in ("a", "b", "bias")]
-        return Stack(self._replace(**readers), shapes, groups)  # type: ignore[arg-type]
+            shapes["bias"] = inputs["bias"].with_rank(rank - 1).shape
+            groups.append(["bias"])
+        if self.grouping is MASKED:
+            shapes[MASKED.counts] = inputs[MASKED.counts].with_rank(rank - 2).shape
+            groups[0].append(MASKED.counts)
+        return Stack(replace(self, a=readers[0], b=readers[1]), shapes, groups)
+
+    def tangent_terms(self, tracing: Tracing, inputs: Arrays, tangents: Arrays) -> list[Array]:
+        """There is a term for each plain operand, which is a product again, and one for the bias."""
+        if not tangents.keys() <= {"a", "b", "bias"}:
+            return super().tangent_terms(tracing, inputs, tangents)
+        if self.grouping is GROUPED and "b" in tangents:
+            raise TypeError(
+                "matmul has no derivative in b under group_sizes: "
+                "use cuquant.jax.ragged_dot, or stop_gradient"
+            )
+        rows = self.sides[0].among(inputs)["codes"].shape[-2]
+
+        def term(name: str, tangent: Array) -> Array:
+            if name == "bias":
+                return self.grouping.tangent_of_bias(tracing, inputs, tangent.astype(FLOAT32), rows)
+            return tracing.run(self, {**_without_bias(inputs), name: tangent})[0]
+
+        return [term(name, tangent) for name, tangent in tangents.items()]
+
+    def cotangent(self, tracing: Tracing, inputs: Arrays, name: str, like: Any, dy: Array) -> Array:
+        """It is the product of `dy` and the other operand."""
+        xp, is_of_a = tracing.xp, name == "a"
+        # A wider result's cotangent may lie outside float16's range.
+        working = BFLOAT16 if self.working == FLOAT16 and dy.dtype != FLOAT16 else self.working
+        other = _in_columns(tracing, self.sides[1 if is_of_a else 0], inputs, working)
+        if self.grouping is MASKED:  # the other rows hold anything, and have no effect
+            live = MASKED.live_rows(xp, inputs, dy.shape[-2])
+            dy, other = xp.where(live, dy, 0), other if is_of_a else xp.where(live, other, 0)
+        if not is_of_a:
+            rows_can_merge = not set(tracing.sharded_axes(dy)) & set(range(1, dy.ndim - 1))
+            if (
+                rows_can_merge and prod(like.shape[:-2]) == 1
+            ):  # one sum over all the rows, and not one a batch
+                dy, other = (x.reshape(prod(x.shape[:-1]), x.shape[-1]) for x in (dy, other))
+            dy = dy.mT
+
+        own_shape = (*[1] * dy.ndim, *like.shape)[-dy.ndim :]
+        broadcast = tuple(axis for axis in range(dy.ndim - 2) if own_shape[axis] != dy.shape[axis])
+        grouping = GROUPED if self.grouping is GROUPED else DENSE
+        backward = Matmul(None, None, working, FLOAT32 if broadcast else like.dtype, grouping)
+        counts = {GROUPED.counts: inputs[GROUPED.counts]} if grouping is GROUPED else {}
+        (result,) = tracing.run(backward, {"a": dy, "b": other.mT, **counts})
+        return (result.sum(broadcast) if broadcast else result).astype(like.dtype).reshape(like.shape)
 
 
-def inputs_of(side: str, inputs: Mapping[str, T]) -> dict[str, T]:
-    """A quantized operand's, by the names that its reader knows."""
-    return {name[2:]: value for name, value in inputs.items() if name.startswith(f"{side}.")}
+def _without_bias(inputs: Arrays) -> dict[str, Array]:
+    return {name: array for name, array in inputs.items() if name != "bias"}
 
 
-def _per_byte(reader: Dequantize | None) -> int:
-    return element_of(reader.scheme).per_byte if reader else 1
+def _common_multiple(one: int | None, other: int | None, factor: int) -> int | None:
+    """Of `one` and `factor` times `other`. None, for a dimension that must stay whole, prevails."""
+    return lcm(one, other * factor) if one and other else None
+
+
+def _in_columns(tracing: Tracing, side: OperandInputs, inputs: Arrays, dtype: DType) -> Array:
+    """An operand's values. Dequantized ones are laid out for a product that sums along their rows."""
+    own = side.among(inputs)
+    if side.reader is None:
+        return own["codes"]
+    *batch, rows, cols = range(own["codes"].ndim)
+    return tracing.run(replace(side.reader, dtype=dtype, order=(*batch, cols, rows)), own)[0]

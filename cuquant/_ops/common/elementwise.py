@@ -2,22 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from .._formats.dtypes import FLOAT32, float_dtype
-from .._launch import Plan, reads, tiling, writes
-from .._launch.views import View, as_one_row, copy, folded
-from .._reference import floats
-from .._spec import Array, Arrays, Spec, Specs
-from .base import Buffers, Operation, Orders, Partitioning, Stack, by_rows
+from ..._formats.dtypes import FLOAT32, float_dtype
+from ..._launch import Plan, reads, tiling, writes
+from ..._launch.views import View, as_one_row, copy, folded
+from ..._reference import floats
+from ..._spec import Array, Arrays, Spec, Specs
+from ..base import Buffers, Operation, Orders, Partitioning, Stack, by_rows
 
 
 class _Elementwise(Operation):
-    transpose = None
-
-    def __hash__(self) -> int:
-        return id(self)
-
     @property
     def orders(self) -> Orders:
         return {"x": None}
@@ -29,7 +25,10 @@ class _Elementwise(Operation):
         return Stack(self, {"x": inputs["x"].shape})
 
 
+@dataclass(frozen=True)
 class CeilToPow2(_Elementwise):
+    """Rounds each magnitude up to a power of two."""
+
     def results(self, inputs: Specs) -> dict[str, Spec]:
         float_dtype(inputs["x"].dtype, "x")
         return {"out": Spec.dense(inputs["x"].shape, FLOAT32)}
@@ -43,8 +42,9 @@ class CeilToPow2(_Elementwise):
                 _launch(plan, views["x"], views["y"], ceil=True)
 
 
+@dataclass(frozen=True)
 class Copy(_Elementwise):
-    """Into C order. CuPy's own copy cannot take float8."""
+    """Copies into C order. CuPy's own copy cannot take float8."""
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
         return {"out": Spec.dense(inputs["x"].shape, inputs["x"].dtype)}
@@ -70,6 +70,7 @@ def read_by_rows(plan: Plan, x: View) -> View:
 
 @contextmanager
 def written_by_rows(plan: Plan, y: View) -> Iterator[View]:
+    """Give a view to write by rows, which is copied to `y` afterwards if that is transposed."""
     rows = View.dense(plan.scratch(y.shape, y.dtype)) if y.is_transposed else y
     yield rows
     if y.is_transposed:
@@ -77,7 +78,7 @@ def written_by_rows(plan: Plan, y: View) -> Iterator[View]:
 
 
 def convert(plan: Plan, x: View, y: View) -> None:
-    """Between any float dtypes."""
+    """Copy between any two float dtypes."""
     _launch(plan, x, y, ceil=False)
 
 

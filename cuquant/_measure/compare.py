@@ -10,12 +10,12 @@ from .._backends.foreign import takes_foreign
 from .._formats.dtypes import float_dtype
 from .._formats.rotations import Rotation, resolved
 from .._formats.schemes import SCHEMES, Scheme, as_scheme
-from .._measure.comparison import Comparison, Record
-from .._measure.subject import Subject, Unfit, usual_rotation
-from .._measure.trials import Product, round_trip
 from .._ops import COPY
 from .._ops.base import check_rank
 from .._spec import Array
+from .comparison import Comparison, Record
+from .subject import Subject, Unfit, usual_rotation
+from .trials import Product, round_trip
 
 
 @takes_foreign

@@ -1,4 +1,4 @@
-"""Cuts, joins and transposes, against the same on the dequantized array."""
+"""Slices, joins and transposes, against the same on the dequantized array."""
 
 import copy
 import pickle

@@ -1,4 +1,4 @@
-"""A cast's blocks: how kernels find their scales, and where they let it be cut into shards or stacked."""
+"""A scheme's blocks: how kernels find their scales, and where they let an array be sharded or stacked."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,9 +11,8 @@ from ..._formats.schemes import Block, Scheme, element_of, scales_shape, spans_m
 from ..._integers import align
 from ..._launch import Buffer, Part, reads, updates, writes
 from ..._launch.views import View
-from ..._spec import Shape, Specs
+from ..._spec import Shape
 from ..base import Axes
-from . import options
 
 
 def block_of(array: Buffer, scheme: Scheme) -> Block:
@@ -28,7 +27,7 @@ def spans_rows(block: Block) -> bool:
 
 
 def config(block: Block) -> dict[str, Any]:
-    """`Block`, in kernels/formats/layouts.cuh."""
+    """The config of `Block`, in kernels/formats/layouts.cuh."""
     rows, cols = block or (None, None)
     return {"ROWS": rows or "WHOLE", "COLS": cols or "WHOLE", "ONE_SCALE": block is None}
 
@@ -37,17 +36,12 @@ NO_SCALES = Part({"Element": "float32", "ADDRESSING": "Addressing::Strided"}, {"
 
 
 def foldable(scales: Buffer, layout: Layout) -> Buffer:
-    """With as many axes as the codes: each batch of tiled scales is one row."""
-    if not layout.is_tiled:
-        return scales
-    shape, strides, *_ = spec = scales.spec
-    return scales._replace(
-        spec=spec._replace(shape=(*shape[:-1], 1, shape[-1]), strides=(*strides[:-1], 0, strides[-1]))
-    )
+    """The scales with as many axes as the codes have. Each matrix of tiled scales is one row."""
+    return scales._replace(spec=scales.spec.with_row_axis()) if layout.is_tiled else scales
 
 
 class Scales(NamedTuple):
-    """Of an array of `values`. See kernels/formats/layouts.cuh."""
+    """The scales of an array whose shape is `values`, as parts of kernels/formats/layouts.cuh."""
 
     view: View
     values: Shape
@@ -60,6 +54,7 @@ class Scales(NamedTuple):
         return self._part({"TWO_LEVELS": bool(tensor)}, reads, tensor)
 
     def writer(self, spare_rows: int) -> Part:
+        """A writer that also zeroes the padding."""
         _, rows, cols = self._shape
         padded_rows = align(rows, self.layout.multiples[0]) if self.layout.is_tiled else rows + spare_rows
         arguments = {"rows": rows, "cols": cols, "padded_rows": padded_rows}
@@ -73,38 +68,38 @@ class Scales(NamedTuple):
     def _shape(self) -> Shape:
         return scales_shape(self.values, self.block) or (1, 1, 1)
 
-    def _part(
-        self, constants: dict[str, Any], pointer: Callable[[int], Any], arguments: dict[str, Any]
-    ) -> Part:
+    def _part(self, constants: dict[str, Any], pointer: Callable[[int], Any], more: dict[str, Any]) -> Part:
         view, layout, zeros = self.view, self.layout, self.zero_points
+        types = {"Block": config(self.block), "Element": layout.scale_type or view.dtype}
         arguments = {
+            "strides": view.strides,
+            "padded_cols": align(self._shape[2], layout.multiples[1]),
             "data": pointer(view.slot),
-            **arguments,
+            **more,
             "zero_points": zeros and Part({}, {"data": pointer(zeros.slot), "strides": zeros.strides}),
         }
-        types = {"Block": config(self.block), "Element": layout.scale_type or view.dtype}
-        return Part(
-            {**types, "ADDRESSING": f"Addressing::{layout.addressing}", **constants},
-            {"strides": view.strides, "padded_cols": align(self._shape[2], layout.multiples[1]), **arguments},
-        )
+        return Part({**types, "ADDRESSING": f"Addressing::{layout.addressing}", **constants}, arguments)
 
 
-def cuts(
-    rank: int, scheme: Scheme, layout: Layout, transform: Transform | None, inputs: Specs
-) -> tuple[list[int | None], Axes, Shape]:
-    """Each axis's multiple, the axes that the scales run along, and those that a block spans whole."""
+class Sharding(NamedTuple):
+    """Where a quantized array may be sharded."""
+
+    multiples: list[int | None]  # of a shard's length along each axis, or None if that must stay whole
+    scale_axes: Axes  # for each axis of the scales, the array's axis that it runs along
+    spanned: Shape  # the axes that one block spans whole
+
+
+def sharding(rank: int, scheme: Scheme, layout: Layout, transform: Transform | None) -> Sharding:
+    """A shard has whole blocks, bytes, rotations and words or tiles of the layout."""
     sides = [None] * rank if scheme.block is None else [*[1] * rank, *scheme.block][-rank:]
-    scales = tuple(axis if side else None for axis, side in enumerate(sides)) if scheme.block else ()
-    cols = (sides[-1] or 1) * layout.multiples[1]
-    cols = lcm(cols, element_of(scheme).per_byte, transform.width if transform else 1)
+    scale_axes = tuple(axis if side else None for axis, side in enumerate(sides)) if scheme.block else ()
+    tile_rows, tile_cols = layout.multiples
+    cols = lcm((sides[-1] or 1) * tile_cols, element_of(scheme).per_byte, transform.width if transform else 1)
     multiples: list[int | None] = [*(side or 1 for side in sides[:-1]), cols]
     if layout.is_tiled:
-        multiples[-2:] = [layout.multiples[0] * (sides[-2] or 1), None] if rank > 1 else [None]
-        scales = scales[:-1] or (None,)
-    for option, _ in options.among(inputs):
-        if option.whole_axis:
-            multiples[option.whole_axis] = None
-    return multiples, scales, tuple(axis for axis, side in enumerate(sides) if not side)
+        multiples[-2:] = [tile_rows * (sides[-2] or 1), None] if rank > 1 else [None]
+        scale_axes = scale_axes[:-1] or (None,)
+    return Sharding(multiples, scale_axes, tuple(axis for axis, side in enumerate(sides) if not side))
 
 
 def stacked(scheme: Scheme, shape: Shape, *, keep_batches: bool = False) -> tuple[Scheme, Shape]:

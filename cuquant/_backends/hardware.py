@@ -1,0 +1,37 @@
+"""Asks a GPU for what plans must know of it."""
+
+from functools import cache
+
+import cupy
+
+from .._launch import Gpu
+from .._launch.source import KERNELS
+from . import driver, nvrtc
+from .probe import why_too_old
+
+_FIRST_WITH_CLUSTERS = 90
+_LARGEST_PORTABLE_CLUSTER = 8
+
+
+@cache
+def describe(device: int) -> Gpu:
+    with cupy.cuda.Device(device) as handle:
+        arch, attributes = int(handle.compute_capability), handle.attributes
+        if reason := why_too_old(arch):
+            raise RuntimeError(reason)
+        major, minor = cupy.cuda.nvrtc.getVersion()
+        shared_bytes = attributes["MaxSharedMemoryPerBlockOptin"]
+        return Gpu(
+            arch,
+            multiprocessors=attributes["MultiProcessorCount"],
+            shared_bytes=shared_bytes,
+            cuda=min(cupy.cuda.runtime.driverGetVersion(), 1000 * major + 10 * minor),
+            largest_cluster=_largest_cluster(arch, shared_bytes) if arch >= _FIRST_WITH_CLUSTERS else 1,
+        )
+
+
+def _largest_cluster(arch: int, shared_bytes: int) -> int:
+    """Ask for CTAs that each fill a multiprocessor. The driver wants a kernel, and gets an empty one."""
+    code = (KERNELS / "common/empty.cu").read_text(encoding="utf-8")
+    kernel = nvrtc.loaded(code, "empty", str(arch))
+    return min(driver.largest_cluster(kernel.ptr, shared_bytes), _LARGEST_PORTABLE_CLUSTER)
