@@ -1,16 +1,16 @@
 // RMSNorm, of x or of its sum with a residual, on the way into a cast.
 //
-// Layout: THREADS threads take a row, in tiles that lie side by side and make a chunk. A thread holds its
-// fragments of CHUNKS chunks while the squares are summed, so memory is read once. Only a row too wide for
-// that takes several ROUNDS, and is read again.
+// Layout: THREADS threads take a row, in tiles that lie side by side and make a segment. A thread holds its
+// fragments of SEGMENTS segments while the squares are summed, so memory is read once. Only a row too wide
+// for that takes several ROUNDS, and is read again.
 #pragma once
 #include "common/tile.cuh"
 
 template <class Tile, class Config>
 struct Norm {
   using T = Config::Value;
-  static constexpr int THREADS = Config::THREADS, CHUNKS = Config::CHUNKS, ROUNDS = Config::ROUNDS;
-  static constexpr int CHUNK_COLS = THREADS * Tile::THREAD_PACKS * Tile::PACK;
+  static constexpr int THREADS = Config::THREADS, SEGMENTS = Config::SEGMENTS, ROUNDS = Config::ROUNDS;
+  static constexpr int SEGMENT_COLS = THREADS * Tile::THREAD_PACKS * Tile::PACK;
   static constexpr bool WEIGHTED = USED<typename Config::Weight>, ADDS = USED<typename Config::Residual>;
   static_assert(Tile::ROWS == 1 && THREADS % Tile::THREADS == 0 && (THREADS % 32 == 0 || 32 % THREADS == 0));
 
@@ -19,11 +19,11 @@ struct Norm {
   TileWriter<Tile, typename Config::Sum> sum;
   float eps, offset, inverse_width;
 
-  // Calls `f(fragment, at)` for each of this thread's chunks. The whole CTA must call this.
+  // Calls `f(fragment, at)` for each of this thread's segments. The whole CTA must call this.
   DEVICE void each_fragment(const auto& x, Coord at, Shape shape, auto f) const {
     constexpr bool LEAN = Config::LEAN;  // weights are loaded at the last moment, to save registers
-    Fragment<Tile, T> h[CHUNKS];
-    decltype(weight.load(shape, at)) w[CHUNKS];
+    Fragment<Tile, T> h[SEGMENTS];
+    decltype(weight.load(shape, at)) w[SEGMENTS];
     float squares = 0, gain = 0;
     ROLLED
     for (int round = ROUNDS - 1; round >= 0; round--) squares = add(squares, load(h, x, at, shape, round));
@@ -31,10 +31,10 @@ struct Norm {
     for (int round = 0; round < ROUNDS; round++) {
       if (round > 0) load(h, x, at, shape, round);
       if (round == 0) prefetch_later_row(x, at, shape);
-      if constexpr (!LEAN) each_chunk(at, round, [&](int c, Coord at) { w[c] = weight.load(shape, at); });
-      each_chunk(at, round, [&](int c, Coord at) { sum.store(shape, at, h[c]); });
+      if constexpr (!LEAN) each_segment(at, round, [&](int c, Coord at) { w[c] = weight.load(shape, at); });
+      each_segment(at, round, [&](int c, Coord at) { sum.store(shape, at, h[c]); });
       if (round == 0) gain = inverse_rms(squares);
-      each_chunk(at, round, [&](int c, Coord at) {
+      each_segment(at, round, [&](int c, Coord at) {
         if constexpr (LEAN) w[c] = weight.load(shape, at);
         each_pack<Tile>([&](int, int p) {
           auto& pack = h[c].packs[0][p];
@@ -59,9 +59,9 @@ struct Norm {
     float squares = 0;
     ROLLED
     for (int round = 0; round < ROUNDS; round++) {
-      Fragment<Tile, T> h[CHUNKS];
+      Fragment<Tile, T> h[SEGMENTS];
       squares = add(squares, load(h, x, at, shape, round));
-      each_chunk(at, round, [&](int c, Coord at) { sum.store(shape, at, h[c]); });
+      each_segment(at, round, [&](int c, Coord at) { sum.store(shape, at, h[c]); });
     }
     if constexpr (THREADS <= 32) __syncwarp();
     return inverse_rms(squares);
@@ -79,19 +79,19 @@ struct Norm {
     });
   }
 
-  static DEVICE void each_chunk(Coord at, int round, auto f) {
+  static DEVICE void each_segment(Coord at, int round, auto f) {
     UNROLL
-    for (int c = 0; c < CHUNKS; c++)
-      f(c, Coord{at.batch, at.row, at.col + (i64(round) * CHUNKS + c) * CHUNK_COLS});
+    for (int c = 0; c < SEGMENTS; c++)
+      f(c, Coord{at.batch, at.row, at.col + (i64(round) * SEGMENTS + c) * SEGMENT_COLS});
   }
 
   // Returns the sum of their squares.
-  DEVICE float load(Fragment<Tile, T> (&h)[CHUNKS], const auto& x, Coord at, Shape shape, int round) const {
-    decltype(residual.load(shape, at)) more[CHUNKS];
-    each_chunk(at, round,
-               [&](int c, Coord at) { h[c] = x.load(shape, at), more[c] = residual.load(shape, at); });
+  DEVICE float load(Fragment<Tile, T> (&h)[SEGMENTS], const auto& x, Coord at, Shape shape, int round) const {
+    decltype(residual.load(shape, at)) more[SEGMENTS];
+    each_segment(at, round,
+                 [&](int c, Coord at) { h[c] = x.load(shape, at), more[c] = residual.load(shape, at); });
     float squares[2] = {};
-    each_chunk(at, round, [&](int c, Coord) {
+    each_segment(at, round, [&](int c, Coord) {
       each_pack<Tile>([&](int, int p) {
         auto& pack = h[c].packs[0][p];
         if constexpr (ADDS) {

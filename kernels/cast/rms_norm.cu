@@ -1,6 +1,6 @@
 // RMSNorm with no cast after it.
 //
-// Layout: x and y are (batch, rows, cols), in the tiles and chunks of norm.cuh.
+// Layout: x and y are (batch, rows, cols), in the tiles and segments of norm.cuh.
 #include "cast/input.cuh"
 
 template <class Config>

@@ -1,6 +1,6 @@
 // A cast's input, through a rotation whose blocks are too wide or irregular for hadamard/lanes.cuh.
 //
-// Layout: a tile is a piece of one row, or under a Norm all of it. The transform's last stage leaves a pack
+// Layout: a tile is a piece of one row, or under a Norm all of it. The transform's last level leaves a pack
 // with each thread, and takes several iterations if the tile is short of threads.
 #pragma once
 #include "cast/blocks.cuh"
@@ -47,7 +47,7 @@ struct RotatedInput {
   static constexpr int TILE = Rotation::TILE, PACK = Tile::PACK;
   static constexpr i64 BLOCK_COLS = Config::BLOCK_COLS;
   static_assert(Tile::ROWS == 1 && Tile::COLS == TILE && Tile::THREADS == Rotation::THREADS);
-  static_assert(Last::VALUES == PACK && Last::RADIX == 1, "the last stage leaves consecutive values");
+  static_assert(Last::VALUES == PACK && Last::RADIX == 1, "the last level leaves consecutive values");
 
   TileReader<Vectors, typename Config::X> x;
   Norm norm;
@@ -81,7 +81,7 @@ struct RotatedInput {
       }
       f(Fragment<Tile, float32>{{{encode<float32, PACK>(v)}}}, at, shape);
     }
-    if constexpr (Tile::LOOPED) Rotation::template sync_stages<Last, typename Rotation::First>();
+    if constexpr (Tile::LOOPED) Rotation::template sync_levels<Last, typename Rotation::First>();
   }
 
   // A tile's place in the whole array.

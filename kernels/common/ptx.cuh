@@ -162,7 +162,7 @@ DEVICE float max_or_nan(float a, float b) {
   return a;
 }
 
-// A warp's c += a @ b, of 16 x 16 by 16 x 8. hadamard/mma_stage.cuh says which lane holds what.
+// A warp's c += a @ b, of 16 x 16 by 16 x 8. hadamard/mma_level.cuh says which lane holds what.
 template <class T>
 DEVICE void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 #define MMA(type)                                                            \

@@ -1,8 +1,8 @@
 // The transform of a block that is too large for one CTA's shared memory, by a cluster of CTAs.
 //
-// Layout: each CTA's tile is a consecutive part of the block. The first stage's runs span all the tiles. Each
+// Layout: each CTA's tile is a consecutive part of the block. The first level's runs span all the tiles. Each
 // CTA takes its share of those groups, and sends every result to the shared memory of the tile that it falls
-// in. The later stages stay within a tile.
+// in. The later levels stay within a tile.
 #pragma once
 #include "common/ptx_async.cuh"
 #include "hadamard/transform.cuh"
@@ -40,7 +40,7 @@ struct ClusterTransform : Transform<Config> {
                        });
     fetch_ahead();
     landed.await(0);
-    Base::middle_stage();
+    Base::middle_level();
 #endif
   }
 };

@@ -1,7 +1,7 @@
 // The Hadamard transform down columns.
 //
 // Layout: x and y are (batch, rows, cols), contiguous along their rows. A CTA, or a cluster, takes whole
-// blocks, BREADTH columns wide. Its positions run across those columns, row after row, so the stages leave
+// blocks, BREADTH columns wide. Its positions run across those columns, row after row, so the levels leave
 // the strides below BREADTH alone.
 #include "common/tile.cuh"
 #include "hadamard/cluster.cuh"

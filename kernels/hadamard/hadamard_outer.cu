@@ -1,4 +1,4 @@
-// The first stage alone, from global memory to global memory, for a block too wide for shared memory.
+// The first level alone, from global memory to global memory, for a block too wide for shared memory.
 //
 // Layout: the source's padded rows lie end to end (rows.cuh), and so do those of y, which is float32. A
 // block's threads may span several CTAs. hadamard_rows.cu then finishes the pieces of y.
@@ -8,7 +8,7 @@
 template <class Config>
 struct HadamardOuter {
   using Transform = ::Transform<typename Config::Transform>;
-  using Stage = Transform::First;
+  using Level = Transform::First;
   static constexpr int UNIT = Transform::UNIT, THREADS = Transform::THREADS;  // of a block
 
   Source<typename Config::Source> source;
@@ -24,18 +24,18 @@ struct HadamardOuter {
 
     auto reader = [&](u32 start, bool inside) { return source.reader(origin + start, inside); };
     Line<float> block = {y + origin, 1, UNIT};
-    if constexpr (Stage::MMA) {
-      Stage::run(thread / 32, UNIT, reader, transform.table, [&](u32 position, const float* results) {
-        store<Access::Aligned, 1>(block, position, encode<float, Stage::RESULTS>(results));
+    if constexpr (Level::MMA) {
+      Level::run(thread / 32, UNIT, reader, transform.table, [&](u32 position, const float* results) {
+        store<Access::Aligned, 1>(block, position, encode<float, Level::RESULTS>(results));
       });
     } else {
-      u32 start = Stage::start(thread);
-      typename Stage::Values v;
-      Stage::transform(Stage::template load<UNIT>(reader(start, true)),
-                       Stage::template flips<Signs::Before>(transform.table, thread), v);
+      u32 start = Level::start(thread);
+      typename Level::Values v;
+      Level::transform(Level::template load<UNIT>(reader(start, true)),
+                       Level::template flips<Signs::Before>(transform.table, thread), v);
       UNROLL
-      for (int i = 0; i < Stage::VALUES; i += Stage::RUN) {
-        store<Access::Aligned, 1>(block, start + Stage::offset(i), encode<float, Stage::RUN>(v + i));
+      for (int i = 0; i < Level::VALUES; i += Level::RUN) {
+        store<Access::Aligned, 1>(block, start + Level::offset(i), encode<float, Level::RUN>(v + i));
       }
     }
   }

@@ -1,7 +1,7 @@
 // The Hadamard transform along rows. FINITE results saturate.
 //
 // Layout: the rows of the source and of y, padded to whole blocks, lie end to end (rows.cuh). A CTA takes one
-// tile of that sequence: some narrow blocks, one wide block, or its part of a cluster's. The last stage takes
+// tile of that sequence: some narrow blocks, one wide block, or its part of a cluster's. The last level takes
 // a radix whose runs are far apart, which keeps the stores coalesced.
 #include "hadamard/cluster.cuh"
 #include "hadamard/rows.cuh"

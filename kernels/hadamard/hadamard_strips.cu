@@ -8,7 +8,7 @@
 // In shared memory the even pairs of columns make one plane, and the odd pairs another. An mma leaves a lane
 // one pair of a plane, so both give it four consecutive results, and a quad stores a whole sector.
 #include "common/tile.cuh"
-#include "hadamard/register_stage.cuh"
+#include "hadamard/register_level.cuh"
 
 template <class Config>
 struct HadamardStrips {
@@ -47,7 +47,7 @@ struct HadamardStrips {
         if (plane == 0) {
           UNROLL
           for (int high = first; high < first + AT_ONCE; high++) {
-            stage(flipped(chunks[high], flips, high), high * LOW + low, side);
+            put_input(flipped(chunks[high], flips, high), high * LOW + low, side);
           }
           __syncthreads();
         }
@@ -82,7 +82,7 @@ struct HadamardStrips {
     return shared_memory<Vector<4>>() + plane * BLOCK + row;
   }
 
-  static DEVICE void stage(Pack<T, 8> pairs, u32 row, u32 side) {
+  static DEVICE void put_input(Pack<T, 8> pairs, u32 row, u32 side) {
     UNROLL
     for (int plane = 0; plane < 2; plane++) {
       auto* sides = reinterpret_cast<Vector<2>*>(row_of(plane, row));

@@ -1,12 +1,12 @@
 // Sylvester's transform of narrow blocks, on a tile's fragments where they lie: in registers.
 //
 // Layout: that of common/tile.cuh. A block covers part of a pack, or the packs of neighbouring lanes, or
-// several packs of all the lanes across. Each bit of an element's place in it takes one level of butterflies:
-// within a thread, or by a shuffle. For 16-bit values, tensor cores take four levels at once, two of them
-// across lanes, and widen the values on the way.
+// several packs of all the lanes across. Each bit of an element's place in it takes one stride of
+// butterflies: within a thread, or by a shuffle. For 16-bit values, tensor cores take four strides at once,
+// two of them across lanes, and widen the values on the way.
 #pragma once
 #include "common/tile.cuh"
-#include "hadamard/mma_stage.cuh"
+#include "hadamard/mma_level.cuh"
 
 template <class Tile, class Config>
 struct LaneTransform {

@@ -1,19 +1,19 @@
-// A first stage on tensor cores for a tile that is one wide block of 16-bit values. It spends a third of the
-// instructions that mma_stage.cuh does, since the input is loaded, gated and signed once, as plain vectors.
+// A first level on tensor cores for a tile that is one wide block of 16-bit values. It spends a third of the
+// instructions that mma_level.cuh does, since the input is loaded, gated and signed once, as plain vectors.
 //
 // Layout: the block is a matrix of K rows, STRIDE apart. Each chunk of 8 values waits in shared memory where
-// its own results will go, and reaches the tensor cores through ldmatrix. A slab is 8 chunks of every row,
-// SPACING apart. A warp has HEIGHT times 16 rows of a slab's results, and takes the three levels of
-// butterflies across its chunks on the way. Rows g are turned by TWIST bits, as in mma_stage.cuh.
+// its own results will go, and reaches the tensor cores through ldmatrix. A swath is 8 chunks of every row,
+// SPACING apart. A warp has HEIGHT times 16 rows of a swath's results, and takes the three strides of
+// butterflies across its chunks on the way. Rows g are turned by TWIST bits, as in mma_level.cuh.
 #pragma once
-#include "hadamard/mma_stage.cuh"
+#include "hadamard/mma_level.cuh"
 
 template <class Config>
 struct StagedMma {
   using T = Config::Operand;
   static constexpr int K = Config::RADIX, STRIDE = Config::STRIDE, SPACING = Config::SPACING;
   static constexpr int HEIGHT = Config::HEIGHT, TWIST = Config::TWIST;
-  static constexpr int STEPS = (K + 15) / 16, SHARES = (STEPS + HEIGHT - 1) / HEIGHT, SLABS = STRIDE / 64;
+  static constexpr int STEPS = (K + 15) / 16, SHARES = (STEPS + HEIGHT - 1) / HEIGHT, SWATHS = STRIDE / 64;
   static constexpr bool MMA = true, STAGED = true;
   static_assert(K >= 16 && K % 4 == 0 && is_pow2(STRIDE) && 8 <= SPACING && 8 * SPACING <= STRIDE);
   static_assert(HEIGHT <= 4, "a word of the table has 16 pairs");
@@ -25,15 +25,15 @@ struct StagedMma {
   template <class Transform>
   static DEVICE void run(const Transform& transform, auto source) {
     static_assert(Transform::TILE == K * STRIDE && Transform::THREADS % (32 * SHARES) == 0);
-    constexpr int AT_ONCE = Transform::THREADS / 32 / SHARES;  // slabs
-    static_assert(SLABS % AT_ONCE == 0);
+    constexpr int AT_ONCE = Transform::THREADS / 32 / SHARES;  // swaths
+    static_assert(SWATHS % AT_ONCE == 0);
     u32 warp = Transform::thread() / 32, share = warp % SHARES;
     const u32* matrix = transform.table.words + share * STEPS * 32 + threadIdx.x % 32;
     Bits first_steps = {{read<u32>(matrix), read<u32>(matrix + 32 * (STEPS > 1))}};
-    stage(transform, source);
+    put_input(transform, source);
     __syncthreads();
     ROLLED
-    for (int first = 0; first < SLABS; first += AT_ONCE) {
+    for (int first = 0; first < SWATHS; first += AT_ONCE) {
       u32 chunk = 8 * (first + warp / SHARES), column = chunk / SPACING * 8 * SPACING + chunk % SPACING;
       Sums sums = {};
       multiply<Transform>(sums, column, matrix, first_steps);
@@ -44,7 +44,7 @@ struct StagedMma {
   }
 
   template <class Transform>
-  static DEVICE void stage(const Transform& transform, auto source) {
+  static DEVICE void put_input(const Transform& transform, auto source) {
     constexpr int TILE = Transform::TILE, THREADS = Transform::THREADS, STEP = 8 * THREADS;
     constexpr int CHUNKS = (TILE + STEP - 1) / STEP;
     u32 start = 8 * Transform::thread();

@@ -1,21 +1,21 @@
 // The Hadamard transform of a tile of TILE positions, by THREADS threads. A CTA takes PER_CTA tiles.
 //
-// Three stages trade float32 values through shared memory. The first takes a radix that suits its loads, most
+// Three levels trade float32 values through shared memory. The first takes a radix that suits its loads, most
 // often one whose runs are far apart, and the last one whose layout suits what follows. The middle one takes
-// the rest, if there is any. Every stage's groups lie within a UNIT of whole blocks.
+// the rest, if there is any. Every level's groups lie within a UNIT of whole blocks.
 #pragma once
 #include "hadamard/staged_mma.cuh"
 
-// Only a first stage may be on tensor cores.
+// Only a first level may be on tensor cores.
 template <class Config>
-using FirstStage = Either<!USED<typename Config::Operand>, RegisterStage<Config>,
-                          Either<Config::STAGED, StagedMma<Config>, MmaStage<Config>>>;
+using FirstLevel = Either<!USED<typename Config::Operand>, RegisterLevel<Config>,
+                          Either<Config::STAGED, StagedMma<Config>, MmaLevel<Config>>>;
 
 template <class Config, int PER_CTA = 1>
 struct Transform {
-  using First = FirstStage<typename Config::First>;
-  using Middle = RegisterStage<typename Config::Middle>;
-  using Last = RegisterStage<typename Config::Last>;
+  using First = FirstLevel<typename Config::First>;
+  using Middle = RegisterLevel<typename Config::Middle>;
+  using Last = RegisterLevel<typename Config::Last>;
   static constexpr int UNIT = Config::UNIT, TILE = Config::TILE, THREADS = Config::THREADS;
   static constexpr int LIVE = Config::LIVE;                            // a unit's part that is not cropped
   static constexpr int PADDING = Config::PADDING;                      // after each unit in shared memory
@@ -46,14 +46,14 @@ struct Transform {
     return TILE / S::VALUES % THREADS == 0 || start < TILE;
   }
 
-  // A cropped row has nothing from LIVE on, which matters only to the first stage. Whole warps skip it.
+  // A cropped row has nothing from LIVE on, which matters only to the first level. Whole warps skip it.
   template <class S>
   static DEVICE bool is_needed(u32 start) {
     return in_tile<S>(start) && (LIVE == UNIT || start % UNIT / (32 * S::VALUES) * (32 * S::VALUES) < LIVE);
   }
 
-  // Permutes the 16-byte pieces of each 128 bytes, so that the lanes of every stage fall on different banks.
-  // Where each lane of the middle stage has a narrow block to itself, PADDING does most of that.
+  // Permutes the 16-byte pieces of each 128 bytes, so that the lanes of every level fall on different banks.
+  // Where each lane of the middle level has a narrow block to itself, PADDING does most of that.
   static constexpr u32 SWIZZLED = PADDING ? 4 : 28;
   static DEVICE constexpr u32 swizzle(u32 i) { return i ^ ((i >> 5 ^ i >> 8) << 2 & SWIZZLED); }
 
@@ -101,9 +101,9 @@ struct Transform {
     }
   }
 
-  // A warp needs no more than its own barrier where it covers the same positions in both stages.
+  // A warp needs no more than its own barrier where it covers the same positions in both levels.
   template <class A, class B>
-  static DEVICE void sync_stages() {
+  static DEVICE void sync_levels() {
     if constexpr (THREADS <= 32 ||
                   requires { requires A::VALUES == B::VALUES && 32 % A::LANES + 32 % B::LANES == 0; }) {
       __syncwarp();
@@ -112,7 +112,7 @@ struct Transform {
     }
   }
 
-  DEVICE void first_stage(auto source) const {
+  DEVICE void first_level(auto source) const {
     if constexpr (First::STAGED) {
       First::run(*this, source);
     } else if constexpr (First::MMA) {
@@ -150,19 +150,19 @@ struct Transform {
     }
   }
 
-  // All but the last stage. `source(start, inside)` gives a reader of the input from a position on, which
+  // All but the last level. `source(start, inside)` gives a reader of the input from a position on, which
   // must read nothing unless that is inside the tile. The whole CTA must call this.
   //
   // Few CTAs fit on a multiprocessor, and none loads while it adds. `fetch_ahead()` should prefetch for a
   // later one, which keeps the memory bus busy meanwhile.
   DEVICE void begin(auto source, auto fetch_ahead) const {
-    first_stage(source);
+    first_level(source);
     fetch_ahead();
-    sync_stages<First, Either<Middle::IDLE, Last, Middle>>();
-    middle_stage();
+    sync_levels<First, Either<Middle::IDLE, Last, Middle>>();
+    middle_level();
   }
 
-  static DEVICE void middle_stage() {
+  static DEVICE void middle_level() {
     if constexpr (!Middle::IDLE) {
 #pragma unroll(UNROLLED<Middle>)
       for (int i = 0; i < ITERATIONS<Middle>; i++) {
@@ -173,7 +173,7 @@ struct Transform {
           put<Middle>(start, v);
         }
       }
-      sync_stages<Middle, Last>();
+      sync_levels<Middle, Last>();
     }
   }
 

@@ -27,9 +27,9 @@ def product(m, n, k):
 
 FAULTS = {
     "no barrier between warps' maxima": (HOPPER, "__syncthreads();", ";", cast("fp8_block", (128, 128))),
-    "no barrier between stages": (
+    "no barrier between levels": (
         HOPPER,
-        "sync_stages<First, Either<Middle::IDLE, Last, Middle>>();",
+        "sync_levels<First, Either<Middle::IDLE, Last, Middle>>();",
         "",
         transform((2, 4096)),
     ),

@@ -74,11 +74,16 @@ class Normed(NamedTuple):
         return tiles, Part({**config, "LEAN": lean, "ROWS_AHEAD": ahead}, arguments), min_ctas
 
     def part(self, x: View, threads: int, values: int, array: Callable[[View, Any], Part]) -> Part:
-        """For so many threads to a row, each with so many values of a chunk."""
+        """For so many threads to a row, each with so many values of a segment."""
         dtype, width = float_dtype(x.dtype, "x"), x.shape[2]
-        chunks = ceil_div(width, threads * values)
-        rounds = ceil_div(chunks, max(_MOST_BYTES // (values * dtype.itemsize), 1))
-        config = {"Value": dtype, "THREADS": threads, "CHUNKS": ceil_div(chunks, rounds), "ROUNDS": rounds}
+        segments = ceil_div(width, threads * values)
+        rounds = ceil_div(segments, max(_MOST_BYTES // (values * dtype.itemsize), 1))
+        config = {
+            "Value": dtype,
+            "THREADS": threads,
+            "SEGMENTS": ceil_div(segments, rounds),
+            "ROUNDS": rounds,
+        }
         weight, residual, total = map(self.views.get, (WEIGHT.name, RESIDUAL.name, SUM))
         arguments = {
             "weight": weight and array(weight, reads),

@@ -3,8 +3,8 @@
 from ..._launch import Gpu
 from ..._spec import DType
 from . import schedules
+from .levels import RegisterLevel
 from .schedules import Schedule
-from .stages import Stage
 
 _MOST_CTAS = 8
 _TILE, _REGISTERS = 16384, 80  # so that three CTAs share a multiprocessor
@@ -14,9 +14,9 @@ _SECTORS = 2  # of each row, down columns
 def for_rows(order: int, block: int, x: DType, gpu: Gpu) -> Schedule | None:
     if order > 1 or 4 * block <= gpu.shared_bytes or not (cluster := _cluster(block, gpu)):
         return None
-    first = Stage(4, 16, block // 16, (1, 4))
+    first = RegisterLevel(4, 16, block // 16, (1, 4))
     low = max(first.stride // 32, 64) if first.stride <= 8192 else 256
-    middle, last = Stage(256 // low, low // 4, 4), schedules.top(first.stride // low, low, 8)
+    middle, last = RegisterLevel(256 // low, low // 4, 4), schedules.top(first.stride // low, low, 8)
     return _schedule(first, middle, last, block, cluster, x, gpu)
 
 
@@ -33,7 +33,10 @@ def for_columns(order: int, block: int, y: DType, aligned: bool, gpu: Gpu) -> Sc
         return None
     inner = block // 8
     low = max(8, inner // 64)
-    first, last = Stage(vector, 8, inner * breadth), Stage(min(vector, 64 // low), low, breadth)
+    first, last = (
+        RegisterLevel(vector, 8, inner * breadth),
+        RegisterLevel(min(vector, 64 // low), low, breadth),
+    )
     middle = schedules.top(inner // low, low * breadth, 4)
     return _schedule(first, middle, last, unit, cluster, y, gpu)._replace(breadth=breadth)
 
@@ -45,7 +48,13 @@ def _cluster(unit: int, gpu: Gpu) -> int:
 
 
 def _schedule(
-    first: Stage, middle: Stage, last: Stage, unit: int, cluster: int, x: DType, gpu: Gpu
+    first: RegisterLevel,
+    middle: RegisterLevel,
+    last: RegisterLevel,
+    unit: int,
+    cluster: int,
+    x: DType,
+    gpu: Gpu,
 ) -> Schedule:
     tile = unit // cluster
     threads = tile // 64

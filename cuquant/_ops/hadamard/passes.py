@@ -13,8 +13,8 @@ from ..._launch.views import View
 from ..._spec import DType
 from ..common import elementwise
 from . import clusters, plain, schedules, staged, strips
+from .levels import RegisterLevel
 from .schedules import Schedule
-from .stages import Stage
 
 _OUTER_THREADS = 128
 
@@ -120,8 +120,8 @@ def along_rows(plan: Plan, source: Source, y: View, transform: Transform, scale:
 
 def _live(steps: Schedule, width: int, cols: int) -> int:
     """How much of a padded row matters once the top radix is done."""
-    first, warps = steps.first, (32 * stage.values for stage in (steps.middle, steps.last))
-    whole = isinstance(first, Stage) and first.radix * first.stride == steps.unit == width
+    first, warps = steps.first, (32 * level.values for level in (steps.middle, steps.last))
+    whole = isinstance(first, RegisterLevel) and first.radix * first.stride == steps.unit == width
     return align(cols, first.stride) if whole and all(width % warp == 0 for warp in warps) else steps.unit
 
 

@@ -1,4 +1,4 @@
-"""A transform's share-out among stages and threads. See kernels/hadamard/transform.cuh."""
+"""A transform's share-out among levels and threads. See kernels/hadamard/transform.cuh."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,19 +10,19 @@ from ..._formats.matrices import Transform
 from ..._integers import ceil_div, ceil_pow2, clamp
 from ..._launch import Gpu, Part, Plan, reads
 from ..._spec import DType
-from .stages import MmaStage, Stage, StagedMma
+from .levels import MmaLevel, RegisterLevel, StagedMma
 
 MOST_THREADS = 512
 SMALL_ORDERS = (12, 20, 28, 40)  # that a thread can multiply by in its registers
 REDUCTION_BYTES = 2048  # of shared memory, in kernels/cast/blocks.cuh
-IDLE = Stage.contiguous(4, 1, 1)
+IDLE = RegisterLevel.contiguous(4, 1, 1)
 
 
 class Schedule(NamedTuple):
-    first: Stage | MmaStage | StagedMma
-    middle: Stage
-    last: Stage
-    unit: int  # whole blocks, within which every stage's groups lie
+    first: RegisterLevel | MmaLevel | StagedMma
+    middle: RegisterLevel
+    last: RegisterLevel
+    unit: int  # whole blocks, within which every level's groups lie
     tile: int
     threads: int  # for a tile
     min_ctas: int = 0  # that the registers of a multiprocessor must hold
@@ -70,13 +70,13 @@ class Schedule(NamedTuple):
 
 
 def signs_of(transform: Transform) -> str:
-    """When they apply, as `Signs` in kernels/hadamard/register_stage.cuh."""
+    """When they apply, as `Signs` in kernels/hadamard/register_level.cuh."""
     return "None" if transform.seed is None else "After" if transform.transposed else "Before"
 
 
 @lru_cache(maxsize=64)
-def _matrix(first: Stage | MmaStage | StagedMma, transform: Transform) -> bytes:
-    return b"" if isinstance(first, Stage) else first.matrix_words(transform).tobytes()
+def _matrix(first: RegisterLevel | MmaLevel | StagedMma, transform: Transform) -> bytes:
+    return b"" if isinstance(first, RegisterLevel) else first.matrix_words(transform).tobytes()
 
 
 def matrix_run(order: int) -> int:
@@ -84,11 +84,11 @@ def matrix_run(order: int) -> int:
     return 4 if order == 12 else 2
 
 
-def top(radix: int, stride: int, vector: int) -> Stage:
-    return Stage(min(clamp(32 // radix, 4, vector), 64 // radix), radix, stride)
+def top(radix: int, stride: int, vector: int) -> RegisterLevel:
+    return RegisterLevel(min(clamp(32 // radix, 4, vector), 64 // radix), radix, stride)
 
 
-def mma_stage(radix: int, stride: int, x: DType, gpu: Gpu, columns: int = 64) -> MmaStage:
+def mma_level(radix: int, stride: int, x: DType, gpu: Gpu, columns: int = 64) -> MmaLevel:
     """Each thread has about 64 sums."""
     steps = ceil_div(radix, 16)
     height = ceil_div(steps, ceil_div(steps, 4))
@@ -97,7 +97,7 @@ def mma_stage(radix: int, stride: int, x: DType, gpu: Gpu, columns: int = 64) ->
     while 32 * run * radix + REDUCTION_BYTES > gpu.shared_bytes:
         run //= 2
     dtype, terms = (x, 1) if x.itemsize == 2 else (BFLOAT16, 3)
-    return MmaStage(dtype, terms, radix, stride, run, height, done=min(2 * run, stride))
+    return MmaLevel(dtype, terms, radix, stride, run, height, done=min(2 * run, stride))
 
 
 def doubled(tile: int, least: int) -> int:
@@ -105,7 +105,7 @@ def doubled(tile: int, least: int) -> int:
 
 
 def most_warps(tile: int, gpu: Gpu) -> int:
-    """Several CTAs with few warps overlap their stages better than one with many."""
+    """Several CTAs with few warps overlap their levels better than one with many."""
     return MOST_THREADS // 32 // clamp(gpu.shared_bytes // (4 * tile), 1, 4)
 
 

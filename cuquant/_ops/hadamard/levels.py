@@ -1,4 +1,4 @@
-"""The kinds of stage, and their constants. The files of kernels/hadamard/ explain the terms."""
+"""The kinds of level, and their constants. The files of kernels/hadamard/ explain the terms."""
 
 from math import lcm
 from typing import Any, NamedTuple
@@ -13,15 +13,15 @@ from ..._spec import DType
 Bits = NDArray[Any]
 
 
-class Stage(NamedTuple):
+class RegisterLevel(NamedTuple):
     run: int
-    radix: int  # how many runs, across which this stage transforms
+    radix: int  # how many runs, across which this level transforms
     stride: int
     within: tuple[int, int] = (1, 1)  # from and to which stride it transforms within a run
     matrix: bool = False  # or else Sylvester's
 
     @classmethod
-    def contiguous(cls, values: int, start: int, stop: int) -> "Stage":
+    def contiguous(cls, values: int, start: int, stop: int) -> "RegisterLevel":
         return cls(values, 1, values, (start, stop))
 
     @property
@@ -30,7 +30,7 @@ class Stage(NamedTuple):
 
     @property
     def done(self) -> int:
-        """As a first stage, it takes the butterflies with strides below this."""
+        """As a first level, it takes the butterflies with strides below this."""
         return self.within[1]
 
     def config(self, transform: Transform) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class Stage(NamedTuple):
         return _pairs(padded.reshape(-1, 16, 2)).reshape(len(groups), -1).T
 
 
-class MmaStage(NamedTuple):
+class MmaLevel(NamedTuple):
     dtype: DType  # of the tensor cores' operands
     terms: int
     radix: int
@@ -101,7 +101,7 @@ class MmaStage(NamedTuple):
     def sign_words(self, flips: Bits) -> Bits:
         columns = np.arange(self.period(len(flips)) // self.radix) % self.stride
         bits = flips[(np.arange(16 * self.steps)[:, None] * self.stride + columns) % len(flips)]
-        # (step, t, k half, element, slab, g, v) to (slab, step, lane, pair, element)
+        # (step, t, k half, element, swath, g, v) to (swath, step, lane, pair, element)
         bits = bits.reshape(self.steps, 4, 2, 2, -1, 8, self.run).transpose(4, 0, 5, 1, 6, 2, 3)
         return _pairs(bits.reshape(-1, 2 * self.run, 2))
 

@@ -1,4 +1,4 @@
-// A first stage on tensor cores, for any radix K.
+// A first level on tensor cores, for any radix K.
 //
 // The positions form a matrix of K rows, STRIDE apart, which is multiplied by one of +-1. That loses nothing:
 // 16-bit inputs enter as they are, float32 ones as a sum of three bfloat16 values, and sums are float32.
@@ -7,7 +7,7 @@
 // `c`. We number the summed index so that it has 4t to 4t + 3 of that. Column g of the v-th mma is column
 // g * RUN + v of the input, so that lanes load and store vectors.
 #pragma once
-#include "hadamard/register_stage.cuh"
+#include "hadamard/register_level.cuh"
 
 #if __CUDA_ARCH__ < 800
 // Inlined at each of its calls, this would take half a minute to compile.
@@ -27,22 +27,22 @@ __device__ __noinline__ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b
 }
 #endif
 
-// A warp's job is HEIGHT times 16 rows of a slab of 8 * RUN columns. Rows g are turned by TWIST bits, in the
+// A warp's job is HEIGHT times 16 rows of a swath of 8 * RUN columns. Rows g are turned by TWIST bits, in the
 // table too, which spreads the stores over the banks. The butterflies with strides below DONE are taken on
 // the way.
 template <class Config>
-struct MmaStage {
+struct MmaLevel {
   using T = Config::Operand;
   static constexpr int TERMS = Config::TERMS, K = Config::RADIX, STRIDE = Config::STRIDE, RUN = Config::RUN;
   static constexpr int HEIGHT = Config::HEIGHT, TWIST = Config::TWIST, DONE = Config::DONE;
   static_assert(K % 4 == 0 && STRIDE % RUN == 0, "a lane takes four rows of one run");
   static_assert(HEIGHT <= 4 && RUN <= 8, "a word of the table has 16 pairs");
 
-  static constexpr int STEPS = (K + 15) / 16, SHARES = (STEPS + HEIGHT - 1) / HEIGHT, SLAB = 8 * RUN;
+  static constexpr int STEPS = (K + 15) / 16, SHARES = (STEPS + HEIGHT - 1) / HEIGHT, SWATH = 8 * RUN;
   static constexpr bool MMA = true, STAGED = false;
   static constexpr int RESULTS = STRIDE > RUN ? 2 * RUN : RUN;  // in a run of a lane's
 
-  static DEVICE constexpr u32 jobs(u32 positions) { return (positions / K + SLAB - 1) / SLAB * SHARES; }
+  static DEVICE constexpr u32 jobs(u32 positions) { return (positions / K + SWATH - 1) / SWATH * SHARES; }
   static DEVICE u32 start(u32 column) { return column / STRIDE * (K * STRIDE) + column % STRIDE; }
 
   // Element v of two rows, as each term's pair.
@@ -98,12 +98,12 @@ struct MmaStage {
   // Does a job among so many positions, and calls `sink(position, results)`. The whole warp must call this.
   template <class Table>
   static DEVICE void run(u32 job, u32 positions, auto source, Table table, auto sink) {
-    constexpr u32 SIGN_SLABS = larger(Table::SIGN_PERIOD / (K * SLAB), 1);
-    u32 lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, slab = job / SHARES, share = job % SHARES;
-    u32 column = slab * SLAB + g * RUN, columns = positions / K;
+    constexpr u32 SIGN_SWATHS = larger(Table::SIGN_PERIOD / (K * SWATH), 1);
+    u32 lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, swath = job / SHARES, share = job % SHARES;
+    u32 column = swath * SWATH + g * RUN, columns = positions / K;
     auto reader = source(start(column) + 4 * t * STRIDE, column < columns && 4 * t < K);
     const u32* matrix = table.words + share * STEPS * 32 + lane;
-    const u32* flips = table.words + Table::SIGNS_START + slab % SIGN_SLABS * STEPS * 32 + lane;
+    const u32* flips = table.words + Table::SIGNS_START + swath % SIGN_SWATHS * STEPS * 32 + lane;
 
     using Value = typename decltype(reader)::Value;
     auto load = [&](int step, bool whole) {
@@ -146,7 +146,7 @@ struct MmaStage {
         UNROLL
         for (int j = 0; j < RESULTS; j++) results[j] = sums[i / 2][j % RUN][i % 2 * 2 + (first + j) / RUN];
         butterflies<1, DONE>(results);
-        column = slab * SLAB + 2 * t * RUN + first;
+        column = swath * SWATH + 2 * t * RUN + first;
         if (row < K && column < columns) sink(start(column) + row * STRIDE, results);
       }
     }

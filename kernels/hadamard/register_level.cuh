@@ -1,7 +1,7 @@
-// The stages of a Hadamard transform that work in one thread's registers.
+// The levels of a Hadamard transform that work in one thread's registers.
 //
 // Blocks lie end to end, and an element is known by its position in that sequence. The transform is a
-// Kronecker product, so, as in an FFT, each stage takes one radix of the position, and the stages may come in
+// Kronecker product, so, as in an FFT, each level takes one radix of the position, and the levels may come in
 // any order.
 #pragma once
 #include "common/memory.cuh"
@@ -11,8 +11,8 @@
 // A rotation's signs multiply the input, or for its inverse the output.
 enum class Signs { None, Before, After };
 
-// Constants from the plan: the bits of any matrix for mma_stage.cuh and, from SIGNS_START on, those of the
-// signs, in the order in which their stage meets them. They repeat after SIGN_PERIOD positions.
+// Constants from the plan: the bits of any matrix for mma_level.cuh and, from SIGNS_START on, those of the
+// signs, in the order in which their level meets them. They repeat after SIGN_PERIOD positions.
 template <class Config>
 struct Table {
   static constexpr Signs SIGNS = Config::SIGNS;
@@ -39,7 +39,7 @@ struct Group {
 // Transforms across a group's runs, by a Matrix or else by Sylvester's, and within each run by the
 // butterflies whose strides run from FROM up to, but not including, TO.
 template <class Config>
-struct RegisterStage : Group<Config::RUN, Config::RADIX, Config::STRIDE> {
+struct RegisterLevel : Group<Config::RUN, Config::RADIX, Config::STRIDE> {
   static constexpr int RUN = Config::RUN, RADIX = Config::RADIX, VALUES = RUN * RADIX;
   static constexpr bool MMA = false, STAGED = false, IDLE = RADIX == 1 && Config::FROM >= Config::TO;
   static_assert(Config::TO <= RUN);
@@ -91,7 +91,7 @@ struct RegisterStage : Group<Config::RUN, Config::RADIX, Config::STRIDE> {
     transform_columns<RUN>(v, typename Config::Matrix{});
   }
 
-  // As the first stage.
+  // As the first level.
   template <class T>
   static DEVICE void transform(Raw<T> raw, const Flips& flips, Values& v) {
     constexpr bool PAIRS = sizeof(T) == 2 && RUN > 1;
