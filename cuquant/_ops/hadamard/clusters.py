@@ -1,63 +1,96 @@
-"""Schedules for Sylvester's blocks that span several CTAs. See kernels/hadamard/cluster.cuh."""
+"""Schedules for Sylvester's blocks that span the CTAs of a cluster. See kernels/hadamard/cluster.cuh.
 
+The first level takes the top radix, whose runs lie in all the tiles. The later ones stay within a tile.
+"""
+
+from ..._integers import clamp
 from ..._launch import Gpu
 from ..._spec import DType
-from . import schedules
-from .levels import RegisterLevel
-from .schedules import Schedule
+from . import columns, levels, sizes
+from .levels import MOST_VALUES, SHARED_RUN, RegisterLevel
+from .schedules import BARRIER_BYTES, Schedule
+from .sizes import VALUE_BYTES
 
-_MOST_CTAS = 8
-_TILE, _REGISTERS = 16384, 80  # so that three CTAs share a multiprocessor
+_MOST_CTAS = 8  # a larger cluster is not portable, and the first level must have a run for each CTA
+# With these two, three CTAs share a multiprocessor.
+_TILE = 16384
+_REGISTERS = 80
+
+_ROWS_RADIX = MOST_VALUES // SHARED_RUN  # of the first level along rows
+_LEAST_SPLIT = 64  # along rows, the middle level takes at least the strides below this
+_MOST_SPLIT = SHARED_RUN * MOST_VALUES  # and it has no room for more than those below this
+_LAST_RADIX = 32  # that the last level takes between those bounds
+_LAST_RUN = 8  # at most
 _SECTORS = 2  # of each row, down columns
 
 
-def for_rows(order: int, block: int, x: DType, gpu: Gpu) -> Schedule | None:
-    if order > 1 or 4 * block <= gpu.shared_bytes or not (cluster := _cluster(block, gpu)):
+def for_rows(order: int, block: int, gpu: Gpu) -> Schedule | None:
+    """Return a schedule if one CTA cannot hold a block, and a cluster can."""
+    if order > 1 or block <= sizes.capacity(gpu):
         return None
-    first = RegisterLevel(4, 16, block // 16, (1, 4))
-    low = max(first.stride // 32, 64) if first.stride <= 8192 else 256
-    middle, last = RegisterLevel(256 // low, low // 4, 4), schedules.top(first.stride // low, low, 8)
-    return _schedule(first, middle, last, block, cluster, x, gpu)
+    cluster = _cluster_for(block, gpu)
+    if cluster is None:
+        return None
+
+    rest = block // _ROWS_RADIX  # the positions that the later levels span
+    split = clamp(rest // _LAST_RADIX, _LEAST_SPLIT, _MOST_SPLIT)
+    first = RegisterLevel(run=SHARED_RUN, radix=_ROWS_RADIX, stride=rest, to_stride=SHARED_RUN)
+    middle = levels.across(radix=split // SHARED_RUN, stride=SHARED_RUN, longest_run=SHARED_RUN)
+    last = levels.top(radix=rest // split, stride=split, longest_run=_LAST_RUN)
+    return _schedule(first, middle, last, gpu, unit=block, cluster=cluster, breadth=1)
 
 
 def for_columns(order: int, block: int, y: DType, aligned: bool, gpu: Gpu) -> Schedule | None:
-    """Where one CTA cannot hold a sector of each row."""
-    vector, breadth = 16 // y.itemsize, _SECTORS * 32 // y.itemsize
-    unit = block * breadth
-    if (
-        order > 1
-        or not aligned
-        or 4 * unit // _SECTORS <= gpu.shared_bytes
-        or not (cluster := _cluster(unit, gpu))
-    ):
+    """Return a schedule if one CTA cannot hold a sector of each row, and a cluster can hold two."""
+    if order > 1 or not aligned or block * sizes.per_sector(y) <= sizes.capacity(gpu):
         return None
-    inner = block // 8
-    low = max(8, inner // 64)
-    first, last = (
-        RegisterLevel(vector, 8, inner * breadth),
-        RegisterLevel(min(vector, 64 // low), low, breadth),
-    )
-    middle = schedules.top(inner // low, low * breadth, 4)
-    return _schedule(first, middle, last, unit, cluster, y, gpu)._replace(breadth=breadth)
+    breadth = _SECTORS * sizes.per_sector(y)
+    unit = block * breadth
+    cluster = _cluster_for(unit, gpu)
+    if cluster is None:
+        return None
+
+    vector = sizes.per_vector(y)
+    rest = block // columns.ROWS  # the rows that the later levels span
+    split = max(columns.ROWS, rest // MOST_VALUES)
+    first = RegisterLevel(run=vector, radix=columns.ROWS, stride=rest * breadth)
+    middle = levels.top(radix=rest // split, stride=split * breadth, longest_run=SHARED_RUN)
+    last = levels.across(radix=split, stride=breadth, longest_run=vector)
+    return _schedule(first, middle, last, gpu, unit=unit, cluster=cluster, breadth=breadth)
 
 
-def _cluster(unit: int, gpu: Gpu) -> int:
-    """0 if there is none."""
+def _cluster_for(unit: int, gpu: Gpu) -> int | None:
+    """Return how many CTAs share a unit, or None if the GPU has no cluster that holds it."""
+    if gpu.arch < 90:
+        return None
     cluster = min(unit // _TILE, _MOST_CTAS)
-    return cluster if gpu.arch >= 90 and 4 * unit // cluster < gpu.shared_bytes else 0
+    fits = VALUE_BYTES * (unit // cluster) + BARRIER_BYTES <= gpu.shared_bytes
+    return cluster if fits else None
 
 
 def _schedule(
     first: RegisterLevel,
     middle: RegisterLevel,
     last: RegisterLevel,
+    gpu: Gpu,
+    *,
     unit: int,
     cluster: int,
-    x: DType,
-    gpu: Gpu,
+    breadth: int,
 ) -> Schedule:
     tile = unit // cluster
-    threads = tile // 64
-    ctas = schedules.resident_ctas(tile, threads, _REGISTERS, gpu)
-    prefetch = ctas * gpu.multiprocessors // cluster * cluster
-    return Schedule(first, middle, last, unit, tile, threads, ctas, prefetch, cluster=cluster)
+    threads = tile // MOST_VALUES
+    min_ctas = sizes.resident_ctas(tile, threads, _REGISTERS, gpu)
+    running_clusters = min_ctas * gpu.multiprocessors // cluster
+    return Schedule(
+        first=first,
+        middle=middle,
+        last=last,
+        unit=unit,
+        tile=tile,
+        threads=threads,
+        min_ctas=min_ctas,
+        prefetch=running_clusters * cluster,
+        breadth=breadth,
+        cluster=cluster,
+    )

@@ -7,27 +7,33 @@ from ..._launch import Part, Plan, reads
 from ..._launch.tiling import CTA_THREADS, Tiling
 
 _WIDEST = 256  # that the shortest packs of one warp cover
+_SIGN_BIT = 0x8000  # of a 16-bit value
 
 
 def takes(transform: Transform) -> bool:
+    """Return whether a transform is narrow: Sylvester's, of a block that one warp can hold."""
     return transform.order == 1 and transform.width <= _WIDEST
 
 
 def widened(tiles: Tiling, block: int) -> Tiling:
-    """To hold whole blocks."""
-    if tiles.covered % block == 0:
-        return tiles
-    if tiles.thread_packs > 1:  # they would no longer share a scale
-        across = tiles.threads_across * tiles.thread_packs
-        return widened(tiles._replace(threads_across=across, thread_packs=1), block)
-    if tiles.threads_across * tiles.threads_down > CTA_THREADS:
-        return widened(tiles._replace(pack=2 * tiles.pack), block)
-    return widened(tiles._replace(threads_across=2 * tiles.threads_across), block)
+    """Return a cast's tiling, widened if need be until each row of a tile holds whole blocks."""
+    while tiles.covered % block != 0:
+        if tiles.thread_packs > 1:
+            # In a wider tile a thread's packs would no longer share a scale, so each gets its own thread.
+            tiles = tiles._replace(threads_across=tiles.threads_across * tiles.thread_packs, thread_packs=1)
+        elif tiles.threads_across * tiles.threads_down > CTA_THREADS:
+            tiles = tiles._replace(pack=2 * tiles.pack)
+        else:
+            tiles = tiles._replace(threads_across=2 * tiles.threads_across)
+    return tiles
 
 
 def part(plan: Plan, transform: Transform, pack: int) -> Part:
-    config = {"BLOCK": transform.width, "GAIN": transform.width**-0.5, "SIGNED": transform.seed is not None}
-    if transform.seed is None:
+    """Return the kernels' `LaneTransform`, and add any signs to the plan."""
+    block, is_signed = transform.width, transform.seed is not None
+    config = {"BLOCK": block, "GAIN": block**-0.5, "SIGNED": is_signed}
+    if not is_signed:
         return Part(config, {})
-    signs = np.resize(transform.flips(), max(transform.width, pack)).astype("<u2") << 15
+    flips = np.resize(transform.flips(), max(block, pack))  # repeated, if a pack has several blocks
+    signs = np.where(flips, _SIGN_BIT, 0).astype("<u2")
     return Part(config, {"signs": reads(plan.table(signs.tobytes()))})

@@ -1,158 +1,268 @@
-"""The kinds of level, and their constants. The files of kernels/hadamard/ explain the terms."""
+"""The three kinds of level, and what a kernel is told about each."""
 
 from math import lcm
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ..._formats.dtypes import BFLOAT16
 from ..._formats.matrices import Transform
-from ..._integers import ceil_div
+from ..._integers import ceil_div, clamp
+from ..._launch import Gpu
 from ..._spec import DType
+from . import sizes
+from .tables import QUAD, QUADS, STEP, WORD_BITS, WORD_PAIRS, Bits, Words, matrix_words, words_of_pairs
 
-Bits = NDArray[Any]
+SMALL_ORDERS = (12, 20, 28, 40)  # that a thread can multiply by in its registers
+USUAL_VALUES = 32  # that a thread holds in a level
+MOST_VALUES = 64
+SHARED_RUN = 4  # the float32 values that one access to shared memory moves
+CHUNK = 8  # the 16-bit values in 16 bytes
+
+_MOST_HEIGHT = 4  # a word of the table has the signs of so many mmas
+_MOST_MMA_RUN = 8  # and of so many columns of the input
+_FLOAT32_TERMS = 3  # the bfloat16 values whose sum stands for a float32
 
 
 class RegisterLevel(NamedTuple):
-    run: int
-    radix: int  # how many runs, across which this level transforms
-    stride: int
-    within: tuple[int, int] = (1, 1)  # from and to which stride it transforms within a run
-    matrix: bool = False  # or else Sylvester's
+    """A level that each thread takes in its own registers. See kernels/hadamard/register_level.cuh.
 
-    @classmethod
-    def contiguous(cls, values: int, start: int, stop: int) -> "RegisterLevel":
-        return cls(values, 1, values, (start, stop))
+    The thread holds `radix` runs of `run` consecutive values, which begin `stride` apart, and transforms
+    across them. Within each run it also takes the butterflies whose strides go from `from_stride` up to, but
+    not including, `to_stride`.
+    """
+
+    run: int
+    radix: int
+    stride: int
+    from_stride: int = 1
+    to_stride: int = 1
+    matrix: bool = False  # whether it multiplies across the runs by the order's matrix, not Sylvester's
 
     @property
     def values(self) -> int:
+        """How many values a thread holds."""
         return self.run * self.radix
 
     @property
     def done(self) -> int:
-        """As a first level, it takes the butterflies with strides below this."""
-        return self.within[1]
+        """As a first level, it takes all the butterflies whose strides are below this."""
+        return self.to_stride
 
     def config(self, transform: Transform) -> dict[str, Any]:
-        matrix = transform.core.tolist() if self.matrix else []
-        rows = [hex(sum(1 << j for j, sign in enumerate(row) if sign < 0)) for row in matrix]
-        config = {
+        rows = transform.core.tolist() if self.matrix else []
+        masks = ", ".join(hex(_negative_columns(row)) for row in rows)
+        return {
             "RUN": self.run,
             "RADIX": self.radix,
             "STRIDE": self.stride,
             "Operand": None,
             "STAGED": False,
-        }
-        return config | {
-            "FROM": self.within[0],
-            "TO": self.within[1],
-            "Matrix": f"SignMatrix<{', '.join(rows)}>",
+            "FROM": self.from_stride,
+            "TO": self.to_stride,
+            "Matrix": f"SignMatrix<{masks}>",
         }
 
-    def period(self, block: int) -> int:
+    def sign_period(self, block: int) -> int:
+        """Return after how many positions the words of the signs repeat."""
         return lcm(block, self.radix * self.stride)
 
-    def sign_words(self, flips: Bits) -> Bits:
-        positions = np.arange(self.period(len(flips))).reshape(
-            -1, self.radix, self.stride // self.run, self.run
-        )
-        groups = flips[positions % len(flips)].swapaxes(1, 2).reshape(-1, self.values)
-        padded = np.pad(groups, [(0, 0), (0, -self.values % 32)])
-        return _pairs(padded.reshape(-1, 16, 2)).reshape(len(groups), -1).T
+    def sign_words(self, flips: Bits) -> Words:
+        """Return a block's signs as (word, group), where a group is what a thread holds."""
+        block = len(flips)
+        bits = flips[np.arange(self.sign_period(block)) % block]
+        interleaved = self.stride // self.run  # groups
+        groups = bits.reshape(-1, self.radix, interleaved, self.run).swapaxes(1, 2).reshape(-1, self.values)
+        padded = np.pad(groups, [(0, 0), (0, -self.values % WORD_BITS)])
+        words = words_of_pairs(padded.reshape(-1, WORD_PAIRS, 2))
+        return words.reshape(len(groups), -1).T
 
 
 class MmaLevel(NamedTuple):
+    """A first level on tensor cores, which reads global memory. See kernels/hadamard/mma_level.cuh.
+
+    The positions form a matrix of `radix` rows, `stride` apart. A warp's job is one share of the rows of one
+    swath of the columns.
+    """
+
     dtype: DType  # of the tensor cores' operands
-    terms: int
+    terms: int  # how many of those add up to one value of the input
     radix: int
     stride: int
-    run: int
-    height: int
-    done: int  # it also takes the butterflies with strides below this
+    run: int  # the consecutive values that a lane loads
+    height: int  # of a share, in 16 rows
+    done: int  # it also takes the butterflies whose strides are below this
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.radix, 16)
+        return ceil_div(self.radix, STEP)
 
     @property
     def shares(self) -> int:
         return ceil_div(self.steps, self.height)
 
     @property
+    def swath(self) -> int:
+        """How many columns a warp takes at once."""
+        return QUADS * self.run
+
+    @property
     def twist(self) -> int:
-        """Has neighbouring rows differ in the bit of the swizzle that their four lanes leave free."""
-        return ((self.run == 8) + 6 - self.stride.bit_length()) % 3
+        """Neighbouring rows differ in the bit of the swizzle that their four lanes leave free."""
+        return _twist(self.stride, swizzle_bit=1 if self.run == _MOST_MMA_RUN else 0)
 
     def jobs(self, positions: int) -> int:
-        return ceil_div(positions // self.radix, 8 * self.run) * self.shares
+        """Return how many jobs there are for warps among so many positions."""
+        columns = positions // self.radix
+        return ceil_div(columns, self.swath) * self.shares
 
     def config(self, transform: Transform) -> dict[str, Any]:
-        fields = "terms", "radix", "stride", "run", "height", "twist", "done"
-        return {"Operand": self.dtype, "STAGED": False} | {
-            name.upper(): getattr(self, name) for name in fields
+        return {
+            "Operand": self.dtype,
+            "STAGED": False,
+            "TERMS": self.terms,
+            "RADIX": self.radix,
+            "STRIDE": self.stride,
+            "RUN": self.run,
+            "HEIGHT": self.height,
+            "TWIST": self.twist,
+            "DONE": self.done,
         }
 
-    def period(self, block: int) -> int:
-        return lcm(block, 8 * self.run * self.radix)
+    def matrix_words(self, transform: Transform) -> Words:
+        return matrix_words(transform.top(self.radix), self.height, self.twist, columns=np.arange(STEP))
 
-    def matrix_words(self, transform: Transform) -> Bits:
-        return _matrix_words(transform.top(self.radix), self.height, self.twist, np.arange(16))
+    def sign_period(self, block: int) -> int:
+        """Return after how many positions the words of the signs repeat."""
+        return lcm(block, self.swath * self.radix)
 
-    def sign_words(self, flips: Bits) -> Bits:
-        columns = np.arange(self.period(len(flips)) // self.radix) % self.stride
-        bits = flips[(np.arange(16 * self.steps)[:, None] * self.stride + columns) % len(flips)]
-        # (step, t, k half, element, swath, g, v) to (swath, step, lane, pair, element)
-        bits = bits.reshape(self.steps, 4, 2, 2, -1, 8, self.run).transpose(4, 0, 5, 1, 6, 2, 3)
-        return _pairs(bits.reshape(-1, 2 * self.run, 2))
+    def sign_words(self, flips: Bits) -> Words:
+        """Return a block's signs as a word for each swath, step and lane."""
+        block = len(flips)
+        rows = np.arange(STEP * self.steps)
+        columns = np.arange(self.sign_period(block) // self.radix) % self.stride
+        bits = flips[(rows[:, None] * self.stride + columns) % block]
+
+        # For lane 4g + t, the axes are (step, t, pair of its four rows, element, swath, g, column of a run).
+        bits = bits.reshape(self.steps, QUAD, 2, 2, -1, QUADS, self.run)
+        # They become (swath, step, g, t, column of a run, pair of rows, element).
+        bits = bits.transpose(4, 0, 5, 1, 6, 2, 3)
+        return words_of_pairs(bits.reshape(-1, 2 * self.run, 2))
 
 
 class StagedMma(NamedTuple):
+    """A first level on tensor cores, which reads shared memory. See kernels/hadamard/staged_mma.cuh.
+
+    The tile is one block: a matrix of `radix` rows, `stride` apart.
+    """
+
     dtype: DType
     radix: int
     stride: int
-    spacing: int
-    height: int
+    spacing: int  # from one chunk of a swath to the next, in values
+    height: int  # of a warp's share, in 16 rows
     threads: int
 
     @property
     def run(self) -> int:
-        return 8
+        """How many consecutive values a thread loads."""
+        return CHUNK
 
     @property
     def twist(self) -> int:
-        """Has the four rows that are stored at once differ in the upper bits of the swizzle."""
-        return (7 - self.stride.bit_length()) % 3
+        """The four rows that are stored at once differ in the upper two bits of the swizzle."""
+        return _twist(self.stride, swizzle_bit=1)
 
     def config(self, transform: Transform) -> dict[str, Any]:
-        fields = "radix", "stride", "spacing", "height", "twist"
-        return {"Operand": self.dtype, "STAGED": True} | {
-            name.upper(): getattr(self, name) for name in fields
+        return {
+            "Operand": self.dtype,
+            "STAGED": True,
+            "RADIX": self.radix,
+            "STRIDE": self.stride,
+            "SPACING": self.spacing,
+            "HEIGHT": self.height,
+            "TWIST": self.twist,
         }
 
-    def period(self, block: int) -> int:
+    def matrix_words(self, transform: Transform) -> Words:
+        # ldmatrix gives lane t of a quad rows 2t, 2t + 1, 2t + 8 and 2t + 9 of the input.
+        columns = np.arange(STEP).reshape(2, QUAD, 2).swapaxes(0, 1).ravel()
+        return matrix_words(transform.top(self.radix), self.height, self.twist, columns)
+
+    def sign_period(self, block: int) -> int:
+        """Return after how many positions the words of the signs repeat."""
         return block
 
-    def matrix_words(self, transform: Transform) -> Bits:
-        as_ldmatrix = np.arange(16).reshape(2, 4, 2).swapaxes(0, 1).ravel()
-        return _matrix_words(transform.top(self.radix), self.height, self.twist, as_ldmatrix)
-
-    def sign_words(self, flips: Bits) -> Bits:
-        # (word, chunk, thread, value) to (word, thread, pair, element)
-        bits = np.pad(flips, (0, -len(flips) % (32 * self.threads))).reshape(-1, 4, self.threads, 8)
-        return _pairs(bits.swapaxes(1, 2).reshape(-1, 16, 2))
+    def sign_words(self, flips: Bits) -> Words:
+        """Return a block's signs as (word, thread). A word serves four of a thread's chunks."""
+        padded = np.pad(flips, (0, -len(flips) % (WORD_BITS * self.threads)))
+        bits = padded.reshape(-1, WORD_BITS // CHUNK, self.threads, CHUNK)
+        return words_of_pairs(bits.swapaxes(1, 2).reshape(-1, WORD_PAIRS, 2))
 
 
-def _matrix_words(matrix: Bits, height: int, twist: int, columns: Bits) -> Bits:
-    """Of each 16 `columns`, lane 4g + t has the t-th four."""
-    negative = np.pad(matrix < 0, [(0, -len(matrix) % (16 * height)), (0, -len(matrix) % 16)])
-    steps, twisted = negative.shape[1] // 16, [(g << twist | g >> (3 - twist)) & 7 for g in range(8)]
-    bits = negative.reshape(-1, 8, steps, 16)[:, twisted][..., columns]
-    # (share, tile, row half, g, step, t, k half, element) to (share, step, lane, pair, element)
-    bits = bits.reshape(-1, height, 2, 8, steps, 4, 2, 2).transpose(0, 4, 3, 5, 1, 6, 2, 7)
-    return _pairs(bits.reshape(-1, 4 * height, 2))
+FirstLevel = RegisterLevel | MmaLevel | StagedMma
+
+IDLE = RegisterLevel(run=SHARED_RUN, radix=1, stride=SHARED_RUN)  # a level with nothing to do
 
 
-def _pairs(bits: Bits) -> Bits:
-    """Words in which a shift to the left brings each pair's bits to the signs of two 16-bit values."""
-    places = np.array([15, 31]) - np.arange(bits.shape[1])[:, None]
-    return np.asarray((bits.astype("<u4") << places.astype("<u4")).sum((1, 2)), "<u4")
+def contiguous(values: int, *, from_stride: int = 1, to_stride: int) -> RegisterLevel:
+    """Return the level that takes a range of butterflies within so many consecutive values."""
+    return RegisterLevel(run=values, radix=1, stride=values, from_stride=from_stride, to_stride=to_stride)
+
+
+def across(*, radix: int, stride: int, longest_run: int, most_values: int = MOST_VALUES) -> RegisterLevel:
+    """Return the level that takes a radix of Sylvester's, in runs as long as a thread has room for."""
+    return RegisterLevel(run=min(longest_run, most_values // radix), radix=radix, stride=stride)
+
+
+def top(*, radix: int, stride: int, longest_run: int) -> RegisterLevel:
+    """Return the level that takes the widest strides that are left.
+
+    A thread holds the usual number of values, or more where its runs would otherwise be too short to fill an
+    access to shared memory.
+    """
+    run = clamp(USUAL_VALUES // radix, SHARED_RUN, longest_run)
+    return across(radix=radix, stride=stride, longest_run=run)
+
+
+def matrix_run(order: int) -> int:
+    """Return how many columns a thread can multiply by a small matrix at once."""
+    return 4 if order == 12 else 2
+
+
+def on_tensor_cores(
+    radix: int, stride: int, x: DType, gpu: Gpu, *, columns: int | None = None, butterflies: bool = True
+) -> MmaLevel:
+    """Return the level that multiplies by a matrix of order `radix`, with about 64 sums in each thread.
+
+    A swath has no more than the `columns` that there are, if those are known. With `butterflies`, the level
+    also takes those that lie within a lane's results.
+    """
+    dtype, terms = (x, 1) if x.itemsize == 2 else (BFLOAT16, _FLOAT32_TERMS)
+    height = sizes.even_share(ceil_div(radix, STEP), _MOST_HEIGHT)
+
+    run = _MOST_MMA_RUN if height <= _MOST_HEIGHT // 2 else _MOST_MMA_RUN // 2
+    if terms > 1:
+        run //= 2  # the terms take registers too
+    run = min(run, stride)
+    if columns is not None:
+        run = min(run, max(sizes.floor_pow2(columns) // QUADS, 1))
+    while QUADS * run * radix > sizes.capacity_in_cast(gpu):  # a swath's results must fit
+        run //= 2
+
+    done = min(2 * run, stride) if butterflies else 1  # a lane is left with two runs side by side
+    return MmaLevel(dtype=dtype, terms=terms, radix=radix, stride=stride, run=run, height=height, done=done)
+
+
+def _negative_columns(row: list[int]) -> int:
+    """Return a mask whose bit j is set where column j is -1."""
+    return sum(1 << column for column, sign in enumerate(row) if sign < 0)
+
+
+def _twist(stride: int, swizzle_bit: int) -> int:
+    """Return which of the three lowest bits of a row's number flips a bit of the swizzle.
+
+    In kernels/hadamard/transform.cuh, bit p of a position flips bit (p - 5) % 3 of the swizzle.
+    """
+    lowest_row_bit = stride.bit_length() - 1  # as a bit of a position
+    return (swizzle_bit + 5 - lowest_row_bit) % 3

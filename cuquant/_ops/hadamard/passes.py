@@ -1,139 +1,132 @@
-"""Plans for Hadamard transforms from one array to another."""
+"""Plans for Hadamard transforms from one array to another: which kernels run, and with which schedule."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-from ..._formats.dtypes import FLOAT32, float_dtype
-from ..._formats.gates import Gate, gate_config
 from ..._formats.matrices import Transform
 from ..._integers import align, ceil_div
-from ..._launch import Part, Plan, fast_divmod, index_type, reads, writes
+from ..._launch import Gpu, Plan, reads, writes
 from ..._launch.tiling import grid
 from ..._launch.views import View
-from ..._spec import DType
 from ..common import elementwise
-from . import clusters, plain, schedules, staged, strips
+from . import clusters, codes, columns, outer, plain, sizes, staged, strips
+from .arrays import Source, padded
 from .levels import RegisterLevel
-from .schedules import Schedule
+from .schedules import Schedule, signs_of
+from .sizes import WARP
+from .tables import Signs
 
-_OUTER_THREADS = 128
+__all__ = ["Source", "along_last_axis", "along_rows"]
 
-
-class Source(NamedTuple):
-    """kernels/hadamard/rows.cuh."""
-
-    x: View
-    mask: Part | None = None
-    gate: Gate | None = None
-    scales: Part | None = None  # if x holds codes
-
-    @property
-    def dtype(self) -> DType:
-        """In which values are held."""
-        return FLOAT32 if self.scales else float_dtype(self.x.dtype, "x")
-
-    @property
-    def has_packs_of_codes(self) -> bool:
-        """Whether x is aligned packs of codes, in which neighbours share a scale."""
-        shared = self.scales is not None and self.scales.config["Block"]["COLS"] != 1
-        return shared and self.x.is_aligned(plain.CODES)
-
-    def is_dense(self, width: int) -> bool:
-        return self.x.is_flat and self.x.shape[2] == width and not self.gate and not self.mask
-
-    def part(self, run: int, width: int) -> Part:
-        batches, rows, _ = self.x.shape
-        access = self.x.access(run, shift=False)  # shifted loads would wait for one another
-        config = {"WIDTH": width, "Index": index_type(batches * rows), "Gate": gate_config(self.gate)}
-        arguments = {
-            "rows": {"positions": batches * rows * width, "per_batch": fast_divmod(rows)},
-            "x": _padded(self.x, reads, access, width, flat=self.is_dense(width) and not self.scales),
-            "scales": self.scales,
-            "mask": self.mask,
-        }
-        return Part(config, arguments)
-
-
-def _padded(view: View, pointer: Callable[[int], Any], access: str, width: int, flat: bool) -> Part:
-    """The kernels' `PaddedArray`."""
-    full = view.shape[2] == width and access != "Shifted"
-    config, arguments = view.part(pointer, access, FULL=full, DENSE=full and flat)
-    return Part(config, {**arguments, "cols": view.shape[2]})
+_MANY_RUNS = 8  # from so many a thread, storing single elements is cheaper than shifting each run
 
 
 def along_last_axis(plan: Plan, x: View, y: View, transform: Transform, scale: float) -> None:
-    if x.is_transposed and y.is_transposed and x.shape[2] % transform.width == 0:
-        aligned = all(view.transposed.is_aligned(16 // y.dtype.itemsize) for view in (x, y))
-        if aligned and strips.takes(transform, y.dtype, plan.gpu):
-            return strips.launch(plan, x.transposed, y.transposed, transform, scale)
-        question = transform.order, transform.width, y.dtype, aligned, plan.gpu
-        if steps := clusters.for_columns(*question) or plain.for_columns(*question):
-            return _down_columns(plan, x.transposed, y.transposed, steps, transform, scale)
-    return along_rows(plan, Source(elementwise.read_by_rows(plan, x)), y, transform, scale)
+    """Transform the last axis of x into y, whatever their layouts.
 
-
-def _down_columns(plan: Plan, x: View, y: View, steps: Schedule, transform: Transform, scale: float) -> None:
-    batches, rows, cols = x.shape
-    down, across = ceil_div(rows * steps.breadth, steps.tile), ceil_div(cols, steps.breadth)
-    arguments = {
-        "shape": x.shape,
-        "grid": grid((batches, down // steps.cluster, across)),
-        "x": x.part(reads, x.access(steps.first.run, shift=False)),
-        "transform": steps.part(plan, transform, schedules.signs_of(transform)),
-        "scale": scale,
-        "y": y.part(writes, y.access(steps.last.run, shift=False)),
-    }
-    steps.launch(
-        plan, "hadamard/hadamard_columns", {"BREADTH": steps.breadth}, arguments, batches * down * across
-    )
+    Transposed arrays are taken as they lie, down their columns, if a kernel can. If not, they are copied.
+    """
+    is_padded = x.shape[2] % transform.width != 0
+    if x.is_transposed and y.is_transposed and not is_padded:
+        order, block, gpu = transform.order, transform.width, plan.gpu
+        vector = sizes.per_vector(y.dtype)
+        aligned = x.transposed.is_aligned(vector) and y.transposed.is_aligned(vector)
+        if aligned and strips.takes(transform, y.dtype, gpu):
+            strips.launch(plan, x.transposed, y.transposed, transform, scale)
+            return
+        in_cluster = clusters.for_columns(order, block, y.dtype, aligned, gpu)
+        schedule = in_cluster or columns.for_columns(order, block, y.dtype, aligned, gpu)
+        if schedule:
+            _launch_columns(plan, x.transposed, y.transposed, schedule, transform, scale)
+            return
+    along_rows(plan, Source(elementwise.read_by_rows(plan, x)), y, transform, scale)
 
 
 def along_rows(plan: Plan, source: Source, y: View, transform: Transform, scale: float) -> None:
-    """Pad rows to whole blocks, multiply each by scale * transform, and crop them."""
-    (order, block, transposed, _), signs = transform, schedules.signs_of(transform)
-    (batches, rows, cols), span, finite = source.x.shape, block, source.scales is not None
-    steps = clusters.for_rows(order, block, source.dtype, plan.gpu)
-    if not steps and (outer := plain.outer(order, block, source.dtype, plan.gpu)):
-        source = _outer_pass(plan, source, outer, transform, "None" if transposed else signs)
-        order, span, signs = 1, outer.first.stride, signs if transposed else "None"
+    """Pad rows to whole blocks, multiply each block by scale * transform, and crop the rows."""
+    order, block = transform.order, transform.width
+    signs = signs_of(transform)
+    saturates = source.scales is not None  # as dequantizing always does
 
-    if not steps and source.has_packs_of_codes:
-        steps = plain.for_codes(order, span, y.dtype, plan.gpu)
-    steps = steps or staged.for_rows(order, span, source.dtype, plan.gpu)
-    steps = steps or plain.for_rows(order, span, source.dtype, y.dtype, plan.gpu)
-    width = align(align(cols, block), steps.unit)
-    if not source.is_dense(width) or source.x.misalignment or steps.tile * source.x.bits % 128:
-        steps = steps._replace(prefetch=0)  # it takes one range of whole vectors
+    fits_one_pass = block <= sizes.capacity(plan.gpu) or clusters.for_rows(order, block, plan.gpu)
+    if not fits_one_pass:
+        # An outer pass takes the matrix, and any signs before it. It leaves smaller blocks of Sylvester's.
+        outer_signs, signs = (signs, Signs.NONE) if signs is Signs.BEFORE else (Signs.NONE, signs)
+        source, block = outer.launch(plan, source, transform, outer_signs)
+        order = 1
+
     with elementwise.written_by_rows(plan, y) as target:
-        if steps.last.radix >= 8 and steps.last.done == 1 and not target.is_aligned(steps.last.run):
-            steps = steps._replace(last=steps.last._replace(run=1))  # cheaper than so many shifted stores
-        access = target.access(steps.last.run, shift=steps.tile % (32 * steps.last.values) == 0)
-        arguments = {
-            "source": source.part(steps.first.run, width),
-            "transform": steps._replace(live=_live(steps, width, cols)).part(plan, transform, signs),
-            "scale": scale,
-            "y": _padded(target, writes, access, width, flat=target.is_flat),
-        }
-        ctas = ceil_div(batches * rows * width, steps.tile)
-        steps.launch(plan, "hadamard/hadamard_rows", {"FINITE": finite}, arguments, ctas)
+        schedule = _schedule_for_rows(order, block, source, target, plan.gpu)
+        _launch_rows(plan, source, target, schedule, transform, signs, scale, saturates=saturates)
 
 
-def _live(steps: Schedule, width: int, cols: int) -> int:
-    """How much of a padded row matters once the top radix is done."""
-    first, warps = steps.first, (32 * level.values for level in (steps.middle, steps.last))
-    whole = isinstance(first, RegisterLevel) and first.radix * first.stride == steps.unit == width
-    return align(cols, first.stride) if whole and all(width % warp == 0 for warp in warps) else steps.unit
+def _schedule_for_rows(order: int, block: int, source: Source, y: View, gpu: Gpu) -> Schedule:
+    """Return the first schedule that takes a block. They are tried from the most special to the plainest."""
+    has_codes = source.has_packs_of_codes(codes.PACK)
+    schedule = (
+        clusters.for_rows(order, block, gpu)
+        or (codes.for_rows(order, block, y.dtype, gpu) if has_codes else None)
+        or staged.for_rows(order, block, source.dtype, gpu)
+        or plain.for_rows(order, block, source.dtype, y.dtype, gpu)
+    )
+
+    # Alignment has no say in the tile or its threads. It decides only how the last level stores.
+    last = schedule.last
+    needs_runs = last.to_stride > 1  # for the butterflies within them
+    if last.radix >= _MANY_RUNS and not needs_runs and not y.is_aligned(last.run):
+        return schedule._replace(last=last._replace(run=1))
+    return schedule
 
 
-def _outer_pass(plan: Plan, source: Source, steps: Schedule, transform: Transform, signs: str) -> Source:
+def _launch_rows(
+    plan: Plan,
+    source: Source,
+    y: View,
+    schedule: Schedule,
+    transform: Transform,
+    signs: Signs,
+    scale: float,
+    *,
+    saturates: bool,
+) -> None:
     batches, rows, cols = source.x.shape
-    width = align(cols, steps.unit)
-    scratch = plan.scratch((batches, rows, width), FLOAT32)
+    width = align(align(cols, transform.width), schedule.unit)
+    prefetch = schedule.prefetch if source.can_prefetch(width, schedule.tile) else 0
+    live = _live(schedule, width, cols)
+    whole_warps = schedule.tile % (WARP * schedule.last.values) == 0  # which shifted stores need
+    access = y.access(schedule.last.run, shift=whole_warps)
     arguments = {
-        "source": source.part(steps.first.run, width),
-        "transform": steps.part(plan, transform, signs),
-        "y": writes(scratch.slot),
+        "source": source.part(schedule.first.run, width),
+        "transform": schedule.part(plan, transform, signs, prefetch=prefetch, live=live),
+        "scale": scale,
+        "y": padded(y, writes, access, width, is_flat=y.is_flat),
     }
-    ctas = ceil_div(scratch.spec.size // steps.unit * steps.threads, _OUTER_THREADS)
-    plan.launch("hadamard/hadamard_outer", {}, arguments, ctas=ctas, threads=_OUTER_THREADS)
-    return Source(View.dense(scratch))
+    tiles = ceil_div(batches * rows * width, schedule.tile)
+    schedule.launch(plan, "hadamard/hadamard_rows", {"FINITE": saturates}, arguments, tiles)
+
+
+def _live(schedule: Schedule, width: int, cols: int) -> int:
+    """Return how much of a unit is needed after the first level, if rows of `cols` are padded to `width`.
+
+    Where that level takes the top radix of a whole row, the later ones stay within its stride. Their warps
+    can then skip the strides that will be cropped.
+    """
+    first = schedule.first
+    takes_top = isinstance(first, RegisterLevel) and first.radix * first.stride == schedule.unit == width
+    whole_warps = all(width % (WARP * level.values) == 0 for level in (schedule.middle, schedule.last))
+    return align(cols, first.stride) if takes_top and whole_warps else schedule.unit
+
+
+def _launch_columns(
+    plan: Plan, x: View, y: View, schedule: Schedule, transform: Transform, scale: float
+) -> None:
+    batches, rows, cols = x.shape
+    down = ceil_div(rows * schedule.breadth, schedule.tile)
+    across = ceil_div(cols, schedule.breadth)
+    arguments = {
+        "shape": x.shape,
+        "grid": grid((batches, down // schedule.cluster, across)),
+        "x": x.part(reads, x.access(schedule.first.run, shift=False)),
+        "transform": schedule.part(plan, transform, signs_of(transform)),
+        "scale": scale,
+        "y": y.part(writes, y.access(schedule.last.run, shift=False)),
+    }
+    config = {"BREADTH": schedule.breadth}
+    schedule.launch(plan, "hadamard/hadamard_columns", config, arguments, tiles=batches * down * across)

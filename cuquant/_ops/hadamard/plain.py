@@ -1,156 +1,188 @@
-"""Schedules from one array to another, each tile in one CTA."""
+"""Schedules along rows, from one array to another, for any block that fits in one CTA.
+
+The first and last levels meet global memory, so neighbouring lanes must hold neighbouring runs in both. The
+narrow strides therefore lie across their lanes, and the middle level takes those.
+"""
 
 from math import lcm
+from typing import NamedTuple
 
-from ..._integers import align, ceil_div, ceil_pow2, clamp
+from ..._integers import align, clamp
 from ..._launch import Gpu
 from ..._spec import DType
-from .levels import MmaLevel, RegisterLevel
-from .schedules import (
-    IDLE,
-    MOST_THREADS,
-    SMALL_ORDERS,
-    Schedule,
-    doubled,
-    even_share,
-    matrix_run,
-    mma_level,
-    most_warps,
-    prefetch_distance,
-    resident_ctas,
-    top,
-)
+from . import levels, sizes
+from .levels import IDLE, MOST_VALUES, SHARED_RUN, SMALL_ORDERS, USUAL_VALUES, RegisterLevel
+from .schedules import Schedule
+from .sizes import MOST_THREADS, WARP
 
+_NARROW_STRIDES = 64  # the strides below this are the middle level's
 _LEAST_TILE = 2048  # with less, the rate at which CTAs start is the limit
-CODES = 64  # that a thread takes at once, to undo their rotation
+_LEAST_MMA_TILE = 4096
+_MMA_REGISTERS = 128
+_LEAST_THREADS = 2 * WARP
+_LONGEST_RUN = 8  # of a first level
+_USUAL_FIRST_RADIX = 4
+_LATER_RADIX = 16  # the later levels span this many times a thread's values, and leave the rest to the first
+_LEAST_LAST_STRIDE = 16  # after tensor cores, so that a last level that only moves values has whole vectors
+
+_SMALL_BLOCK = 256  # of Sylvester's, up to which a thread takes half the usual number of values
+_LARGE_BLOCK = 4096  # beyond which it takes the most
+_HEAVY_ORDER = 20  # from which a matrix takes many additions for each byte
+_HEAVIEST_ORDER = max(SMALL_ORDERS)
+_SMALL_MATRIX_TILE = 4096  # up to which a prefetch slows those orders
 
 
-def for_rows(order: int, width: int, x: DType, y: DType, gpu: Gpu) -> Schedule:
-    """From global memory to global memory. `x` is the dtype in which values are held."""
-    inner, unit = width // order, max(width, 8 if order == 1 else 4 * order)
-    if order > 1 and order not in SMALL_ORDERS:
-        return _rows_by_mma(mma_level(order, inner, x, gpu), unit, x, y, gpu)
-    levels = first, middle, last = _levels(order, inner, unit, 16 // x.itemsize, 16 // y.itemsize)
-    # Whole blocks, and whole warps in the last level.
-    values = max(middle.values if middle.matrix else first.values, _least_values(order, inner))
-    tile = doubled(lcm(unit, 32 * last.values), max(64 * values, _LEAST_TILE))
-    threads = min(align(tile // values, 32), MOST_THREADS)
-    # As few registers as the levels need without spilling.
-    registers = 64 if order == 1 and max(level.values for level in levels) <= 32 else 128
-    if first.matrix and order == 20 and threads <= 256:
-        registers = 80
-    elif order == 1 and tile == 8192:
-        registers = 96
-    min_ctas = resident_ctas(tile, threads, registers, gpu)
-    # With little to add or decode for each byte, a shorter lead is better.
-    heavy = first.matrix and order >= 20
-    prefetch = prefetch_distance(
-        tile, x, gpu, min_ctas if x != y or (heavy and order < 40 and x.itemsize == 2) else 1
+class _Levels(NamedTuple):
+    first: RegisterLevel
+    middle: RegisterLevel
+    last: RegisterLevel
+
+
+def for_rows(order: int, block: int, x: DType, y: DType, gpu: Gpu) -> Schedule:
+    """Return the schedule that suits every order and dtype. `x` is the dtype in which the input is held."""
+    # A unit has room for the runs of a level that only moves values.
+    unit = max(block, _LONGEST_RUN if order == 1 else SHARED_RUN * order)
+    if order == 1 or order in SMALL_ORDERS:
+        return _in_registers(order, block // order, unit, x, y, gpu)
+    return _on_tensor_cores(order, block // order, unit, x, y, gpu)
+
+
+def _in_registers(order: int, inner: int, unit: int, x: DType, y: DType, gpu: Gpu) -> Schedule:
+    if inner <= _LONGEST_RUN:
+        chosen = _narrow_levels(order, inner, unit, y)
+    else:
+        chosen = _wide_levels(order, inner, x, y)
+    first, middle, last = chosen
+
+    leading = middle if middle.matrix else first  # the level that sets the number of threads
+    per_thread = max(leading.values, _least_values(order, inner))
+    whole = lcm(unit, WARP * last.values)  # units, and warps of the last level
+    tile = sizes.doubled(whole, least=max(_LEAST_THREADS * per_thread, _LEAST_TILE))
+    threads = min(align(tile // per_thread, WARP), MOST_THREADS)
+    min_ctas = sizes.resident_ctas(tile, threads, _registers(order, chosen, tile, threads), gpu)
+
+    # Where each lane has a narrow block to itself, the swizzle alone leaves bank conflicts.
+    is_padded = middle.matrix and inner >= SHARED_RUN
+    return Schedule(
+        first=first,
+        middle=middle,
+        last=last,
+        unit=unit,
+        tile=tile,
+        threads=threads,
+        min_ctas=min_ctas,
+        prefetch=_prefetch(first, tile, min_ctas, x, y, gpu),
+        padding=middle.stride if is_padded else 0,
     )
-    prefetch = 0 if heavy and tile <= 4096 else prefetch
-    padding = middle.stride if middle.matrix and inner >= 4 else 0
-    return Schedule(*levels, unit, tile, threads, min_ctas, prefetch, padding)
+
+
+def _narrow_levels(order: int, inner: int, unit: int, y: DType) -> _Levels:
+    """Return the levels for a factor of Sylvester's that lies within one run.
+
+    A matrix's inputs then lie too close together to be loaded directly, so the middle level multiplies by it.
+    The last level only moves values.
+    """
+    side_by_side = unit & -unit  # the largest power of two that divides it
+    first = RegisterLevel(run=_LONGEST_RUN, radix=1, stride=side_by_side, to_stride=inner)
+    middle = IDLE
+    if order > 1:
+        run = min(inner, 1 if order == _HEAVIEST_ORDER else 2)
+        middle = RegisterLevel(run=run, radix=order, stride=inner, matrix=True)
+    last = RegisterLevel(run=sizes.per_vector(y), radix=1, stride=side_by_side)
+    return _Levels(first, middle, last)
+
+
+def _wide_levels(order: int, inner: int, x: DType, y: DType) -> _Levels:
+    """Return the levels for any larger factor.
+
+    The first takes the top radix and the strides within its runs. The middle one takes the other narrow
+    strides, and the last one the wide strides that are left.
+    """
+    if order == 1:
+        values = _least_values(order, inner) if inner <= _LARGE_BLOCK else MOST_VALUES
+        first = _first_of_sylvester(inner, values, x)
+    else:
+        values = MOST_VALUES
+        first = _first_of_matrix(order, inner, x)
+    split = min(first.stride, _NARROW_STRIDES)
+    middle = levels.across(
+        radix=split // first.run, stride=first.run, longest_run=first.run, most_values=values
+    )
+    last = levels.top(radix=first.stride // split, stride=split, longest_run=sizes.per_vector(y))
+    return _Levels(first, middle, last)
+
+
+def _first_of_sylvester(inner: int, values: int, x: DType) -> RegisterLevel:
+    """Return a first level in which a thread holds at most so many values."""
+    usual_radix = clamp(inner // _NARROW_STRIDES, 1, min(values // _LONGEST_RUN, _USUAL_FIRST_RADIX))
+    needed_radix = inner // (_LATER_RADIX * values)
+    radix = max(usual_radix, needed_radix)
+    run = min(sizes.per_vector(x), values // radix) if radix > 1 else _LONGEST_RUN
+    return RegisterLevel(run=run, radix=radix, stride=inner // radix, to_stride=run)
+
+
+def _first_of_matrix(order: int, inner: int, x: DType) -> RegisterLevel:
+    # With two columns, a thread would hold 80 values of float32 as they were loaded.
+    would_spill = order == _HEAVIEST_ORDER and x.itemsize == 4 and inner <= 2 * _NARROW_STRIDES
+    run = 1 if would_spill else levels.matrix_run(order)
+    return RegisterLevel(run=run, radix=order, stride=inner, to_stride=run, matrix=True)
 
 
 def _least_values(order: int, inner: int) -> int:
-    """For a thread. With fewer it finishes sooner, which sets the time of a small array."""
-    return 16 if order == 1 and 8 < inner <= 256 else 32
+    """Return the fewest values that a thread takes.
+
+    With fewer it finishes sooner, which sets the time of a small array.
+    """
+    is_small = order == 1 and _LONGEST_RUN < inner <= _SMALL_BLOCK
+    return USUAL_VALUES // 2 if is_small else USUAL_VALUES
 
 
-def _levels(
-    order: int, inner: int, unit: int, x_vector: int, y_vector: int
-) -> tuple[RegisterLevel, RegisterLevel, RegisterLevel]:
-    """Lanes cover the strides below 64, so the middle level must take them."""
-    if inner <= 8:
-        # A matrix's inputs lie too close together to be loaded directly.
-        lanes = unit & -unit
-        middle = (
-            RegisterLevel(min(inner, 2 if order < 40 else 1), order, inner, matrix=True)
-            if order > 1
-            else IDLE
-        )
-        return RegisterLevel(8, 1, lanes, (1, inner)), middle, RegisterLevel(y_vector, 1, lanes)
-    values = _least_values(order, inner) if order == 1 and inner <= 4096 else 64
-    if order > 1:
-        crowded = order == 40 and x_vector == 4 and inner <= 128  # 80 raw float32 values would spill
-        run, radix = 1 if crowded else matrix_run(order), order
-    else:
-        radix = max(clamp(inner // 64, 1, min(values // 8, 4)), inner // (16 * values))
-        run, inner = min(x_vector, values // radix) if radix > 1 else 8, inner // radix
-    low = min(inner, 64)
-    middle = RegisterLevel(min(run, run * values // low), low // run, run)
-    return RegisterLevel(run, radix, inner, (1, run), order > 1), middle, top(inner // low, low, y_vector)
+def _registers(order: int, chosen: _Levels, tile: int, threads: int) -> int:
+    """Return as few registers for a thread as its levels need without spilling.
+
+    The cases follow from no formula. They only bound the compiler, so that more CTAs fit.
+    """
+    if order == 20 and chosen.first.matrix and threads <= 256:
+        return 80
+    if order == 1 and tile == 8192:
+        return 96
+    if order == 1 and all(level.values <= USUAL_VALUES for level in chosen):
+        return 64
+    return 128
 
 
-def for_codes(order: int, width: int, y: DType, gpu: Gpu) -> Schedule | None:
-    """As `for_rows`, but a thread starts with consecutive codes, which need few scales."""
-    inner, unit = width // order, lcm(width, CODES)
-    if order > 1:
-        if order not in SMALL_ORDERS or inner < CODES:
-            return None
-        middle, low = RegisterLevel(matrix_run(order), order, inner, matrix=True), inner
-    elif y.itemsize == 4:
-        return None  # writing takes so long that it hides the scales
-    elif inner > 8 * CODES:
-        low = max(4 * CODES, inner // 64)
-        middle = top(inner // low, low, 4)
-    else:
-        middle, low = IDLE, max(inner, CODES)
-    last = RegisterLevel(min(16 // y.itemsize, 64 * CODES // low), low // CODES, CODES)
-    tile = doubled(lcm(unit, 32 * last.values), 4096)
-    most, registers = (most_warps(tile, gpu), 96) if order >= 28 else (MOST_THREADS // 32, 80)
-    threads = 32 * even_share(ceil_div(tile, 32 * CODES), most)
-    min_ctas = resident_ctas(tile, threads, registers, gpu)
-    first = RegisterLevel.contiguous(CODES, 1, min(inner, CODES))
-    return Schedule(first, middle, last, unit, tile, threads, min_ctas, min_ctas * gpu.multiprocessors)
+def _prefetch(first: RegisterLevel, tile: int, min_ctas: int, x: DType, y: DType, gpu: Gpu) -> int:
+    """Return how many tiles ahead to prefetch.
+
+    With little to add or decode for each byte, a shorter lead is better.
+    """
+    adds_much = first.matrix and first.radix >= _HEAVY_ORDER
+    if adds_much and tile <= _SMALL_MATRIX_TILE:
+        return 0  # on an H100, it slowed a width of 896 from 99% of a copy's speed to 92%
+    decodes = x != y
+    is_busy = decodes or (adds_much and first.radix < _HEAVIEST_ORDER and x.itemsize == 2)
+    return sizes.prefetch_distance(tile, x, gpu, running=min_ctas if is_busy else 1)
 
 
-def for_columns(order: int, block: int, y: DType, aligned: bool, gpu: Gpu) -> Schedule | None:
-    """Down columns, if a tile can hold a sector of each row. With less, two copies are as fast."""
-    vector, sector = 16 // y.itemsize, 32 // y.itemsize
-    # Long pieces of rows matter more than several CTAs on a multiprocessor.
-    breadth = (4 if block <= 256 else 2) * sector
-    while 4 * block * breadth > gpu.shared_bytes:
-        breadth //= 2
-    if breadth < sector or order not in (1, *SMALL_ORDERS):
-        return None
-    run, radix = vector if aligned else 1, order if order > 1 else min(block, 8)
-    inner, unit = block // radix, block * breadth
-    low, tile = max(min(inner, 8), inner // 64), doubled(unit, 4096)
-    first = RegisterLevel(
-        min(run, matrix_run(order)) if order > 1 else run, radix, inner * breadth, matrix=order > 1
+def _on_tensor_cores(order: int, inner: int, unit: int, x: DType, y: DType, gpu: Gpu) -> Schedule:
+    first = levels.on_tensor_cores(order, inner, x, gpu)
+    split = min(inner, _NARROW_STRIDES)
+    middle = levels.contiguous(max(split, USUAL_VALUES), from_stride=first.done, to_stride=split)
+    last = levels.top(
+        radix=inner // split, stride=max(split, _LEAST_LAST_STRIDE), longest_run=sizes.per_vector(y)
     )
-    middle = top(inner // low, low * breadth, 4) if inner > low else IDLE
-    last = RegisterLevel(run, low, breadth)
-    threads = min(align(tile // max(first.values, 32), 32), MOST_THREADS)
-    min_ctas = resident_ctas(tile, threads, 64 if max(first.values, middle.values) <= 32 else 128, gpu)
-    # A prefetch slows float32, and pieces of one sector.
-    prefetch = min_ctas * gpu.multiprocessors if y.itemsize == 2 and tile > 8192 and breadth > sector else 0
-    return Schedule(first, middle, last, unit, tile, threads, min_ctas, prefetch, breadth=breadth)
 
-
-def _rows_by_mma(first: MmaLevel, unit: int, x: DType, y: DType, gpu: Gpu) -> Schedule:
-    low, tile = min(first.stride, 64), doubled(lcm(unit, 8 * first.run * first.radix), 4096)
-    middle = RegisterLevel.contiguous(max(low, 32), first.done, low)
-    last = top(first.stride // low, max(low, 16), 16 // y.itemsize)
-    threads = 32 * even_share(first.jobs(tile), most_warps(tile, gpu))
-    min_ctas = resident_ctas(tile, threads, 128, gpu)
+    whole = lcm(unit, first.swath * order)  # units, and swaths
+    tile = sizes.doubled(whole, least=_LEAST_MMA_TILE)
+    threads = WARP * sizes.even_share(first.jobs(tile), sizes.most_warps(tile, gpu))
+    min_ctas = sizes.resident_ctas(tile, threads, _MMA_REGISTERS, gpu)
     return Schedule(
-        first, middle, last, unit, tile, threads, min_ctas, prefetch_distance(tile, x, gpu, min_ctas)
+        first=first,
+        middle=middle,
+        last=last,
+        unit=unit,
+        tile=tile,
+        threads=threads,
+        min_ctas=min_ctas,
+        prefetch=sizes.prefetch_distance(tile, x, gpu, running=min_ctas),
     )
-
-
-def outer(order: int, width: int, x: DType, gpu: Gpu) -> Schedule | None:
-    """The first of two passes, if a block does not fit in shared memory."""
-    if 4 * width <= gpu.shared_bytes:
-        return None
-    widest = ceil_pow2(gpu.shared_bytes // 4 + 1) // 2
-    radix = max(order if order > 1 else 32, width // widest)
-    first: RegisterLevel | MmaLevel
-    if radix in (32, order) and radix <= 40 and order != 36:
-        first = RegisterLevel(2, radix, width // radix, matrix=order > 1)
-        threads = width // first.values
-    else:
-        first = mma_level(radix, width // radix, x, gpu, width // radix)._replace(done=1)
-        threads = 32 * first.jobs(width)
-    return Schedule(first, IDLE, IDLE, width, width, threads)

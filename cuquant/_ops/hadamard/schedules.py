@@ -1,127 +1,109 @@
-"""A transform's share-out among levels and threads. See kernels/hadamard/transform.cuh."""
+"""How a transform is shared out among levels and threads. See kernels/hadamard/transform.cuh."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._formats.dtypes import BFLOAT16
 from ..._formats.matrices import Transform
-from ..._integers import ceil_div, ceil_pow2, clamp
-from ..._launch import Gpu, Part, Plan, reads
-from ..._spec import DType
-from .levels import MmaLevel, RegisterLevel, StagedMma
+from ..._launch import Part, Plan, reads
+from .levels import FirstLevel, RegisterLevel
+from .sizes import VALUE_BYTES
+from .tables import WORD_BITS, Signs
 
-MOST_THREADS = 512
-SMALL_ORDERS = (12, 20, 28, 40)  # that a thread can multiply by in its registers
-REDUCTION_BYTES = 2048  # of shared memory, in kernels/cast/blocks.cuh
-IDLE = RegisterLevel.contiguous(4, 1, 1)
+BARRIER_BYTES = 16  # of shared memory after a tile, where a CTA of a cluster waits for its values
 
 
 class Schedule(NamedTuple):
-    first: RegisterLevel | MmaLevel | StagedMma
+    """Three levels that take a tile through a transform, and the threads that run them."""
+
+    first: FirstLevel
     middle: RegisterLevel
     last: RegisterLevel
-    unit: int  # whole blocks, within which every level's groups lie
-    tile: int
+    unit: int  # the values of some whole blocks, within which every level's groups lie
+    tile: int  # values
     threads: int  # for a tile
     min_ctas: int = 0  # that the registers of a multiprocessor must hold
-    prefetch: int = 0  # how many tiles ahead
-    padding: int = 0  # after each unit in shared memory
+    prefetch: int = 0  # how many tiles ahead to prefetch, if the input allows that
+    padding: int = 0  # values after each unit in shared memory
     breadth: int = 1  # how many columns are transformed side by side
-    live: int = 0  # a unit's part that is not cropped, unless that is all
-    cluster: int = 1  # CTAs whose tiles make one block
+    cluster: int = 1  # the CTAs whose tiles make one unit
 
-    def part(self, plan: Plan, transform: Transform, signs: str) -> Part:
-        """`signs` is "Before", "After" or "None"."""
-        signed = {"Before": self.first, "After": self.last}.get(signs)
-        matrix = _matrix(self.first, transform._replace(seed=None))
-        flips = np.repeat(transform.flips(), self.breadth) if signed else np.empty(0)
+    @property
+    def shared_bytes(self) -> int:
+        units = self.tile // self.unit
+        values = self.tile + units * self.padding
+        return VALUE_BYTES * values + (BARRIER_BYTES if self.cluster > 1 else 0)
+
+    def part(
+        self,
+        plan: Plan,
+        transform: Transform,
+        signs: Signs,
+        *,
+        prefetch: int | None = None,
+        live: int | None = None,
+    ) -> Part:
+        """Return the kernels' `Transform`, and add its table to the plan.
+
+        A kernel that cannot prefetch as the schedule says, or that counts in rows, gives its own `prefetch`.
+        `live` is how much of a unit is needed after the first level, if that is not all of it.
+        """
+        matrix = _matrix_table(self.first, transform._replace(seed=None))
+        flips, sign_period = self._sign_table(transform, signs)
         config = {
-            **{name.title(): getattr(self, name).config(transform) for name in ("first", "middle", "last")},
-            **{
-                name.upper(): getattr(self, name)
-                for name in ("unit", "tile", "threads", "padding", "cluster")
-            },
-            "PREFETCH_DISTANCE": self.prefetch,
-            "LIVE": self.live or self.unit,
-            "SIGNS": f"Signs::{signs}",
-            "SIGNS_START": len(matrix) // 4,
-            "SIGN_PERIOD": signed.period(len(flips)) if signed else 1,
+            "First": self.first.config(transform),
+            "Middle": self.middle.config(transform),
+            "Last": self.last.config(transform),
+            "UNIT": self.unit,
+            "TILE": self.tile,
+            "THREADS": self.threads,
+            "PADDING": self.padding,
+            "CLUSTER": self.cluster,
+            "PREFETCH_DISTANCE": self.prefetch if prefetch is None else prefetch,
+            "LIVE": live or self.unit,
+            "SIGNS": signs.constant,
+            "SIGNS_START": 8 * len(matrix) // WORD_BITS,
+            "SIGN_PERIOD": sign_period,
         }
-        table = matrix + (signed.sign_words(flips).tobytes() if signed else b"")
-        return Part(config, {"table": {"words": reads(plan.table(table))}} if table else {})
+        table = matrix + flips
+        arguments = {"table": {"words": reads(plan.table(table))}} if table else {}
+        return Part(config, arguments)
 
     def launch(
         self, plan: Plan, file: str, config: dict[str, Any], arguments: dict[str, Any], tiles: int
     ) -> None:
-        """With a CTA for each tile."""
-        shared_bytes = 4 * (self.tile + self.tile // self.unit * self.padding) + 16 * (self.cluster > 1)
+        """Launch a kernel with a CTA for each tile."""
         plan.launch(
             file,
             config,
             arguments,
             ctas=tiles,
             threads=self.threads,
-            shared_bytes=shared_bytes,
+            shared_bytes=self.shared_bytes,
             min_ctas=self.min_ctas,
             cluster=self.cluster,
         )
 
+    def _sign_table(self, transform: Transform, signs: Signs) -> tuple[bytes, int]:
+        """Return the signs as their level reads them, and after how many positions they repeat."""
+        if signs is Signs.NONE:
+            return b"", 1
+        level = self.first if signs is Signs.BEFORE else self.last
+        flips = np.repeat(transform.flips(), self.breadth)
+        return level.sign_words(flips).tobytes(), level.sign_period(len(flips))
 
-def signs_of(transform: Transform) -> str:
-    """When they apply, as `Signs` in kernels/hadamard/register_level.cuh."""
-    return "None" if transform.seed is None else "After" if transform.transposed else "Before"
+
+def signs_of(transform: Transform) -> Signs:
+    """Return when a transform's signs apply: to its input, or to the output of its transpose."""
+    if transform.seed is None:
+        return Signs.NONE
+    return Signs.AFTER if transform.transposed else Signs.BEFORE
 
 
 @lru_cache(maxsize=64)
-def _matrix(first: RegisterLevel | MmaLevel | StagedMma, transform: Transform) -> bytes:
-    return b"" if isinstance(first, RegisterLevel) else first.matrix_words(transform).tobytes()
-
-
-def matrix_run(order: int) -> int:
-    """How many columns a thread can multiply by a small matrix at once."""
-    return 4 if order == 12 else 2
-
-
-def top(radix: int, stride: int, vector: int) -> RegisterLevel:
-    return RegisterLevel(min(clamp(32 // radix, 4, vector), 64 // radix), radix, stride)
-
-
-def mma_level(radix: int, stride: int, x: DType, gpu: Gpu, columns: int = 64) -> MmaLevel:
-    """Each thread has about 64 sums."""
-    steps = ceil_div(radix, 16)
-    height = ceil_div(steps, ceil_div(steps, 4))
-    most = (8 if height <= 2 else 4) * 2 // x.itemsize  # float32's three terms take registers too
-    run = min(most, stride, max(ceil_pow2(columns + 1) // 16, 1))
-    while 32 * run * radix + REDUCTION_BYTES > gpu.shared_bytes:
-        run //= 2
-    dtype, terms = (x, 1) if x.itemsize == 2 else (BFLOAT16, 3)
-    return MmaLevel(dtype, terms, radix, stride, run, height, done=min(2 * run, stride))
-
-
-def doubled(tile: int, least: int) -> int:
-    return tile * ceil_pow2(ceil_div(least, tile))
-
-
-def most_warps(tile: int, gpu: Gpu) -> int:
-    """Several CTAs with few warps overlap their levels better than one with many."""
-    return MOST_THREADS // 32 // clamp(gpu.shared_bytes // (4 * tile), 1, 4)
-
-
-def even_share(work: int, most: int) -> int:
-    """As few workers as do the work in the fewest iterations."""
-    return ceil_div(work, ceil_div(work, most))
-
-
-def resident_ctas(tile: int, threads: int, registers: int, gpu: Gpu) -> int:
-    return clamp(
-        gpu.shared_bytes // (4 * tile),
-        1,
-        max(min(65536 // (registers * threads), 32 if gpu.arch in (80, 90, 100) else 16), 1),
-    )
-
-
-def prefetch_distance(tile: int, x: DType, gpu: Gpu, running: int) -> int:
-    """The next tile to start, with so many running on a multiprocessor. The largest would not stay cached."""
-    return running * gpu.multiprocessors // (1 if tile * x.itemsize <= 65536 else 2)
+def _matrix_table(first: FirstLevel, transform: Transform) -> bytes:
+    """Return the matrix that tensor cores multiply by. A register level has its own compiled in."""
+    if isinstance(first, RegisterLevel):
+        return b""
+    return first.matrix_words(transform).tobytes()

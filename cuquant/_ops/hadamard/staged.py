@@ -1,67 +1,115 @@
-"""Schedules for one wide block of 16-bit values to a tile. See kernels/hadamard/staged_mma.cuh."""
+"""Schedules whose tile is one wide block of 16-bit values. See kernels/hadamard/staged_mma.cuh.
+
+The first level multiplies by a matrix, and takes the butterflies across the eight chunks of a swath. The last
+level takes all the other strides, so there is no middle one.
+"""
 
 from ..._formats.matrices import Transform
 from ..._integers import ceil_div
 from ..._launch import Gpu
 from ..._launch.tiling import FEW_THREADS
 from ..._spec import DType
-from . import schedules
-from .levels import RegisterLevel, StagedMma
-from .schedules import IDLE, MOST_THREADS, REDUCTION_BYTES, SMALL_ORDERS, Schedule
+from . import levels, sizes
+from .levels import CHUNK, IDLE, SMALL_ORDERS, USUAL_VALUES, RegisterLevel, StagedMma
+from .schedules import Schedule
+from .sizes import WARP
+from .tables import STEP
 
-_SWATH = 64  # columns
+_SWATH_CHUNKS = 8
+_SWATH = _SWATH_CHUNKS * CHUNK  # columns
+
+_LEAST_RADIX = STEP
+_GOOD_RADIX = 24  # a smaller one is doubled, while that leaves a swath
 _MOST_RADIX = 256
-_ROWS_STRIDE, _CAST_STRIDE = 256, 512  # the widest: the last level takes what a swath leaves of it
-_HEIGHT = 2  # in 16 rows, which gives a thread 64 sums
-_LEAST_PACK, _REGISTERS, _TALL_REGISTERS = 32, 96, 168
+
+# The widest strides. The last level takes what a swath leaves of them.
+_ROWS_STRIDE = 256
+_CAST_STRIDE = 512
+_LEAST_CAST_BLOCK = 2048
+
+_HEIGHT = 2  # of a warp's share, in 16 rows, which gives a thread 64 sums
+_REGISTERS = 96
+# Where a cast has one swath of many rows, taller shares read it from shared memory less often.
+_MANY_ROWS = 128
+_TALL_HEIGHT = 3
+_TALL_REGISTERS = 168
 
 
 def for_rows(order: int, block: int, x: DType, gpu: Gpu) -> Schedule | None:
-    """For the orders that a thread cannot multiply by alone, if the stride leaves the matrix that small."""
-    suits = order > 1 and order not in SMALL_ORDERS and block // order <= _ROWS_STRIDE
-    if not suits or not (first := _first(order, block, x, gpu, _ROWS_STRIDE)):
+    """Return a schedule for an order that a thread cannot multiply by alone.
+
+    There is none where the widest stride would need a matrix larger than that order.
+    """
+    if order == 1 or order in SMALL_ORDERS or block // order > _ROWS_STRIDE:
         return None
-    last = RegisterLevel(8, first.stride // _SWATH, _SWATH, (1, 8))
-    return _schedule(first._replace(spacing=8), last, x, gpu, 1)
+    stride = _stride(order, block, x, gpu, widest=_ROWS_STRIDE)
+    if stride is None:
+        return None
+
+    # A swath's chunks lie side by side. The last level takes the strides within a chunk and across swaths.
+    first = _first(block, stride, x, gpu, spacing=CHUNK, most_height=_HEIGHT)
+    last = RegisterLevel(run=CHUNK, radix=stride // _SWATH, stride=_SWATH, to_stride=CHUNK)
+    return _schedule(first, last, gpu, tiles_per_cta=1)
 
 
 def for_cast(
     transform: Transform, x: DType, width: int | None, cols: int | None, whole_row: bool, gpu: Gpu
 ) -> Schedule | None:
-    """As `fused.for_cast`, which is the faster where a whole row shares a scale."""
-    order, block, *_ = transform
-    fits = cols and (block == width or (not whole_row and block % cols == 0))
-    if not fits or block < 2048 or not (first := _first(order, block, x, gpu, _CAST_STRIDE)):
+    """Return a schedule that ends in a cast, if the cast's blocks lie within the rotation's.
+
+    The arguments are those of `fused.for_cast`, whose own schedule is the faster where a row has one scale.
+    """
+    block = transform.width
+    if not cols or block < _LEAST_CAST_BLOCK:
         return None
-    if first.stride == _SWATH and first.radix > _MOST_RADIX // 2:  # taller shares read the swath less often
-        first = first._replace(height=_HEIGHT + 1, threads=32 * ceil_div(first.radix, 16 * (_HEIGHT + 1)))
-    last = RegisterLevel.contiguous(max(first.spacing, _LEAST_PACK), 1, first.spacing)
-    return _schedule(first, last, x, gpu, max(FEW_THREADS // first.threads, 1))
+    holds_cast = block == width or (not whole_row and block % cols == 0)
+    stride = _stride(transform.order, block, x, gpu, widest=_CAST_STRIDE)
+    if not holds_cast or stride is None:
+        return None
+
+    # A swath's chunks lie as far apart as they can, which leaves the last level consecutive values.
+    spacing = stride // _SWATH_CHUNKS
+    is_tall = stride == _SWATH and block // stride > _MANY_ROWS
+    first = _first(block, stride, x, gpu, spacing=spacing, most_height=_TALL_HEIGHT if is_tall else _HEIGHT)
+    last = levels.contiguous(max(spacing, USUAL_VALUES), to_stride=spacing)
+    return _schedule(first, last, gpu, tiles_per_cta=max(FEW_THREADS // first.threads, 1))
 
 
-def _first(order: int, block: int, x: DType, gpu: Gpu, widest: int) -> StagedMma | None:
+def _stride(order: int, block: int, x: DType, gpu: Gpu, widest: int) -> int | None:
+    """Return how long the rows are when a block is seen as a matrix, or None if it cannot be staged."""
+    if gpu.arch < 80 or x.itemsize != 2 or block > sizes.capacity_in_cast(gpu):
+        return None
     stride = min(block // order, widest)
-    while block // stride < 24 and stride > _SWATH:
+    while block // stride < _GOOD_RADIX and stride > _SWATH:
         stride //= 2
-    radix, room = block // stride, gpu.shared_bytes - REDUCTION_BYTES
-    if (
-        gpu.arch < 80
-        or x.itemsize != 2
-        or stride < _SWATH
-        or not 16 <= radix <= _MOST_RADIX
-        or 4 * block > room
-    ):
-        return None
-    height = min(ceil_div(radix, 16), _HEIGHT)
-    shares, swaths = ceil_div(radix, 16 * height), stride // _SWATH
-    while swaths > 1 and shares * swaths > schedules.most_warps(block, gpu):
+    suits = stride >= _SWATH and _LEAST_RADIX <= block // stride <= _MOST_RADIX
+    return stride if suits else None
+
+
+def _first(block: int, stride: int, x: DType, gpu: Gpu, *, spacing: int, most_height: int) -> StagedMma:
+    """Return the level with a warp for each share of as many swaths as a CTA takes at once."""
+    radix = block // stride
+    steps = ceil_div(radix, STEP)
+    height = min(steps, most_height)
+    shares = ceil_div(steps, height)
+    swaths = stride // _SWATH
+    while swaths > 1 and shares * swaths > sizes.most_warps(block, gpu):
         swaths //= 2
-    threads = 32 * shares * swaths
-    return StagedMma(x, radix, stride, stride // 8, height, threads) if threads <= MOST_THREADS else None
+    threads = WARP * shares * swaths
+    return StagedMma(dtype=x, radix=radix, stride=stride, spacing=spacing, height=height, threads=threads)
 
 
-def _schedule(first: StagedMma, last: RegisterLevel, x: DType, gpu: Gpu, per_cta: int) -> Schedule:
-    tile, registers = first.radix * first.stride, _TALL_REGISTERS if first.height > _HEIGHT else _REGISTERS
-    ctas = schedules.resident_ctas(per_cta * tile, per_cta * first.threads, registers, gpu)
-    prefetch = schedules.prefetch_distance(tile, x, gpu, ctas * per_cta)
-    return Schedule(first, IDLE, last, tile, tile, first.threads, ctas, prefetch)
+def _schedule(first: StagedMma, last: RegisterLevel, gpu: Gpu, tiles_per_cta: int) -> Schedule:
+    tile = first.radix * first.stride
+    registers = _TALL_REGISTERS if first.height == _TALL_HEIGHT else _REGISTERS
+    min_ctas = sizes.resident_ctas(tiles_per_cta * tile, tiles_per_cta * first.threads, registers, gpu)
+    return Schedule(
+        first=first,
+        middle=IDLE,
+        last=last,
+        unit=tile,
+        tile=tile,
+        threads=first.threads,
+        min_ctas=min_ctas,
+        prefetch=sizes.prefetch_distance(tile, first.dtype, gpu, running=min_ctas * tiles_per_cta),
+    )

@@ -10,36 +10,48 @@ from ..._launch import Gpu, Plan, reads, writes
 from ..._launch.tiling import grid
 from ..._launch.views import View
 from ..._spec import DType
+from .levels import CHUNK
 from .schedules import signs_of
 
-_HIGH, _BREADTH = 32, 16
+_BREADTH = 16  # the columns of a strip
+_ROW_BYTES = 2 * _BREADTH  # of a strip, in shared memory
+_HIGH = 32  # the rows of which a thread loads a chunk each
 _SHORTEST = 2048  # with less, hadamard_columns.cu holds two sectors of each row, and is the faster
 
 
 def takes(transform: Transform, dtype: DType, gpu: Gpu) -> bool:
-    """Whether the kernel suits a block, given aligned rows."""
-    fits = _SHORTEST <= transform.width <= gpu.shared_bytes // (2 * _BREADTH)
-    return fits and transform.order == 1 and dtype.itemsize == 2 and gpu.arch >= 80
+    """Return whether the kernel suits a transform, given aligned rows."""
+    if transform.order > 1 or dtype.itemsize != 2 or gpu.arch < 80:
+        return False
+    return _SHORTEST <= transform.width <= gpu.shared_bytes // _ROW_BYTES
 
 
 def launch(plan: Plan, x: View, y: View, transform: Transform, scale: float) -> None:
-    (batches, rows, cols), block = x.shape, transform.width
-    counts = batches, rows // block, ceil_div(cols, _BREADTH)
+    """Launch a CTA for each strip."""
+    batches, rows, cols = x.shape
+    block = transform.width
+    strips = batches, rows // block, ceil_div(cols, _BREADTH)
     arguments = {
         "shape": x.shape,
-        "grid": grid(counts),
+        "grid": grid(strips),
         "x": x.part(reads, "Aligned"),
         "scale": scale,
         "y": y.part(writes, "Aligned"),
     }
     if transform.seed is not None:
-        words = np.packbits(transform.flips().reshape(_HIGH, -1).T, axis=1, bitorder="little")
-        arguments["signs"] = reads(plan.table(words.tobytes()))
+        arguments["signs"] = reads(plan.table(_sign_table(transform)))
+    chunks = block * _BREADTH // CHUNK  # of a strip
     plan.launch(
         "hadamard/hadamard_strips",
-        {"SIGNS": f"Signs::{signs_of(transform)}"},
+        {"SIGNS": signs_of(transform).constant},
         arguments,
-        ctas=prod(counts),
-        threads=2 * block // _HIGH,
-        shared_bytes=2 * _BREADTH * block,
+        ctas=prod(strips),
+        threads=chunks // _HIGH,
+        shared_bytes=block * _ROW_BYTES,
     )
+
+
+def _sign_table(transform: Transform) -> bytes:
+    """Return a word for each `low`, whose bit `high` is set if row `high * LOW + low` is negated."""
+    by_low = transform.flips().reshape(_HIGH, -1).T
+    return np.packbits(by_low, axis=1, bitorder="little").tobytes()
