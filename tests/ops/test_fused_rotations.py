@@ -1,5 +1,7 @@
 """Rotations in registers, on staged tensor cores and across clusters, and the round trip as one kernel."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -106,6 +108,28 @@ def test_a_padded_row_across_a_cluster(anywhere):
 @pytest.mark.parametrize(("block", "dtype", "inverse"), [(8192, BF16, False), (8192, np.float32, True)])
 def test_columns_across_a_cluster(anywhere, block, dtype, inverse):
     check_rotation(anywhere, normal((2 * block, 40), dtype), Rotation(block, 1), inverse, axis=0)
+
+
+@pytest.mark.parametrize(
+    ("largest", "shape", "axis", "cluster"),
+    [
+        (1, (1, 1 << 16), 1, 1),
+        (2, (2, 1 << 16), 1, 2),
+        (2, (1, 1 << 17), 1, 1),
+        (6, (1, 1 << 17), 1, 4),
+        (6, (1, 1 << 18), 1, 1),
+        (2, (8192, 8), 0, 1),
+        (6, (8192, 8), 0, 4),
+    ],
+)
+def test_a_gpu_with_small_clusters(largest, shape, axis, cluster):
+    """A slice of a GPU may run fewer than 8 CTAs as a cluster. Blocks that need more take several passes."""
+    gpu, x = targets.HOPPER._replace(largest_cluster=largest), normal(shape, np.float32)
+    with targets.emulated(gpu).active() as target:
+        with mock.patch.object(target.backend, "launcher", wraps=target.backend.launcher) as launcher:
+            check_rotation(target, x, Rotation(seed=1), axis=axis)
+        check_rotation(target, x, Rotation(seed=1), inverse=True, axis=axis)
+    assert max(call.args[0].cluster for call in launcher.call_args_list) == cluster
 
 
 @for_all(arrays(), schemes, axes, seeds, with_jax=True)

@@ -61,9 +61,10 @@ def for_columns(order: int, block: int, y: DType, aligned: bool, gpu: Gpu) -> Sc
 
 def _cluster_for(unit: int, gpu: Gpu) -> int | None:
     """Return how many CTAs share a unit, or None if the GPU has no cluster that holds it."""
-    if gpu.arch < 90:
+    if gpu.arch < 90 or gpu.largest_cluster < 2:
         return None
-    cluster = min(unit // _TILE, _MOST_CTAS)
+    largest = sizes.floor_pow2(gpu.largest_cluster)  # tiles must divide the unit evenly
+    cluster = min(unit // _TILE, _MOST_CTAS, largest)
     fits = VALUE_BYTES * (unit // cluster) + BARRIER_BYTES <= gpu.shared_bytes
     return cluster if fits else None
 
