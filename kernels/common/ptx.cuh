@@ -239,18 +239,16 @@ DEVICE V read(const void* address) {
   return *static_cast<const V*>(address);
 }
 
+#if __CUDA_ARCH__ >= 800
 // Has the L2 cache fetch all the 256 bytes around it, for the CTAs that will want those.
 DEVICE Vector<4> read_widely(const void* address) {
-#if __CUDA_ARCH__ >= 800
   Vector<4> v;
   asm volatile("ld.global.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
                : "l"(address));
   return v;
-#else
-  return read<Vector<4> >(address);
-#endif
 }
+#endif
 
 template <class V>
 DEVICE void write(void* address, V value) {
