@@ -65,8 +65,8 @@ struct RotatedInput {
     u32 thread = Rotation::thread();
     Piece piece = {shape, {at.batch, at.row, Tile::WHOLE_ROWS ? 0 : at.col - thread * PACK}};
     shape.cols = Tile::WHOLE_ROWS ? TILE : smaller(shape.cols, piece.first.col + TILE);
-    piece.length =
-        at.batch < shape.batches && at.row < shape.rows ? larger(shape.cols - piece.first.col, 0ll) : 0;
+    bool has_row = at.batch < shape.batches && at.row < shape.rows;
+    piece.length = has_row ? larger(shape.cols - piece.first.col, 0ll) : 0;
     rotation.begin(source(piece), [&] { fetch_ahead(piece); });
     ROLLED
     for (int i = 0; i < Rotation::template ITERATIONS<Last>; i++, at.col += Tile::PACK_STRIDE) {
@@ -99,10 +99,11 @@ struct RotatedInput {
         Config::X::ACCESS == Access::Aligned ? (start < piece.length ? TILE : 0) : piece.length - int(start);
     auto row = array.row(piece.whole, piece.first.batch, piece.first.row);
     i64 col = piece.first.col + start;
-    return LineReader<typename Array::Element, Array::ACCESS, ItsGate>{
-        {row.start + col * row.step, row.step, inside ? rest : 0}, col, piece.whole.cols};
+    using Reader = LineReader<typename Array::Element, Array::ACCESS, ItsGate>;
+    return Reader{{row.start + col * row.step, row.step, inside ? rest : 0}, col, piece.whole.cols};
   }
 
+  // What the transform reads: x, through a gate or a norm. Under a norm, the whole CTA must call this.
   DEVICE auto source(Piece piece) const {
     if constexpr (USED<typename Config::Norm>) {
       Coord at = {piece.first.batch, piece.first.row, Rotation::thread() * Vectors::PACK};
@@ -116,6 +117,7 @@ struct RotatedInput {
     }
   }
 
+  // Prefetches the same piece of a later row. Here the distance counts rows, not tiles.
   DEVICE void fetch_ahead(Piece piece) const {
     constexpr int AHEAD = Rotation::PREFETCH_DISTANCE;
     auto [batch, row, col] = piece.first;

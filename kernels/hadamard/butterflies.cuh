@@ -2,16 +2,18 @@
 #pragma once
 #include "common/ptx.cuh"
 
-// Of two 16-bit values: their signs, and a pair of ones for tensor cores.
+// These are the sign bits of two 16-bit values, and a pair of ones for tensor cores.
 constexpr u32 PAIR_SIGNS = 0x80008000;
 template <class T>
 constexpr u32 ONES = SAME<T, float16> ? 0x3c003c00 : 0x3f803f80;
 
-// Of Sylvester's matrix of order 8, for lane 4g + t: columns 2t and 2t + 1 of row g.
+// Gives lane 4g + t columns 2t and 2t + 1 of row g of Sylvester's matrix of order 8. An entry is negative
+// where the numbers of its row and column share an odd count of bits.
 template <class T>
 DEVICE u32 sylvester_pair() {
   u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  return ONES<T> ^ (__popc(t & g / 2) % 2 ? PAIR_SIGNS : 0) ^ g << 31;
+  u32 pair = ONES<T> ^ (__popc(t & g / 2) % 2 ? PAIR_SIGNS : 0);
+  return pair ^ g << 31;  // the odd column has one more bit to share with an odd row
 }
 
 // Sylvester's transform by the butterflies whose strides run from FROM up to, but not including, TO.
@@ -45,16 +47,20 @@ DEVICE void multiply_by_matrix(float* v) {
   UNROLL
   for (int j = 0; j < K; j += 4) {
     float a = v[j * STEP], b = v[(j + 1) * STEP], c = v[(j + 2) * STEP], d = v[(j + 3) * STEP];
-    float ab[] = {add(a, b), subtract(a, b)}, cd[] = {add(c, d), subtract(c, d)}, sums[8];
+    float ab[] = {add(a, b), subtract(a, b)};
+    float cd[] = {add(c, d), subtract(c, d)};
+    float sums[8];  // bits 0, 1 and 2 of the index say whether b, c and d are subtracted from a
     UNROLL
     for (int s = 0; s < 8; s++) {
-      float rest = cd[(s >> 1 ^ s >> 2) & 1];
-      sums[s] = s & 2 ? subtract(ab[s & 1], rest) : add(ab[s & 1], rest);
+      bool minus_b = s & 1, minus_c = s & 2, minus_d = s & 4;
+      float rest = cd[minus_c != minus_d];
+      sums[s] = minus_c ? subtract(ab[minus_b], rest) : add(ab[minus_b], rest);
     }
     UNROLL
     for (int i = 0; i < K; i++) {
       bool negative = rows[i] >> j & 1;
-      float sum = sums[(negative ? ~rows[i] : rows[i]) >> (j + 1) & 7];
+      u32 unlike_a = negative ? ~rows[i] : rows[i];  // the columns whose sign is not that of a's
+      float sum = sums[unlike_a >> (j + 1) & 7];
       if (j == 0) {
         out[i] = negative ? subtract(-0.f, sum) : sum;
       } else {
@@ -72,7 +78,10 @@ DEVICE void transform_columns(float (&v)[N], SignMatrix<ROWS...>) {
   constexpr int K = larger<int>(sizeof...(ROWS), 1);
   if constexpr (K > 1) {
     UNROLL
-    for (int i = 0; i < N / K; i++) multiply_by_matrix<RUN, ROWS...>(v + i / RUN * RUN * K + i % RUN);
+    for (int i = 0; i < N / K; i++) {
+      int top_row = i / RUN * K, column = i % RUN;
+      multiply_by_matrix<RUN, ROWS...>(v + top_row * RUN + column);
+    }
   }
   butterflies<RUN * K, N>(v);
 }

@@ -26,18 +26,21 @@ struct ClusterTransform : Transform<Config> {
       publish_barriers();
     }
     meet_cluster();
-    u32 first = blockIdx.x % Config::CLUSTER * (TILE / First::RADIX);
-    this->in_registers([&](u32 start, bool inside) { return source(first + start, inside); },
-                       [&](u32 start, const float* v) {
-                         UNROLL
-                         for (int i = 0; i < First::VALUES; i += 4) {
-                           Vector<4> four;
-                           UNROLL
-                           for (int j = 0; j < 4; j++) four.words[j] = __float_as_uint(v[i + j]);
-                           send(Base::template piece<Local>(first + start, i % Local::VALUES), four, landed,
-                                i / Local::VALUES);
-                         }
-                       });
+    u32 rank = blockIdx.x % Config::CLUSTER;
+    u32 first = rank * (TILE / First::RADIX);  // the position at which this CTA's groups begin
+    auto own_source = [&](u32 start, bool inside) { return source(first + start, inside); };
+    auto send_group = [&](u32 start, const float* v) {
+      UNROLL
+      for (int i = 0; i < First::VALUES; i += 4) {
+        Vector<4> four;
+        UNROLL
+        for (int j = 0; j < 4; j++) four.words[j] = __float_as_uint(v[i + j]);
+        auto* place = Base::template piece<Local>(first + start, i % Local::VALUES);
+        int receiver = i / Local::VALUES;
+        send(place, four, landed, receiver);
+      }
+    };
+    this->in_registers(own_source, send_group);
     fetch_ahead();
     landed.await(0);
     Base::middle_level();

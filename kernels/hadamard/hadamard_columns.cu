@@ -44,9 +44,11 @@ struct HadamardColumns {
   DEVICE Strip<T> strip(TiledArray<Array, T> array, Coord tile, u32 position, bool inside = true) const {
     i64 row = tile.row * HEIGHT + position / BREADTH, col = tile.col * BREADTH + position % BREADTH;
     T* start = array.data + array.strides.offset(tile.batch, row) + col;
-    return {{start, 1, inside && row < shape.rows ? shape.cols - col : 0}, array.strides.row};
+    i64 length = inside && row < shape.rows ? shape.cols - col : 0;
+    return {{start, 1, length}, array.strides.row};
   }
 
+  // The grid numbers clusters, whose tiles lie one below another.
   DEVICE Coord tile_of(u32 cta) const {
     Coord whole = grid[cta / CLUSTER];
     return {whole.batch, whole.row * CLUSTER + cta % CLUSTER, whole.col};
@@ -59,13 +61,15 @@ struct HadamardColumns {
     await_previous_kernel();
 
     auto reader = [&](u32 start, bool inside) { return strip(x, origin, start, inside); };
-    transform.begin(reader, [&] {
+    auto fetch_ahead = [&] {
       if (AHEAD == 0 || blockIdx.x + AHEAD >= gridDim.x) return;
       Coord later = tile_of(blockIdx.x + AHEAD);
       for (u32 row = threadIdx.x; row < HEIGHT; row += Config::THREADS) {
-        if (auto line = strip(x, later, row * BREADTH).first; line.length > 0) prefetch(line.start);
+        auto line = strip(x, later, row * BREADTH).first;
+        if (line.length > 0) prefetch(line.start);
       }
-    });
+    };
+    transform.begin(reader, fetch_ahead);
     transform.finish(scale, [&](u32 start, const float* v) {
       auto out = strip(y, tile, start);
       UNROLL

@@ -1,7 +1,7 @@
 // The first level alone, from global memory to global memory, for a block too wide for shared memory.
 //
 // Layout: the source's padded rows lie end to end (rows.cuh), and so do those of y, which is float32. A
-// block's threads may span several CTAs. hadamard_rows.cu then finishes the pieces of y.
+// block's threads may span several CTAs. hadamard_rows.cu then transforms the smaller blocks in y.
 #include "hadamard/rows.cuh"
 #include "hadamard/transform.cuh"
 
@@ -31,8 +31,9 @@ struct HadamardOuter {
     } else {
       u32 start = Level::start(thread);
       typename Level::Values v;
-      Level::transform(Level::template load<UNIT>(reader(start, true)),
-                       Level::template flips<Signs::Before>(transform.table, thread), v);
+      auto raw = Level::template load<UNIT>(reader(start, true));
+      auto flips = Level::template flips<Signs::Before>(transform.table, thread);
+      Level::transform(raw, flips, v);
       UNROLL
       for (int i = 0; i < Level::VALUES; i += Level::RUN) {
         store<Access::Aligned, 1>(block, start + Level::offset(i), encode<float, Level::RUN>(v + i));

@@ -25,18 +25,22 @@ struct HadamardRows {
   DEVICE void run() {
     constexpr int PERIOD = Config::Transform::SIGN_PERIOD;
     i64 tile = i64(blockIdx.x) * TILE, positions = source.rows.positions;
-    transform.table.phase = TILE % PERIOD ? u32(u64(tile) % PERIOD) : 0;
-    // It would cost larger tiles 2% of their rate.
-    if (Config::Source::X::DENSE && TILE <= 8192 && prefetches_early(TILE * sizeof(X))) prefetch_tile(tile);
+    transform.table.phase = TILE % PERIOD == 0 ? 0 : u32(u64(tile) % PERIOD);
+    // An early prefetch would cost larger tiles 2% of their rate.
+    constexpr bool MAY_PREFETCH = Config::Source::X::DENSE && TILE <= 8192;
+    if (MAY_PREFETCH && prefetches_early(TILE * sizeof(X))) prefetch_own_tile(tile);
     await_previous_kernel();
 
-    i64 origin = tile - blockIdx.x % Config::Transform::CLUSTER * TILE;
+    u32 rank = blockIdx.x % Config::Transform::CLUSTER;
+    i64 origin = tile - rank * TILE;  // of the cluster's first tile
     auto reader = [&](u32 start, bool inside) { return source.reader(origin + start, inside); };
-    transform.begin(reader, [&] {
-      if (i64 ahead = tile + AHEAD * i64(TILE); AHEAD > 0 && threadIdx.x == 0 && ahead < positions - TILE) {
-        prefetch_range(source.x.data + ahead / PER_ADDRESS<X>, TILE * BITS_OF<X> / 8);
+    auto fetch_ahead = [&] {
+      i64 later = tile + AHEAD * i64(TILE);
+      if (AHEAD > 0 && threadIdx.x == 0 && later < positions - TILE) {
+        prefetch_range(source.x.data + later / PER_ADDRESS<X>, TILE * BITS_OF<X> / 8);
       }
-    });
+    };
+    transform.begin(reader, fetch_ahead);
     transform.finish(scale, [&](u32 start, const float* v) {
       auto line = y.line(source.rows, tile + start, tile + start < positions);
       UNROLL
@@ -48,8 +52,8 @@ struct HadamardRows {
     });
   }
 
-  // A line of the cache for each thread.
-  DEVICE void prefetch_tile(i64 tile) const {
+  // The threads take the tile's lines of the cache in turn.
+  DEVICE void prefetch_own_tile(i64 tile) const {
     constexpr int LINE = 128 / sizeof(X);
     UNROLL
     for (int first = 0; first < TILE; first += LINE * Config::THREADS) {

@@ -18,7 +18,7 @@ struct HadamardStrips {
   static_assert(sizeof(T) == 2 && LOW % 16 == 0 && __CUDA_ARCH__ >= 800);
 
   using Sums = float[HIGH][4];
-  using Columns = Pack<T, 2>[HIGH][4];  // a lane's four, each of rows g and g + 8
+  using Columns = Pack<T, 2>[HIGH][4];  // a lane's four columns, each with rows g and g + 8
 
   Shape shape;
   Grid<u32> grid;
@@ -73,8 +73,9 @@ struct HadamardStrips {
 
   template <int N>
   static DEVICE Pack<T, N> flipped(Pack<T, N> pack, u32 flips, int high) {
+    u32 everywhere = int(flips << (31 - high)) >> 31;  // bit `high`, in every bit
     UNROLL
-    for (u32& word : pack.words) word ^= int(flips << (31 - high)) >> 31 & PAIR_SIGNS;
+    for (u32& word : pack.words) word ^= everywhere & PAIR_SIGNS;
     return pack;
   }
 
@@ -82,6 +83,7 @@ struct HadamardStrips {
     return shared_memory<Vector<4>>() + plane * BLOCK + row;
   }
 
+  // Divides the left or right `side` of a row between the planes.
   static DEVICE void put_input(Pack<T, 8> pairs, u32 row, u32 side) {
     UNROLL
     for (int plane = 0; plane < 2; plane++) {
@@ -90,7 +92,9 @@ struct HadamardStrips {
     }
   }
 
-  // Sylvester's matrix is made of the one of order 16, with the signs of a smaller one.
+  // Transforms a plane over `low`, for AT_ONCE values of `high` from the `first` on. Sylvester's matrix is
+  // made of the one of order 16, with the signs of a smaller one, whose row is the warp and whose column is
+  // the step.
   static DEVICE void over_low(Sums& sums, int plane, int first) {
     const auto* rows = row_of(plane, threadIdx.x % 32 / 16 * LOW + threadIdx.x % 16);
 #pragma unroll 2  // any more would spill
@@ -106,7 +110,8 @@ struct HadamardStrips {
     }
   }
 
-  // Packed by rows, the first plane's results would each hold a register free for the second's, and spill.
+  // Transforms a plane's sums over `high`, and scales them. Each word of the results pairs two rows: with two
+  // columns to a word, the first plane's results would each hold a register free for the second's, and spill.
   DEVICE void over_high(const Sums& sums, int plane, Columns& results) const {
     float v[4 * HIGH];
     UNROLL

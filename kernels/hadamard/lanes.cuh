@@ -1,8 +1,8 @@
 // Sylvester's transform of narrow blocks, on a tile's fragments where they lie: in registers.
 //
 // Layout: that of common/tile.cuh. A block covers part of a pack, or the packs of neighbouring lanes, or
-// several packs of all the lanes across. Each bit of an element's place in it takes one stride of
-// butterflies: within a thread, or by a shuffle. For 16-bit values, tensor cores take four strides at once,
+// several packs of all the lanes across. Each bit of an element's place in it is one stride of butterflies,
+// which is taken within a thread or by a shuffle. For 16-bit values, tensor cores take four strides at once,
 // two of them across lanes, and widen the values on the way.
 #pragma once
 #include "common/tile.cuh"
@@ -11,6 +11,7 @@
 template <class Tile, class Config>
 struct LaneTransform {
   static constexpr int BLOCK = Config::BLOCK, PACK = Tile::PACK, VALUES = Tile::THREAD_PACKS * PACK;
+  // A block is RUN consecutive values, in each of PACKS packs, in each of LANES lanes.
   static constexpr int RUN = smaller(BLOCK, PACK), LANES = smaller(BLOCK / RUN, Tile::THREADS_ACROSS);
   static constexpr int PACKS = BLOCK / (RUN * LANES);
   static constexpr float GAIN = Config::GAIN;  // 1 / sqrt(BLOCK), which is left to the caller
@@ -40,7 +41,11 @@ struct LaneTransform {
         auto& words = fragment.packs[r][p].words;
         UNROLL
         for (int w = 0; w < PACK * sizeof(T) / 4; w++) {
-          words[w] ^= sizeof(T) == 2 ? flips.words[w % flips.WORDS] : flips.get(w) << 16;
+          if constexpr (sizeof(T) == 2) {
+            words[w] ^= flips.words[w];
+          } else {
+            words[w] ^= flips.get(w) << 16;
+          }
         }
       });
     }
@@ -49,6 +54,8 @@ struct LaneTransform {
   template <class T>
   static DEVICE Fragment<Tile, float32> transformed(const Fragment<Tile, T>& fragment) {
     constexpr bool MMA = __CUDA_ARCH__ >= 800 && sizeof(T) == 2 && LANES >= 4;
+    // What tensor cores leave begins at this stride, both within a run and across lanes.
+    constexpr int FROM = MMA ? 4 : 1;
     Fragment<Tile, float32> result;
     UNROLL
     for (int r = 0; r < Tile::THREAD_ROWS; r++) {
@@ -56,15 +63,16 @@ struct LaneTransform {
       UNROLL
       for (int i = 0; i < VALUES; i++) {
         auto& pack = fragment.packs[r][i / PACK];
-        if constexpr (!MMA) v[i] = decode(pack, i % PACK);
         if constexpr (MMA) {
           if (i % 8 == 0) across_quad<T>(v + i, pack.words + i % PACK / 2);
+        } else {
+          v[i] = decode(pack, i % PACK);
         }
       }
-      butterflies<MMA ? 4 : 1, RUN>(v);
+      butterflies<FROM, RUN>(v);
       butterflies<PACK, PACK * PACKS>(v);
       UNROLL
-      for (int distance = MMA ? 4 : 1; distance < LANES; distance *= 2) {
+      for (int distance = FROM; distance < LANES; distance *= 2) {
         float sign = threadIdx.x & distance ? -1 : 1;
         UNROLL
         for (float& value : v) {
@@ -93,6 +101,7 @@ struct LaneTransform {
   }
 };
 
+// In place of a rotation that a call does not have.
 template <class Tile>
 struct LaneTransform<Tile, void> {
   static constexpr float GAIN = 1;

@@ -10,7 +10,7 @@
 #include "hadamard/register_level.cuh"
 
 #if __CUDA_ARCH__ < 800
-// Inlined at each of its calls, this would take half a minute to compile.
+// The same product in software. Inlined at each of its calls, it would take half a minute to compile.
 template <class T>
 __device__ __noinline__ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   int lane = threadIdx.x % 32;
@@ -27,9 +27,18 @@ __device__ __noinline__ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b
 }
 #endif
 
-// A warp's job is HEIGHT times 16 rows of a swath of 8 * RUN columns. Rows g are turned by TWIST bits, in the
-// table too, which spreads the stores over the banks. The butterflies with strides below DONE are taken on
-// the way.
+// Makes a register of an mma's `a`, which is a pair of +-1, from a word of the table.
+template <class T>
+DEVICE u32 matrix_pair(u32 word, int pair) {
+  return and_or(word << pair, PAIR_SIGNS, ONES<T>);
+}
+
+// A swath is 8 * RUN columns, and a share is HEIGHT times 16 rows of results. A warp's job is one share of
+// one swath, which it sums in STEPS of 16 rows of the input. The butterflies with strides below DONE are
+// taken on the way.
+//
+// Rows are twisted: of each eight, quad g has the one whose number is g with its three bits turned left by
+// TWIST. The table has the matrix's rows in that order too. That spreads the stores over the banks.
 template <class Config>
 struct MmaLevel {
   using T = Config::Operand;
@@ -40,12 +49,18 @@ struct MmaLevel {
 
   static constexpr int STEPS = (K + 15) / 16, SHARES = (STEPS + HEIGHT - 1) / HEIGHT, SWATH = 8 * RUN;
   static constexpr bool MMA = true, STAGED = false;
-  static constexpr int RESULTS = STRIDE > RUN ? 2 * RUN : RUN;  // in a run of a lane's
+  // A lane has two runs of each row's results. They are stored as one, unless they lie in different blocks.
+  static constexpr int RESULTS = STRIDE > RUN ? 2 * RUN : RUN;
+
+  using Sums = float[HEIGHT][RUN][4];  // an mma's four, for each column of a run
 
   static DEVICE constexpr u32 jobs(u32 positions) { return (positions / K + SWATH - 1) / SWATH * SHARES; }
+
+  // The position of a column's first row. The blocks' matrices count as lying side by side.
   static DEVICE u32 start(u32 column) { return column / STRIDE * (K * STRIDE) + column % STRIDE; }
 
-  // Element v of two rows, as each term's pair.
+  // Makes a pair of element v of two rows, for each term. A term of a float32 is the upper half of what the
+  // terms before it have left.
   template <class Row>
   static DEVICE void pair_up(const Row& low, const Row& high, int v, u32 (&terms)[TERMS]) {
     if constexpr (TERMS == 1) {
@@ -70,7 +85,7 @@ struct MmaLevel {
   };
 
   template <class Value>
-  static DEVICE void add_step(float (&sums)[HEIGHT][RUN][4], const Step<Value>& step) {
+  static DEVICE void add_step(Sums& sums, const Step<Value>& step) {
     auto& [rows, matrix, flips] = step;
     UNROLL
     for (int v = 0; v < RUN; v++) {
@@ -81,7 +96,7 @@ struct MmaLevel {
       for (int h = 0; h < HEIGHT; h++) {
         u32 a[4];
         UNROLL
-        for (int i = 0; i < 4; i++) a[i] = and_or(matrix << (4 * h + i), PAIR_SIGNS, ONES<T>);
+        for (int i = 0; i < 4; i++) a[i] = matrix_pair<T>(matrix, 4 * h + i);
         // Tensor cores truncate their sums. Over many steps a float32 result would show that.
         float part[4] = {};
         UNROLL
@@ -89,8 +104,10 @@ struct MmaLevel {
           mma<T>(TERMS == 3 ? part : sums[h][v], a,
                  {b[0][term] ^ pair_signs(flips, 2 * v), b[1][term] ^ pair_signs(flips, 2 * v + 1)});
         }
-        UNROLL
-        for (int i = 0; i < 4 && TERMS == 3; i++) sums[h][v][i] = add(sums[h][v][i], part[i]);
+        if constexpr (TERMS == 3) {
+          UNROLL
+          for (int i = 0; i < 4; i++) sums[h][v][i] = add(sums[h][v][i], part[i]);
+        }
       }
     }
   }
@@ -99,17 +116,18 @@ struct MmaLevel {
   template <class Table>
   static DEVICE void run(u32 job, u32 positions, auto source, Table table, auto sink) {
     constexpr u32 SIGN_SWATHS = larger(Table::SIGN_PERIOD / (K * SWATH), 1);
-    u32 lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, swath = job / SHARES, share = job % SHARES;
+    u32 lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+    u32 swath = job / SHARES, share = job % SHARES;
     u32 column = swath * SWATH + g * RUN, columns = positions / K;
     auto reader = source(start(column) + 4 * t * STRIDE, column < columns && 4 * t < K);
     const u32* matrix = table.words + share * STEPS * 32 + lane;
     const u32* flips = table.words + Table::SIGNS_START + swath % SIGN_SWATHS * STEPS * 32 + lane;
 
     using Value = typename decltype(reader)::Value;
-    auto load = [&](int step, bool whole) {
-      Step<Value> loaded = {{},
-                            read<u32>(matrix + 32 * step),
-                            Table::SIGNS == Signs::Before ? read<u32>(flips + 32 * step) : 0};
+    auto load = [&](int step, bool whole) {  // only the last step may have fewer than 16 rows
+      Step<Value> loaded = {.rows = {},
+                            .matrix = read<u32>(matrix + 32 * step),
+                            .flips = Table::SIGNS == Signs::Before ? read<u32>(flips + 32 * step) : 0};
       if (whole || 4 * t < K % 16) {
         UNROLL
         for (int j = 0; j < 4; j++) loaded.rows[j] = reader.template load<RUN>((16 * step + j) * STRIDE);
@@ -119,14 +137,16 @@ struct MmaLevel {
 
     // Loads run DEPTH steps ahead of their use. Where the steps are too many to unroll, the last few still
     // are, so that the others need no checks.
-    constexpr int DEPTH = smaller(STEPS, 2), ROLLED_STEPS = STEPS < 12 ? 0 : (K / 16 - DEPTH) / DEPTH * DEPTH;
-    float sums[HEIGHT][RUN][4] = {};
+    constexpr int DEPTH = smaller(STEPS, 2), WHOLE_STEPS = K / 16, MOST_UNROLLED = 11;
+    constexpr int ROLLED_STEPS = STEPS <= MOST_UNROLLED ? 0 : (WHOLE_STEPS - DEPTH) / DEPTH * DEPTH;
+    Sums sums = {};
     Step<Value> ahead[DEPTH];
     UNROLL
-    for (int step = 0; step < DEPTH; step++) ahead[step] = load(step, step < K / 16);
+    for (int step = 0; step < DEPTH; step++) ahead[step] = load(step, step < WHOLE_STEPS);
     auto take_step = [&](int step, int slot, bool rolled) {
       Step<Value> current = ahead[slot];
-      if (rolled || step + DEPTH < STEPS) ahead[slot] = load(step + DEPTH, rolled || step + DEPTH < K / 16);
+      int later = step + DEPTH;
+      if (rolled || later < STEPS) ahead[slot] = load(later, rolled || later < WHOLE_STEPS);
       add_step(sums, current);
     };
     ROLLED
@@ -137,14 +157,16 @@ struct MmaLevel {
     UNROLL
     for (int step = ROLLED_STEPS; step < STEPS; step++) take_step(step, step % DEPTH, false);
 
+    // Each mma leaves this lane two columns of two rows, which are 8 apart.
     UNROLL
     for (int i = 0; i < 2 * HEIGHT; i++) {
-      u32 row = 16 * HEIGHT * share + 8 * i + ((g << TWIST | g >> (3 - TWIST)) & 7);
+      int h = i / 2, lower = i % 2;
+      u32 row = 16 * HEIGHT * share + 8 * i + ((g << TWIST | g >> (3 - TWIST)) & 7);  // twisted
       UNROLL
       for (int first = 0; first < 2 * RUN; first += RESULTS) {
         float results[RESULTS];
         UNROLL
-        for (int j = 0; j < RESULTS; j++) results[j] = sums[i / 2][j % RUN][i % 2 * 2 + (first + j) / RUN];
+        for (int j = 0; j < RESULTS; j++) results[j] = sums[h][j % RUN][2 * lower + (first + j) / RUN];
         butterflies<1, DONE>(results);
         column = swath * SWATH + 2 * t * RUN + first;
         if (row < K && column < columns) sink(start(column) + row * STRIDE, results);

@@ -11,8 +11,8 @@
 // A rotation's signs multiply the input, or for its inverse the output.
 enum class Signs { None, Before, After };
 
-// Constants from the plan: the bits of any matrix for mma_level.cuh and, from SIGNS_START on, those of the
-// signs, in the order in which their level meets them. They repeat after SIGN_PERIOD positions.
+// Constants from the plan: the bits of any matrix for tensor cores and, from word SIGNS_START on, those of
+// the signs, in the order in which their level meets them. The signs repeat after SIGN_PERIOD positions.
 template <class Config>
 struct Table {
   static constexpr Signs SIGNS = Config::SIGNS;
@@ -32,6 +32,7 @@ struct Group {
   static constexpr int VALUES = RUN * RADIX, LANES = STRIDE / RUN, SPAN = STRIDE * RADIX;
   static_assert(is_pow2(RUN) && STRIDE % RUN == 0);
 
+  // The position of a group's first value, and how far each of its values lies from that.
   static DEVICE u32 start(u32 group) { return group / LANES * SPAN + group % LANES * RUN; }
   static DEVICE constexpr int offset(int value) { return value / RUN * STRIDE + value % RUN; }
 };
@@ -41,20 +42,23 @@ struct Group {
 template <class Config>
 struct RegisterLevel : Group<Config::RUN, Config::RADIX, Config::STRIDE> {
   static constexpr int RUN = Config::RUN, RADIX = Config::RADIX, VALUES = RUN * RADIX;
-  static constexpr bool MMA = false, STAGED = false, IDLE = RADIX == 1 && Config::FROM >= Config::TO;
+  static constexpr bool MMA = false, STAGED = false;
+  static constexpr bool IDLE = RADIX == 1 && Config::FROM >= Config::TO;  // it has nothing to add
   static_assert(Config::TO <= RUN);
   using Values = float[VALUES];
 
+  // A group as it lies in memory, where 16-bit elements take half the registers.
   template <class T>
   struct Raw {
     Pack<T, RUN> runs[RADIX];
   };
 
+  // A bit for each of a group's values, which is set if that is negated.
   struct Flips {
     u32 words[(VALUES + 31) / 32];
   };
 
-  // As they lie in memory, 16-bit elements take half the registers. From LIVE on there is only padding.
+  // From position LIVE on there is only padding, which is not read.
   template <int LIVE, class Reader>
   static DEVICE Raw<typename Reader::Value> load(const Reader& reader) {
     Raw<typename Reader::Value> raw;
@@ -66,6 +70,7 @@ struct RegisterLevel : Group<Config::RUN, Config::RADIX, Config::STRIDE> {
     return raw;
   }
 
+  // Reads a group's signs, or gives none unless they apply WHEN asked.
   template <Signs WHEN, class Table>
   static DEVICE Flips flips(Table table, u32 group) {
     constexpr u32 GROUPS = larger(Table::SIGN_PERIOD / VALUES, 1);
@@ -81,8 +86,9 @@ struct RegisterLevel : Group<Config::RUN, Config::RADIX, Config::STRIDE> {
   static DEVICE void flip(Values& v, const Flips& flips) {
     UNROLL
     for (int i = 0; i < VALUES; i++) {
-      if (flips.words[i / 32] >> (15 - i % 32 / 2 + i % 2 * 16) & 1)
-        v[i] = __uint_as_float(__float_as_uint(v[i]) ^ ~MAGNITUDE);
+      int pair = i % 32 / 2, half = i % 2;
+      int bit = 15 + 16 * half - pair;  // as `pair_signs` has it
+      if (flips.words[i / 32] >> bit & 1) v[i] = __uint_as_float(__float_as_uint(v[i]) ^ ~MAGNITUDE);
     }
   }
 
@@ -91,13 +97,17 @@ struct RegisterLevel : Group<Config::RUN, Config::RADIX, Config::STRIDE> {
     transform_columns<RUN>(v, typename Config::Matrix{});
   }
 
-  // As the first level.
+  // As the first level, it also decodes and signs the input. 16-bit values are signed two at a time.
   template <class T>
   static DEVICE void transform(Raw<T> raw, const Flips& flips, Values& v) {
     constexpr bool PAIRS = sizeof(T) == 2 && RUN > 1;
-    UNROLL
-    for (int i = 0; PAIRS && i < VALUES; i += 2)
-      raw.runs[i / RUN].words[i % RUN / 2] ^= pair_signs(flips.words[i / 32], i % 32 / 2);
+    if constexpr (PAIRS) {
+      UNROLL
+      for (int i = 0; i < VALUES; i += 2) {
+        u32& pair = raw.runs[i / RUN].words[i % RUN / 2];
+        pair ^= pair_signs(flips.words[i / 32], i % 32 / 2);
+      }
+    }
     UNROLL
     for (int i = 0; i < VALUES; i++) v[i] = decode(raw.runs[i / RUN], i % RUN);
     if constexpr (!PAIRS) flip(v, flips);

@@ -4,6 +4,7 @@
 #include "formats/gates.cuh"
 #include "formats/layouts.cuh"
 
+// Finds the batch, row and column of a position.
 template <class Config>
 struct Rows {
   i64 positions;
@@ -36,7 +37,9 @@ struct PaddedArray {
     T* start = data + strides.offset(at.batch, at.row) + u64(at.col) / PER_ADDRESS<T> * step;
     if constexpr (Config::FULL) return {start, step, inside ? WHOLE : 0};
     // A shifted store reaches back from `start`, so even a length that is negative must be right.
-    return {start, step, int(larger(smaller((inside ? cols : 0) - at.col, 1ll << 30), -(1ll << 30)))};
+    constexpr i64 FAR = 1 << 30;  // beyond any group, and within an int
+    i64 length = (inside ? cols : 0) - at.col;
+    return {start, step, int(larger(smaller(length, FAR), -FAR))};
   }
 };
 
@@ -60,13 +63,15 @@ struct CodeReader {
       if (i % Block::COLS == 0 && at + i < line.length) {
         // In two steps, so that most of the second is known at compile time.
         Coord index = first.index();
-        if constexpr (Block::COLS != WHOLE)
+        if constexpr (Block::COLS != WHOLE) {
           index.col += (u32(first.col % Block::COLS) + at + i) / u32(Block::COLS);
+        }
         scale = scales.load(index, tensor_scale);
         zero = scales.zero_points.load(index);
       }
       float code = decode(codes, i);
-      values[i] = multiply(HAS_ZERO_POINT<typename Config::X::Element> ? subtract(code, zero) : code, scale);
+      if constexpr (HAS_ZERO_POINT<typename Config::X::Element>) code = subtract(code, zero);
+      values[i] = multiply(code, scale);
     }
     return encode<Value, N>(values);
   }
@@ -83,6 +88,7 @@ struct Source {
   ScaleReader<typename Config::Scales> scales;
   Mask<typename Config::Mask> mask;
 
+  // Reads the rest of a row, from a position on.
   DEVICE auto reader(i64 position, bool inside) const {
     inside = inside && position < rows.positions;
     if (ENCODED && !inside) position = 0;  // which has a tensor scale
@@ -92,8 +98,8 @@ struct Source {
       float tensor_scale = scales.tensor_scale(at.batch);
       return CodeReader<Config>{x.line(rows, position, inside), at, scales, tensor_scale};
     } else {
-      return LineReader<X, Config::X::ACCESS, typename Config::Gate>{x.line(rows, position, inside), at.col,
-                                                                     x.cols};
+      using Reader = LineReader<X, Config::X::ACCESS, typename Config::Gate>;
+      return Reader{x.line(rows, position, inside), at.col, x.cols};
     }
   }
 };

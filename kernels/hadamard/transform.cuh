@@ -25,6 +25,7 @@ struct Transform {
 
   Table<Config> table;
 
+  // This thread's number among those of its tile.
   static DEVICE u32 thread() { return threadIdx.x % THREADS; }
 
   // How many groups a thread takes, one after another.
@@ -49,37 +50,53 @@ struct Transform {
   // A cropped row has nothing from LIVE on, which matters only to the first level. Whole warps skip it.
   template <class S>
   static DEVICE bool is_needed(u32 start) {
-    return in_tile<S>(start) && (LIVE == UNIT || start % UNIT / (32 * S::VALUES) * (32 * S::VALUES) < LIVE);
+    constexpr int WARP_VALUES = 32 * S::VALUES;
+    return in_tile<S>(start) && (LIVE == UNIT || start % UNIT / WARP_VALUES * WARP_VALUES < LIVE);
   }
 
-  // Permutes the 16-byte pieces of each 128 bytes, so that the lanes of every level fall on different banks.
-  // Where each lane of the middle level has a narrow block to itself, PADDING does most of that.
-  static constexpr u32 SWIZZLED = PADDING ? 4 : 28;
-  static DEVICE constexpr u32 swizzle(u32 i) { return i ^ ((i >> 5 ^ i >> 8) << 2 & SWIZZLED); }
+  // Permutes the eight chunks of each 128 bytes, so that the lanes of every level fall on different banks:
+  // bits 5 to 7 and 8 to 10 of a position both flip bits 2 to 4, which number its chunk. Where each lane of
+  // the middle level has a narrow block to itself, PADDING does most of that, and only bit 2 is flipped.
+  static constexpr u32 SWIZZLED = PADDING ? 0b00100 : 0b11100;
+  static DEVICE constexpr u32 swizzle(u32 position) {
+    u32 flips = (position >> 5 ^ position >> 8) << 2;
+    return position ^ (flips & SWIZZLED);
+  }
 
   // How many of a group's values move through shared memory at once.
   template <class S>
   static constexpr int PIECE = smaller(S::LANES == 1 ? S::VALUES : S::RUN, 4);
 
-  // N values from position `start + offset` on. Where the two are DISJOINT, sharing no bits, the swizzle
-  // splits, and most of it becomes an immediate.
+  // The place in shared memory of N values, from position `start + offset` on. Where the two are DISJOINT,
+  // sharing no bits, the swizzle splits, and most of it becomes an immediate.
   template <int N, bool DISJOINT>
   static DEVICE Vector<N>* place(u32 start, int offset) {
-    u32 base = PER_CTA > 1 ? threadIdx.x / THREADS * TILE : 0;
-    if constexpr (PADDING) base = start / UNIT * (UNIT + PADDING), start %= UNIT;
-    if constexpr (!PADDING && is_pow2(TILE)) start += base, base = 0;
-    u32 byte =
-        DISJOINT ? (4 * swizzle(start) ^ 4 * (swizzle(offset) & SWIZZLED)) + 4 * (swizzle(offset) & ~SWIZZLED)
-                 : 4 * swizzle(start + offset);
+    u32 base = PER_CTA > 1 ? threadIdx.x / THREADS * TILE : 0;  // is added after the swizzle
+    if constexpr (PADDING) {
+      base = start / UNIT * (UNIT + PADDING);
+      start %= UNIT;
+    } else if constexpr (is_pow2(TILE)) {
+      start += base;
+      base = 0;
+    }
+    u32 byte;
+    if constexpr (DISJOINT) {
+      u32 flipped = swizzle(offset) & SWIZZLED, immediate = swizzle(offset) & ~SWIZZLED;
+      byte = (4 * swizzle(start) ^ 4 * flipped) + 4 * immediate;
+    } else {
+      byte = 4 * swizzle(start + offset);
+    }
     return reinterpret_cast<Vector<N>*>(shared_memory<u8>() + byte + 4 * base);
   }
 
-  // The piece at a group's value i.
+  // The place of the piece that begins at a group's value i.
   template <class S>
   static DEVICE Vector<PIECE<S>>* piece(u32 start, int i) {
-    return place < PIECE<S>, PADDING || is_pow2(S::SPAN) || S::SPAN == TILE > (start, S::offset(i));
+    constexpr bool DISJOINT = PADDING || is_pow2(S::SPAN) || S::SPAN == TILE;
+    return place<PIECE<S>, DISJOINT>(start, S::offset(i));
   }
 
+  // These two move a group of level S to and from shared memory.
   template <class S>
   static DEVICE void put(u32 start, const float* v) {
     UNROLL
@@ -104,14 +121,17 @@ struct Transform {
   // A warp needs no more than its own barrier where it covers the same positions in both levels.
   template <class A, class B>
   static DEVICE void sync_levels() {
-    if constexpr (THREADS <= 32 ||
-                  requires { requires A::VALUES == B::VALUES && 32 % A::LANES + 32 % B::LANES == 0; }) {
+    constexpr bool SAME_POSITIONS = requires {  // which is false of a level on tensor cores
+      requires A::VALUES == B::VALUES && 32 % A::LANES == 0 && 32 % B::LANES == 0;
+    };
+    if constexpr (THREADS <= 32 || SAME_POSITIONS) {
       __syncwarp();
     } else {
       __syncthreads();
     }
   }
 
+  // Takes the input through the first level, into shared memory.
   DEVICE void first_level(auto source) const {
     if constexpr (First::STAGED) {
       First::run(*this, source);
@@ -127,9 +147,12 @@ struct Transform {
     }
   }
 
-  // Loads are all in flight before the first is used, as far as registers allow.
+  // Takes a first level in registers, and calls `sink(start, values)` for each of this thread's groups. Loads
+  // are all in flight before the first is used, as far as registers allow.
   DEVICE void in_registers(auto source, auto sink) const {
-    constexpr int COUNT = ITERATIONS<First>, AT_ONCE = smaller(COUNT, larger(128 / First::VALUES, 1));
+    constexpr int MOST_IN_FLIGHT = 128;  // values
+    constexpr int COUNT = ITERATIONS<First>;
+    constexpr int AT_ONCE = smaller(COUNT, larger(MOST_IN_FLIGHT / First::VALUES, 1));
     ROLLED
     for (int first = 0; first < COUNT; first += AT_ONCE) {
       decltype(First::template load<LIVE>(source(0, true))) raw[AT_ONCE];
@@ -150,8 +173,8 @@ struct Transform {
     }
   }
 
-  // All but the last level. `source(start, inside)` gives a reader of the input from a position on, which
-  // must read nothing unless that is inside the tile. The whole CTA must call this.
+  // Takes all but the last level. `source(start, inside)` gives a reader of the input from a position on,
+  // which must read nothing unless that is inside the tile. The whole CTA must call this.
   //
   // Few CTAs fit on a multiprocessor, and none loads while it adds. `fetch_ahead()` should prefetch for a
   // later one, which keeps the memory bus busy meanwhile.
@@ -177,7 +200,7 @@ struct Transform {
     }
   }
 
-  // The results for a group that is in the tile.
+  // Takes a group that is in the tile through the last level.
   DEVICE void finish_group(u32 group, Last::Values& v) const {
     auto flips = Last::template flips<Signs::After>(table, group);
     take<Last>(Last::start(group), v);
