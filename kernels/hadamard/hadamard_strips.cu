@@ -31,12 +31,10 @@ struct HadamardStrips {
     Coord strip = grid[blockIdx.x];
     await_previous_kernel();
     u32 low = threadIdx.x / 2, side = threadIdx.x % 2, flips = flips_of<Signs::Before>(low);
-    auto line = line_from(x, strip, low, 8 * side);
     Pack<T, 8> chunks[HIGH] = {};
-    UNROLL
-    for (int high = 0; high < HIGH; high++, line.start += LOW * x.strides.row) {
-      if (line.length > 0) chunks[high] = relabel<T, 8>(read_widely(line.start));
-    }
+    each_high(x, strip, low, 8 * side, [&](int high, auto line, i64 col) {
+      if (col < line.length) chunks[high] = relabel<T, 8>(read_widely(line.start + col));
+    });
 
     Columns results;
     UNROLL
@@ -58,12 +56,11 @@ struct HadamardStrips {
     store_rows(results, strip);
   }
 
-  // The rest of a row, from a place in a strip on.
-  template <class Array, class Element>
-  DEVICE Line<Element> line_from(TiledArray<Array, Element> array, Coord strip, u32 row, u32 col) const {
-    i64 first = strip.col * BREADTH + col;
-    return {array.data + array.strides.offset(strip.batch, strip.row * BLOCK + row) + first, 1,
-            shape.cols - first};
+  // Calls `f(high, line, col)` for each of a strip's rows `high * LOW + low`, from one of its columns on.
+  DEVICE void each_high(const auto& array, Coord strip, u32 low, u32 col, auto f) const {
+    Coord at = {strip.batch, strip.row * BLOCK + low, strip.col * BREADTH + col};
+    // All of a strip's rows exist. Saying so spares a check of each.
+    array.template each_row<HIGH, LOW>({WHOLE, WHOLE, shape.cols}, at, f);
   }
 
   template <Signs WHEN>
@@ -128,15 +125,13 @@ struct HadamardStrips {
   DEVICE void store_rows(const Columns& results, Coord strip) const {
     u32 low = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     u32 flips[] = {flips_of<Signs::After>(low), flips_of<Signs::After>(low + 8)};
-    auto line = line_from(y, strip, low, threadIdx.x % 4 * 4);
-    UNROLL
-    for (int high = 0; high < HIGH; high++, line.start += LOW * y.strides.row) {
+    each_high(y, strip, low, threadIdx.x % 4 * 4, [&](int high, auto line, i64 at) {
       UNROLL
       for (int i = 0; i < 2; i++) {
         auto pack = gathered<T, 4>(i, [&](int col) { return results[high][col]; });
         Line<T> row = {line.start + 8 * i * y.strides.row, 1, line.length};
-        store<Access::Aligned, 1>(row, 0, flipped(pack, flips[i], high));
+        store<Access::Aligned, 1>(row, at, flipped(pack, flips[i], high));
       }
-    }
+    });
   }
 };
