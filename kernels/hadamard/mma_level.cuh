@@ -7,6 +7,7 @@
 // `c`. We number the summed index so that it has 4t to 4t + 3 of that. Column g of the v-th mma is column
 // g * RUN + v of the input, so that lanes load and store vectors.
 #pragma once
+#include "common/transpose.cuh"
 #include "hadamard/register_level.cuh"
 
 #if __CUDA_ARCH__ < 800
@@ -64,7 +65,7 @@ struct MmaLevel {
   template <class Row>
   static DEVICE void pair_up(const Row& low, const Row& high, int v, u32 (&terms)[TERMS]) {
     if constexpr (TERMS == 1) {
-      terms[0] = __byte_perm(low.words[v / 2], high.words[v / 2], v % 2 ? 0x7632 : 0x5410);
+      terms[0] = gathered<T, 2>(v, [&](int row) { return row == 0 ? low : high; }).words[0];
     } else {
       float rest[] = {decode(low, v), decode(high, v)};
       UNROLL
