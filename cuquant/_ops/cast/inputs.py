@@ -12,14 +12,13 @@ from ..._launch.tiling import FEW_THREADS, Tiling
 from ..._launch.views import View
 from ..._spec import VECTOR_BYTES
 from ..common import blocks, elementwise
-from ..hadamard import fused, lanes, schedules, staged
+from ..hadamard import fused, lanes, schedules
 from ..hadamard import passes as hadamard
 from . import tilings
 from .norm import Normed
 from .tilings import Job, Work
 
 _VECTOR = 8  # values of a `VectorTile`, in kernels/cast/rotated_input.cuh
-_WARP = 32
 
 
 class Input(NamedTuple):
@@ -121,18 +120,17 @@ def _rotated(
     """An input that takes its fragments from the last level of a transform, if one CTA can hold that."""
     x, (_, cols) = source.x, job.footprint or (None, None)
     dtype, width = float_dtype(x.dtype, "x"), None if x.joined else x.shape[2]
-    request = transform, dtype, width, cols, bool(normed) or not cols, plan.gpu
-    schedule = staged.for_cast(*request) or fused.for_cast(*request)
+    whole_row = bool(normed) or not cols
+    whole_warps = job.work is Work.FIRST_PASS or job.footprint is None
+    schedule = fused.for_cast(transform, dtype, width, cols, whole_row, plan.gpu, whole_warps=whole_warps)
     if blocks.spans_rows(job.footprint) or not schedule or (normed and schedule.tile < x.shape[2]):
         return None
-    needs_whole_warps = job.work is Work.FIRST_PASS or job.footprint is None
-    threads = max(schedule.threads, _WARP) if needs_whole_warps else schedule.threads
     arrays = [x, *(normed.added if normed else ())]
     prefetches = all(array.is_aligned(VECTOR_BYTES // dtype.itemsize) for array in arrays)
     rows_ahead = ceil_div(schedule.prefetch, ceil_div(width, schedule.tile)) if width and prefetches else 0
     tiles = Tiling(
         schedule.last.run,
-        threads,
+        schedule.threads,
         span=schedule.tile,
         least_threads=FEW_THREADS,
         whole_rows=schedule.tile == width,
@@ -144,11 +142,10 @@ def _rotated(
         run = _VECTOR if normed and view.is_aligned(schedule.first.run) else schedule.first.run
         return view.part(pointer, view.access(run, shift=False), TRANSPOSED=False)
 
-    in_tiles = schedule._replace(threads=threads, prefetch=rows_ahead)
     arguments = {
         "x": array(x, reads),
-        "norm": normed and normed.part(x, threads, _VECTOR, array),
-        "rotation": in_tiles.part(plan, transform, schedules.signs_of(transform)),
+        "norm": normed and normed.part(x, schedule.threads, _VECTOR, array),
+        "rotation": schedule.part(plan, transform, schedules.signs_of(transform), prefetch=rows_ahead),
     }
     config = {"GAIN": transform.width**-0.5, "BLOCK_COLS": cols or "WHOLE"}
     return Input(x, tiles, source.mask, source.gate, Part(config, arguments), schedule.min_ctas)
