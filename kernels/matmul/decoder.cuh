@@ -3,7 +3,7 @@
 // Of every 8 columns, lane 4g + t wants 2t and 2t + 1 in one register: one byte of 4-bit codes. So a row's
 // four lanes all read the same 16 bytes, which shared memory broadcasts, and each picks out its own.
 #pragma once
-#include "matmul/sums.cuh"
+#include "matmul/accumulator.cuh"
 #include "matmul/weights.cuh"
 
 // Two 16-bit floats in a register.

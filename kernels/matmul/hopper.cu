@@ -9,13 +9,14 @@
 //   warp 8          has the copy engine fetch panels, and deals experts' tiles
 //   warps 9-11      fetch scales, and the bias
 //
-// What the stages hold, and how it is multiplied, is up to a Loop: direct_loop.cuh or decoding_loop.cuh. A
-// CTA goes from tile to tile, unless its cluster divides one tile's steps. schedule.cuh deals them.
-#include "matmul/dealer.cuh"
-#include "matmul/decoding_loop.cuh"
-#include "matmul/direct_loop.cuh"
-#include "matmul/splits.cuh"
-#include "matmul/staging.cuh"
+// What the stages hold, and how it is multiplied, is up to a Loop: direct_mainloop.cuh or
+// decoding_mainloop.cuh. A CTA goes from tile to tile, unless its cluster divides one tile's steps.
+// schedule.cuh deals them.
+#include "matmul/decoding_mainloop.cuh"
+#include "matmul/direct_mainloop.cuh"
+#include "matmul/output_writer.cuh"
+#include "matmul/split_k.cuh"
+#include "matmul/tile_scheduler.cuh"
 
 template <class Config>
 struct Hopper {

@@ -1,7 +1,7 @@
 // The result, and what comes between a tile's sums and it: outer scales, and the bias.
 #pragma once
+#include "matmul/accumulator.cuh"
 #include "matmul/schedule.cuh"
-#include "matmul/sums.cuh"
 
 template <class Config>
 struct Bias {

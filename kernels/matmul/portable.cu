@@ -4,8 +4,8 @@
 // tile of A::ROWS x B::ROWS, with b as the tall operand. Its warps lie along b's rows (TALL_WARPS), a's
 // (WIDE_WARPS), and DEEP along the sum: a stage holds a step for each of those, so that a small tile still
 // has many bytes in flight.
-#include "matmul/chunks.cuh"
 #include "matmul/output.cuh"
+#include "matmul/panel_loader.cuh"
 #include "matmul/warp_step.cuh"
 
 template <class Config>

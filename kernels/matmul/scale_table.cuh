@@ -3,8 +3,8 @@
 // The copy engine cannot fetch a column of four-byte scales from an array in C order, so warps do. Their
 // lanes lie along the steps, which are neighbours there.
 #pragma once
-#include "matmul/ring.cuh"
-#include "matmul/sums.cuh"
+#include "matmul/accumulator.cuh"
+#include "matmul/pipeline.cuh"
 
 constexpr int TABLE_STEPS = 8;  // a sector of each row. A table begins at a multiple
 

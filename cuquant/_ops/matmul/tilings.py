@@ -11,7 +11,7 @@ from ..._launch import Gpu
 from .arguments import Load, Product
 
 _TALL, _MOST_CTAS = 128, 8  # a tile's tall rows, and a cluster's CTAs
-_SPLITS = 1, 2, 3, 4, 8  # for which kernels/matmul/splits.cuh has room
+_SPLITS = 1, 2, 3, 4, 8  # for which kernels/matmul/split_k.cuh has room
 
 
 class Tiling(NamedTuple):

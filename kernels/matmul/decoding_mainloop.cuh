@@ -5,7 +5,7 @@
 // the codes leave theirs as soon as they are decoded.
 #pragma once
 #include "matmul/factor_table.cuh"
-#include "matmul/ring.cuh"
+#include "matmul/pipeline.cuh"
 
 // Only the last step's LAST_PANELS begin inside a row.
 template <class A, class B, int LAST_PANELS, int BYTES>

@@ -2,7 +2,7 @@
 // shared memory the same warp of every other writes to.
 #pragma once
 #include "common/ptx_async.cuh"
-#include "matmul/sums.cuh"
+#include "matmul/accumulator.cuh"
 
 template <int SUMS>
 struct SplitSums {

@@ -1,7 +1,7 @@
 // Tells Hopper's warps their tiles. Where counts decide those, one warp goes through the counts, a few tiles
 // ahead of the others, and leaves each tile in a ring. So the multipliers spend no time or registers on it.
 #pragma once
-#include "matmul/ring.cuh"
+#include "matmul/pipeline.cuh"
 #include "matmul/schedule.cuh"
 
 struct Dealt {

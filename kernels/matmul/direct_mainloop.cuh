@@ -2,7 +2,7 @@
 // tall one by all of the wide one.
 #pragma once
 #include "common/ptx_mma.cuh"
-#include "matmul/ring.cuh"
+#include "matmul/pipeline.cuh"
 #include "matmul/scale_table.cuh"
 #include "matmul/schedule.cuh"
 
