@@ -23,9 +23,9 @@ struct ClusterTransform : Transform<Config> {
     if (threadIdx.x == 0) {
       landed.init(1);
       landed.arrive_expecting(4 * TILE);
-      publish_barriers();
+      fence_barrier_init();
     }
-    meet_cluster();
+    cluster_sync();
     u32 rank = blockIdx.x % Config::CLUSTER;
     u32 first = rank * (TILE / First::RADIX);  // the position at which this CTA's groups begin
     auto own_source = [&](u32 start, bool inside) { return source(first + start, inside); };
@@ -37,7 +37,7 @@ struct ClusterTransform : Transform<Config> {
         for (int j = 0; j < 4; j++) four.words[j] = __float_as_uint(v[i + j]);
         auto* place = Base::template piece<Local>(first + start, i % Local::VALUES);
         int receiver = i / Local::VALUES;
-        send(place, four, landed, receiver);
+        store_to_cta(place, four, landed, receiver);
       }
     };
     this->in_registers(own_source, send_group);

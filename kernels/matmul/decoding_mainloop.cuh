@@ -100,7 +100,7 @@ struct DecodingLoop {
   DEVICE void sum(Sum (&sums)[SUMS], int warp) {
     u32 operands[2][4][4];
     auto previous = values;
-    pin(sums);
+    fence_accumulators(sums);
     if constexpr (B::GROUPED) tables.await_full();
     int whole = share.end_step - (LAST_PANELS < B::PANELS && share.is_last);
     ROLLED  // and not nested, where the compiler would wait for every wgmma
@@ -115,7 +115,7 @@ struct DecodingLoop {
       add_step<LAST_PANELS>(sums, operands, previous, tables.stages[tables.index], warp, whole);
     if constexpr (B::GROUPED) tables.leave_by_lanes(tables.empty());
     await_wgmmas<0>();
-    pin(sums);
+    fence_accumulators(sums);
     share.release(previous.empty());
   }
 

@@ -118,7 +118,7 @@ struct DirectLoop {
     UNROLL
     for (int s = 0; s < SLICES; s++) {
       typename Summing::Part parts[SLICE / 2];
-      pin(parts);
+      fence_accumulators(parts);
       start(parts, stage, warp, s * SLICE, false);
       if constexpr (!Wide::UNIFORM) scales.wide.template load<0, EARLY>(wide[s], step, s * SLICE);
       if (s == SLICES - 1) {
@@ -126,7 +126,7 @@ struct DirectLoop {
         ahead.landed = ring.is_full();
       }
       await_wgmmas<0>();
-      pin(parts);
+      fence_accumulators(parts);
       if (s == SLICES - 1) share.release(stage.empty());
       if constexpr (!Wide::UNIFORM) scales.wide.template load<EARLY, SLICE>(wide[s], step, s * SLICE);
       promote(sums + s * SLICE / 2, parts, tall, wide[s]);
@@ -136,7 +136,7 @@ struct DirectLoop {
   // One step is always in flight, so a stage is released a step late.
   DEVICE void sum_in_place(Sum (&sums)[SUMS], int warp) {
     Mbarrier* previous = nullptr;
-    pin(sums);
+    fence_accumulators(sums);
     ROLLED
     for (int step = share.first_step; step < share.end_step; step++, ring.advance()) {
       ring.await_full();
@@ -146,7 +146,7 @@ struct DirectLoop {
       previous = &ring.empty();
     }
     await_wgmmas<0>();
-    pin(sums);
+    fence_accumulators(sums);
     share.release(*previous);
   }
 

@@ -78,18 +78,18 @@ struct Hopper {
     Shared& shared = *shared_memory<Shared>();
     int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells the compiler that lanes agree
     void* draft = reinterpret_cast<TensorDescriptor*>(&shared.buffers) + warp;
-    if (warp == 0) prepare(a.map, a.data, draft);
-    if (warp == 1) prepare(b.map, b.data, draft);
-    if (warp == 2 && Out::MAPPED) prepare(out.map, out.data, draft);
+    if (warp == 0) prepare_tensor_map(a.map, a.data, draft);
+    if (warp == 1) prepare_tensor_map(b.map, b.data, draft);
+    if (warp == 2 && Out::MAPPED) prepare_tensor_map(out.map, out.data, draft);
     if (threadIdx.x == 32 * MULTIPLIERS) {
       shared.barriers.init(schedule.sharers);
       shared.epilogue_barriers.init(32 * SCALE_FETCHERS, 32 * MULTIPLIERS);
       for (Mbarrier& barrier : shared.split_barriers) barrier.init(1);
       if constexpr (Schedule::COUNTED) shared.dealt.init();
-      publish_barriers();
+      fence_barrier_init();
     }
     __syncthreads();
-    if (schedule.sharers > 1) meet_cluster();
+    if (schedule.sharers > 1) cluster_sync();
 
     auto [first, end] = schedule.own_steps();
     Share share = {first, end, schedule.sharers, schedule.rank_of(schedule.split(), 0),
@@ -124,7 +124,7 @@ struct Hopper {
   }
 
   DEVICE void fetch_panels(Dealer& dealer, Loop& loop) const {
-    Boxes a_boxes(a.map), b_boxes(b.map, schedule.down == 1);
+    Tma a_boxes(a.map), b_boxes(b.map, schedule.down == 1);
     const int &first = loop.share.first_step, &end = loop.share.end_step, sharers = loop.share.sharers;
     // Of the operand that they share, each sharer fetches its share of the rows for all of them.
     u16 ranks = sharers > 1 ? ((1 << sharers) - 1) << loop.share.first_sharer : 0;
@@ -185,14 +185,14 @@ struct Hopper {
   }
 
   DEVICE void multiply_tiles(Shared& shared, Dealer& dealer, Loop& loop, auto& epilogues, int warp) const {
-    Boxes boxes(Out::MAPPED ? out.map : a.map);
+    Tma boxes(Out::MAPPED ? out.map : a.map);
     await_previous_kernel(false);
     Rows covered = dealer.each_tile([&](Tile tile) {
       typename Loop::Sum sums[WIDE / 2] = {};
       take_steps(loop.share, tile);
       loop.sum(sums, warp);
       if (schedule.splits > 1) {  // and so this is the only tile
-        meet_cluster();           // every CTA is done with its buffers
+        cluster_sync();           // every CTA is done with its buffers
         if (!shared.split_sums.gather(sums, shared.split_barriers[warp], schedule, warp)) return;
       }
       if constexpr (!Epilogue::IS_EMPTY) epilogues.await_full();
@@ -200,6 +200,6 @@ struct Hopper {
       if constexpr (!Epilogue::IS_EMPTY) epilogues.leave_by_lanes(epilogues.empty());
     });
     if constexpr (Schedule::COUNTED) out.zero_outside(covered, a.rows, b.rows, 32 * MULTIPLIERS);
-    if constexpr (Out::MAPPED) await_stores<0>();
+    if constexpr (Out::MAPPED) await_tma_stores<0>();
   }
 };

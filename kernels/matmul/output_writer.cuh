@@ -18,7 +18,7 @@ struct Staging {
 
   // The strip begins at the tile's tall row `top`. The result has so many `cols`.
   template <class Sum>
-  DEVICE void store(const Sum (&sums)[WIDE / 2], int top, const auto& epilogue, const Out& out, Boxes engine,
+  DEVICE void store(const Sum (&sums)[WIDE / 2], int top, const auto& epilogue, const Out& out, Tma engine,
                     Tile tile, int cols) {
     if (COUNTED && !SWAPPED && tile.row + top >= tile.end) return;
     bool by_engine = Out::MAPPED && (!COUNTED || tile.row + top + 16 <= tile.end);
@@ -26,7 +26,7 @@ struct Staging {
     auto corner = [&](int box) { return Tile{0, SWAPPED ? box * SPAN : top, SWAPPED ? top : box * SPAN}; };
     UNROLL
     for (int first = 0; first < COUNT; first += SLOTS) {
-      if (Out::MAPPED && is_elected()) await_stores<0>();
+      if (Out::MAPPED && is_elected()) await_tma_stores<0>();
       __syncwarp();
       UNROLL
       for (int slot = 0; slot < SLOTS; slot++) {
@@ -34,7 +34,7 @@ struct Staging {
         auto finish = [&](float sum, int row, int col) { return epilogue(sum, at.row + row, at.col + col); };
         if (first + slot < COUNT) fill(boxes[slot], sums + (first + slot) * SPAN / 2, finish);
       }
-      if constexpr (Out::MAPPED) fence_for_copy_engine();
+      if constexpr (Out::MAPPED) fence_for_tma();
       __syncwarp();
       if (by_engine && !is_elected()) continue;
       UNROLL

@@ -42,7 +42,7 @@ struct Ring {
   DEVICE Stage& await_empty() const { return empty().await(lap ^ 1), stages[index]; }
   DEVICE Stage& await_full() const { return full().await(lap), stages[index]; }
 
-  DEVICE bool is_full() const { return full().has_ended(lap); }
+  DEVICE bool is_full() const { return full().has_completed(lap); }
 
   DEVICE void advance() {
     if (++index == STAGES) index = 0, lap ^= 1;

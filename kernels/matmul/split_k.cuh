@@ -23,7 +23,7 @@ struct SplitSums {
         Vector<4> four;
         UNROLL
         for (int j = 0; j < 4; j++) four.words[j] = bits_as<u32>(sums[i + (j ^ 1)]);
-        send(&slot[i / 4][lane], four, landed, schedule.rank_of(owner, schedule.sharer()));
+        store_to_cta(&slot[i / 4][lane], four, landed, schedule.rank_of(owner, schedule.sharer()));
       }
       return false;
     }

@@ -73,7 +73,7 @@ FAULTS = {
     "panels refilled early": (HOPPER, "empty().await(lap ^ 1), ", "", product(9, 128, 8192)),
     "a box refilled early": (
         HOPPER,
-        "if (Out::MAPPED && is_elected()) await_stores<0>();",
+        "if (Out::MAPPED && is_elected()) await_tma_stores<0>();",
         "",
         product(512, 512, 128),
     ),

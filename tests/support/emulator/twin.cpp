@@ -54,7 +54,10 @@ struct Barrier {
   Group landings;
 
   void settle() {
-    if (!missing && !bytes && landings.empty()) missing = arrivals, phase++, ended = open;
+    if (missing || bytes || !landings.empty()) return;
+    missing = arrivals;
+    phase++;
+    ended = open;
   }
 
   // An arrival that orders none of its thread's stores.
@@ -240,7 +243,9 @@ void init_barrier(void* barrier, unsigned arrivals) { barriers[barrier] = {arriv
 void await_barrier(void* barrier, unsigned parity) { barrier_at(barrier).await(parity); }
 
 bool test_barrier(void* barrier, unsigned parity) {
-  return barrier_at(barrier).phase % 2 != parity && (await_barrier(barrier, parity), true);
+  if (barrier_at(barrier).phase % 2 == parity) return false;
+  await_barrier(barrier, parity);  // returns at once, and orders this warp after the arrivals
+  return true;
 }
 
 void arrive_at_barrier(void* barrier, unsigned expected_bytes) {
@@ -252,7 +257,8 @@ void load_box(const void* descriptor, void* to, int batch, int row, int byte, vo
   auto& map = *static_cast<const Descriptor*>(descriptor);
   std::vector<char> box(map.box_rows * 128);
   map.each_chunk(batch, row, byte, [&](long i, char* from, long size) {
-    check_chunk(from, size, false), std::memcpy(&box[i], from, size);
+    check_chunk(from, size, false);
+    std::memcpy(&box[i], from, size);
   });
   for (; ranks; ranks &= ranks - 1) {
     auto there = static_cast<char*>(shared_of(to, std::countr_zero(ranks)));
@@ -269,7 +275,9 @@ void store_box(const void* descriptor, const void* from, int batch, int row, int
   later(Queue::Stores, [=, map = *static_cast<const Descriptor*>(descriptor)] {
     map.each_chunk(batch, row, byte, [&](long i, char* to, long size) {
       const char* chunk = swizzled(static_cast<const char*>(from) + i);
-      check_shared(chunk, 16, false), check_chunk(to, size, true), std::memcpy(to, chunk, size);
+      check_shared(chunk, 16, false);
+      check_chunk(to, size, true);
+      std::memcpy(to, chunk, size);
     });
   });
 }
@@ -286,9 +294,9 @@ double dot(const void* a, Number a_type, const void* b, Number b_type, int bytes
   return a_type < Number::Float16 ? sum(uint8_t()) : sum(uint16_t());
 }
 
-void multiply_later(void* sums, int count, const void* a, const void* own_rows, Number a_type, const void* b,
-                    Number b_type, bool adding) {
-  if (!adding) std::memset(sums, 0xff, 4 * count);
+void multiply_later(void* accumulators, int count, const void* a, const void* own_rows, Number a_type,
+                    const void* b, Number b_type, bool adding) {
+  if (!adding) std::memset(accumulators, 0xff, 4 * count);
   std::array<char, 64> own = {};
   if (own_rows) std::memcpy(own.data(), own_rows, own.size());
   later(Queue::Products, [=] {
@@ -301,7 +309,8 @@ void multiply_later(void* sums, int count, const void* a, const void* own_rows, 
             dot(a ? swizzled(x + half) : &own[(i & 2) * 16 + half], a_type, swizzled(y + half), b_type, 16);
       }
       auto add = [&](auto& total) { total = sum + (adding ? total : 0); };
-      a_type == Number::Int8 ? add(static_cast<int*>(sums)[i]) : add(static_cast<float*>(sums)[i]);
+      a_type == Number::Int8 ? add(static_cast<int*>(accumulators)[i])
+                             : add(static_cast<float*>(accumulators)[i]);
     }
   });
 }

@@ -45,6 +45,6 @@ void store_box(const void* descriptor, const void* from, int batch, int row, int
 enum class Number { E4m3, E5m2, Int8, Float16, Bfloat16 };
 double dot(const void* a, Number a_type, const void* b, Number b_type, int bytes);
 // `a` is 64 rows in shared memory or, if it is null, `own_rows` has this lane's two.
-void multiply_later(void* sums, int count, const void* a, const void* own_rows, Number a_type, const void* b,
-                    Number b_type, bool adding);
+void multiply_later(void* accumulators, int count, const void* a, const void* own_rows, Number a_type,
+                    const void* b, Number b_type, bool adding);
 #pragma GCC visibility pop

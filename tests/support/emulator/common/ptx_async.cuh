@@ -13,8 +13,8 @@ void await_copies() {
 }
 
 inline bool is_elected() { return threadIdx.x % 32 == 0; }
-inline void meet_cluster() { cluster_barrier(); }
-inline void publish_barriers() {}
+inline void cluster_sync() { cluster_barrier(); }
+inline void fence_barrier_init() {}
 
 struct Mbarrier {
   u64 state;
@@ -24,30 +24,31 @@ struct Mbarrier {
   void arrive_in_cta(u32 rank) { arrive_at_barrier(in_cta(this, rank), 0); }
   void arrive_expecting(u32 bytes) { arrive_at_barrier(this, bytes); }
   void arrive_after_copies() { land_copies_at(this); }
-  bool has_ended(u32 parity) { return test_barrier(this, parity); }
+  bool has_completed(u32 parity) { return test_barrier(this, parity); }
   void await(u32 parity) { await_barrier(this, parity); }
 };
 
-inline void send(Vector<4>* to, Vector<4> value, Mbarrier& landed, u32 rank) {
+inline void store_to_cta(Vector<4>* to, Vector<4> value, Mbarrier& landed, u32 rank) {
   send_later(in_cta(to, rank), value.words, 16, in_cta(&landed, rank));
 }
 
-inline void fence_for_copy_engine() {}
-inline void prepare(TensorMap, const void*, void*) {}
+inline void fence_for_tma() {}
+inline void prepare_tensor_map(TensorMap, const void*, void*) {}
 
-struct Boxes {
+struct Tma {
   struct Corner {
     int batch, row, byte;
   };
 
   TensorMap map;
 
-  explicit Boxes(TensorMap map, bool = false) : map(map) {}
+  explicit Tma(TensorMap map, bool = false) : map(map) {}
 
   void prefetch(Corner) const {}
 
-  void load(void* to, Corner at, Mbarrier& landed, u16 ranks = 0) const {
-    load_box(map.descriptor, to, at.batch, at.row, at.byte, &landed, ranks ? ranks : 1 << rank_in_cluster());
+  void load(void* to, Corner at, Mbarrier& landed, u16 multicast_mask = 0) const {
+    u32 ranks = multicast_mask ? multicast_mask : 1 << rank_in_cluster();
+    load_box(map.descriptor, to, at.batch, at.row, at.byte, &landed, ranks);
   }
 
   void store(const void* from, Corner at) const {
@@ -57,6 +58,6 @@ struct Boxes {
 };
 
 template <int PENDING>
-void await_stores() {
+void await_tma_stores() {
   finish(Queue::Stores, PENDING);
 }

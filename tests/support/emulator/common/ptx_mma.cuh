@@ -1,4 +1,5 @@
-// kernels/common/ptx_mma.cuh for the CPU. Its sums have all of float32's bits, which FP8 tensor cores' lack.
+// kernels/common/ptx_mma.cuh for the CPU. Its accumulators have all of float32's bits, which FP8 tensor
+// cores' lack.
 #pragma once
 #include "common/ptx_async.cuh"
 #include "formats/elements.cuh"
@@ -15,8 +16,8 @@ inline void load_matrices(u32 (&words)[4], const void* row) {
   for (int i = 0; i < 4; i++) words[i] = lanes[8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
 }
 
-template <class A, class B, class Sum>
-void warp_mma(Sum (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+template <class A, class B, class Accumulator>
+void warp_mma(Accumulator (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   static_assert(SAME<A, int8> || SAME<A, float16> || __CUDA_ARCH__ >= (sizeof(A) == 1 ? 890 : 800));
   u32 words[] = {a[0], a[2], a[1], a[3], b[0], b[1]};
   const Offer* lanes = swap_words(words, 6);
@@ -43,7 +44,7 @@ struct MatrixDescriptor {
   MatrixDescriptor operator+(u32 chunks) const { return MatrixDescriptor(rows + 16 * chunks); }
 };
 
-inline void pin(auto&) {}
+inline void fence_accumulators(auto&) {}
 inline void begin_wgmmas() {}
 inline void commit_wgmmas() { commit(Queue::Products); }
 
@@ -53,13 +54,13 @@ void await_wgmmas() {
   __syncwarp();
 }
 
-template <class A, class B, class Sum, int N>
-void wgmma(Sum (&c)[N], MatrixDescriptor a, MatrixDescriptor b, bool adding) {
+template <class A, class B, class Accumulator, int N>
+void wgmma(Accumulator (&c)[N], MatrixDescriptor a, MatrixDescriptor b, bool adding) {
   multiply_later(c, N, a.rows, nullptr, NUMBER<A>, b.rows, NUMBER<B>, adding);
 }
 
-template <class A, class B, class Sum, int N>
-void wgmma(Sum (&c)[N], const u32 (&a)[4], MatrixDescriptor b, bool adding) {
+template <class A, class B, class Accumulator, int N>
+void wgmma(Accumulator (&c)[N], const u32 (&a)[4], MatrixDescriptor b, bool adding) {
   const Offer* lanes = swap_words(a, 4) + threadIdx.x % 32 / 4 * 4;
   u32 rows[2][8];
   for (int i = 0; i < 16; i++) rows[i / 8][i % 8] = lanes[i % 4][i / 8 + i % 8 / 4 * 2];
