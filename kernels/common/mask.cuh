@@ -1,9 +1,10 @@
-// Batches of which only the first rows are live.
+// Batches of which only the first rows are live, by counts that lie on the device.
 #pragma once
 #include "common/memory.cuh"
 
-// The sum over this lane and those before it. It stops at `most`, which is at most 2^31.
-DEVICE u32 running_total(u32 value, u32 most = ~0u) {
+// Sums `value` over this lane and the lanes before it. The sum saturates at `most`, which is at most 2^31 if
+// it is given.
+DEVICE u32 inclusive_scan(u32 value, u32 most = ~0u) {
   UNROLL
   for (int distance = 1; distance < 32; distance *= 2) {
     u32 before = __shfl_up_sync(~0u, value, distance);
@@ -12,59 +13,72 @@ DEVICE u32 running_total(u32 value, u32 most = ~0u) {
   return value;
 }
 
-// Of one batch.
+// One batch has so many live `rows`, from its `first` on.
 struct LiveRows {
   i64 batch;
   u32 first, rows;
 };
 
-// PACKED batches follow one another in the rows of one array, and end where it does.
-template <class Config>
+// Usually each batch has its own matrix, whose live rows come first. GROUPED batches share one matrix: each
+// begins where the one before it ends, and none goes beyond the last row.
+template <class Config, bool GROUPED = false>
 struct Mask {
   PerBatch<typename Config::Count> counts;
 
   DEVICE bool is_live(Coord at) const { return at.row < counts[at.batch]; }
 
+  // A batch's count, clipped to the array. A batch beyond the last has no rows.
   DEVICE u32 rows(Shape whole, i64 batch) const {
     return batch < whole.batches ? larger(smaller<i64>(counts[batch], whole.rows), 0ll) : 0;
   }
 
-  // The array as one batch sees it.
+  // The shape of the array, if every batch had this one's live rows.
   DEVICE Shape shape(Shape whole, i64 batch) const { return {whole.batches, rows(whole, batch), whole.cols}; }
 
-  // A persistent grid takes the live work round robin, however unevenly it lies over the batches. A batch has
-  // `jobs_for(rows)` jobs, and `work(live_rows, job)` does one. The whole warp must call this, and takes
-  // `job` and every `stride`th after it. Packed batches begin at row `top`, and where they end is returned.
+  // Lets a persistent grid take the live work round robin, however unevenly it lies over the batches.
   //
-  // Each warp sums the jobs for itself, 32 batches at a time, which needs no barrier and no launch before.
-  DEVICE u32 each_job(Shape whole, u32 job, u32 stride, auto jobs_for, auto work, u32 top = 0) const {
+  // A batch with so many live rows has `jobs_for(rows)` jobs, and the jobs of all batches are numbered in
+  // order. The whole warp must call this. It takes number `job` and every `stride`th after it, and for each
+  // it calls `work(live_rows, job_in_batch)`. GROUPED batches begin at `next_row`, and the row after them is
+  // returned.
+  //
+  // Each warp scans the counts for itself, with a batch to a lane. That needs no barrier and no earlier
+  // launch.
+  DEVICE u32 each_job(Shape whole, u32 job, u32 stride, auto jobs_for, auto work, u32 next_row = 0) const {
     int lane = threadIdx.x % 32;
-    u32 next = rows(whole, lane);
-    for (i64 first = 0; first < whole.batches; first += 32) {
-      u32 live = next, start = 0;
-      next = rows(whole, first + 32 + lane);
-      if constexpr (Config::PACKED) {
-        u32 bottom = smaller<u32>(top + running_total(live, whole.rows), whole.rows);
-        start = __shfl_up_sync(~0u, bottom, 1);
-        if (lane == 0) start = top;
-        live = bottom - start, top = __shfl_sync(~0u, bottom, 31);
+    u32 next_count = rows(whole, lane);  // loaded one round ahead
+    for (i64 first_batch = 0; first_batch < whole.batches; first_batch += 32) {
+      u32 live_rows = next_count;
+      u32 first_row = 0;
+      next_count = rows(whole, first_batch + 32 + lane);
+      if constexpr (GROUPED) {
+        u32 end_row = smaller<u32>(next_row + inclusive_scan(live_rows, whole.rows), whole.rows);
+        first_row = __shfl_up_sync(~0u, end_row, 1);
+        if (lane == 0) first_row = next_row;
+        live_rows = end_row - first_row;
+        next_row = __shfl_sync(~0u, end_row, 31);
       }
-      u32 jobs = first + lane < whole.batches ? jobs_for(live) : 0;
-      u32 end = running_total(jobs), total = __shfl_sync(~0u, end, 31);
-      for (; job < total; job += stride) {
-        int owner = __popc(__ballot_sync(~0u, end <= job));
-        auto owners = [&](u32 value) { return __shfl_sync(~0u, value, owner); };
-        work(LiveRows{first + owner, Config::PACKED ? owners(start) : 0, owners(live)},
-             job - owners(end - jobs));
+
+      // Within a round, jobs are numbered from the first of these 32 batches.
+      u32 jobs = first_batch + lane < whole.batches ? jobs_for(live_rows) : 0;
+      u32 end_job = inclusive_scan(jobs);
+      u32 round_jobs = __shfl_sync(~0u, end_job, 31);
+      for (; job < round_jobs; job += stride) {
+        int owner = __popc(__ballot_sync(~0u, end_job <= job));  // the lane whose batch has this job
+        auto from_owner = [&](u32 value) { return __shfl_sync(~0u, value, owner); };
+        LiveRows live = {first_batch + owner, GROUPED ? from_owner(first_row) : 0, from_owner(live_rows)};
+        u32 job_in_batch = job - from_owner(end_job - jobs);
+        work(live, job_in_batch);
       }
-      job -= total;
+      job -= round_jobs;
     }
-    return top;
+    return next_row;
   }
 };
 
-template <>
-struct Mask<void> {
+// Without counts, every row is live.
+template <bool GROUPED>
+struct Mask<void, GROUPED> {
   DEVICE bool is_live(Coord) const { return true; }
   DEVICE Shape shape(Shape whole, i64) const { return whole; }
 };

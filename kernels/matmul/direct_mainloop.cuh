@@ -1,167 +1,220 @@
-// Hopper's loop for operands that wgmma takes as they lie in shared memory. A warpgroup sums 64 rows of the
-// tall one by all of the wide one.
+// Hopper's mainloop for operands that wgmma reads directly from shared memory.
+//
+// It has two pipelines:
+//   panels   The TMA warp fills a stage with one step of both operands.
+//   tables   The scale warps fill a stage with both operands' inner scales for 8 steps, if there are any.
+//
+// Each consumer warpgroup multiplies 64 rows of the lhs by all of the rhs (accumulator.cuh).
 #pragma once
 #include "common/ptx_mma.cuh"
 #include "matmul/pipeline.cuh"
 #include "matmul/scale_table.cuh"
-#include "matmul/schedule.cuh"
 
-template <class A, class B, bool SWAPPED, bool EXACT, int BYTES>
-struct DirectLoop {
-  using Tall = Either<SWAPPED, B, A>;
-  using Wide = Either<SWAPPED, A, B>;
-  using Summing = ::Summing<Tall, Wide, EXACT>;
-  using Sum = Summing::Sum;
-  using Panels = ::Panels<Tall, Wide>;
-  static constexpr int SUMS = Wide::ROWS / 2;
-  // Beside the sums there are registers for one step's part of up to 192 wide rows.
-  static constexpr int SLICES = Wide::ROWS > 192 ? 2 : 1, SLICE = Wide::ROWS / SLICES;
+// The stages may take up to SHARED_BYTES.
+template <class A, class B, bool SWAP_AB, bool FITS_INT32, int SHARED_BYTES>
+struct DirectMainloop {
+  using Lhs = Either<SWAP_AB, B, A>;
+  using Rhs = Either<SWAP_AB, A, B>;
+  using Accumulation = ::Accumulation<Lhs, Rhs, FITS_INT32>;
+  using Accumulator = Accumulation::Accumulator;
+  static constexpr int RHS_ROWS = Rhs::TILE_ROWS;
+  static constexpr int ACCUMULATORS = RHS_ROWS / 2;
+
+  // Beside the accumulators, there are registers for the partial sums of up to 192 rows of the rhs. A larger
+  // one is multiplied and promoted in two slices.
+  static constexpr int SLICES = RHS_ROWS > 192 ? 2 : 1;
+  static constexpr int SLICE_ROWS = RHS_ROWS / SLICES;
+
+  struct Panels {
+    Panel<Lhs::TILE_ROWS> lhs;
+    Panel<Rhs::TILE_ROWS> rhs;
+  };
 
   struct Tables {
-    ScaleTable<Tall, true> tall;
-    ScaleTable<Wide, false> wide;
+    ScaleTable<Lhs, /*IS_LHS=*/true> lhs;
+    ScaleTable<Rhs, /*IS_LHS=*/false> rhs;
   };
 
-  // What a step learns for the next while the tensor cores work, since whatever comes between its promotion
-  // and the next wgmma leaves them idle. Scales for each wide row are too many for that.
-  struct Ahead {
-    TallFactors<Tall> tall;
-    WideFactors<Wide, SLICE / 2> wide[SLICES];
-    bool landed;
-  };
+  static constexpr int PANEL_STAGES =
+      smaller<int>((SHARED_BYTES - TABLE_STAGES * sizeof(Tables)) / sizeof(Panels), MOST_PANEL_STAGES);
+  static_assert(PANEL_STAGES >= 3);
 
-  static constexpr int STAGES = smaller<int>((BYTES - 2 * sizeof(Tables)) / sizeof(Panels), 8);
-  static_assert(STAGES >= 3);
-
-  struct Buffers {
-    Panels panels[STAGES];
-    Tables tables[2];
+  struct Stages {
+    Panels panels[PANEL_STAGES];
+    Tables tables[TABLE_STAGES];
   };
 
   struct Barriers {
-    RingBarriers<STAGES> panels;
-    RingBarriers<2> tables;
+    PipelineBarriers<PANEL_STAGES> panels;
+    PipelineBarriers<TABLE_STAGES> tables;
 
-    DEVICE void init(u32 sharers) {
-      panels.init(1, MULTIPLIERS * sharers);
-      tables.init(2 * 32 * SCALE_FETCHERS, 32 * MULTIPLIERS);  // for copies, and for stores
+    DEVICE void init(u32 multicast_ctas) {
+      panels.init(1, CONSUMER_WARPS * multicast_ctas);
+      // Each scale thread arrives twice: for its cp.async copies, and for its plain stores.
+      tables.init(2 * SCALE_THREADS, CONSUMER_THREADS);
     }
   };
 
-  Share share;
-  Ring<Panels, STAGES> ring;
-  Ring<Tables, 2> tables;
+  CtaWork work;
+  Pipeline<Panels, PANEL_STAGES> panels;
+  Pipeline<Tables, TABLE_STAGES> tables;
 
-  DEVICE DirectLoop(Share share, Buffers& buffers, Barriers& barriers)
-      : share(share), ring(buffers.panels, barriers.panels), tables(buffers.tables, barriers.tables) {}
+  DEVICE DirectMainloop(CtaWork work, Stages& stages, Barriers& barriers)
+      : work(work), panels(stages.panels, barriers.panels), tables(stages.tables, barriers.tables) {}
 
-  DEVICE void fetch_step(int step, int a_rows, auto fetch_a, auto fetch_b) {
-    Panels& panels = ring.await_empty();
-    ring.full().arrive_expecting((a_rows + B::ROWS) * STEP_BYTES);
-    fetch_b(either<SWAPPED>(panels.tall, panels.wide), step, ring.full());
-    fetch_a(either<SWAPPED>(panels.wide, panels.tall), step, ring.full());
-    ring.advance();
+  // The step with which a tile's first table begins.
+  DEVICE int first_table_step() const { return work.steps.first & -TABLE_STEPS; }
+
+  // ---- The TMA warp ----
+
+  // `load_a` and `load_b` start the copies into a panel. Of a, they copy `a_rows`.
+  DEVICE void load_step(int step, int a_rows, auto load_a, auto load_b) {
+    Panels& stage = panels.await_empty();
+    panels.full_barrier().arrive_expecting((a_rows + B::TILE_ROWS) * STEP_BYTES);
+    load_b(either<SWAP_AB>(stage.lhs, stage.rhs), step, panels.full_barrier());
+    load_a(either<SWAP_AB>(stage.rhs, stage.lhs), step, panels.full_barrier());
+    panels.advance();
   }
 
-  DEVICE void await_sharers() { ring.await_all_empty(); }
+  DEVICE void drain_multicast_stages() { panels.drain(); }
 
-  DEVICE void fetch_scales(const A& a, const B& b, Tile tile, u32 thread) {
-    int end = share.end_step;
-    for (int step = share.first_step & -TABLE_STEPS; Summing::INNER && step < end; step += TABLE_STEPS) {
-      Tables& scales = tables.await_empty();
-      either<SWAPPED>(scales.wide, scales.tall).fetch(a, tile.batch, tile.row, tile.end, step, end, thread);
-      either<SWAPPED>(scales.tall, scales.wide).fetch(b, tile.batch, tile.col, b.rows, step, end, thread);
-      tables.full().arrive_after_copies();
-      tables.leave_by_lanes(tables.full());
+  // ---- The scale warps ----
+
+  DEVICE void load_scales(const A& a, const B& b, Tile tile, u32 thread) {
+    if constexpr (Accumulation::INNER_SCALES) {
+      int end_step = work.steps.end;
+      for (int step = first_table_step(); step < end_step; step += TABLE_STEPS) {
+        Tables& stage = tables.await_empty();
+        auto& a_table = either<SWAP_AB>(stage.rhs, stage.lhs);
+        auto& b_table = either<SWAP_AB>(stage.lhs, stage.rhs);
+        a_table.fill(a, tile.batch, tile.row, tile.end_row, step, end_step, thread);
+        b_table.fill(b, tile.batch, tile.col, b.rows, step, end_step, thread);
+        tables.full_barrier().arrive_after_copies();
+        tables.commit();
+      }
     }
   }
 
-  DEVICE void sum(Sum (&sums)[SUMS], int warp) {
-    if constexpr (Summing::PROMOTED) {
-      sum_promoting(sums, warp);
+  // ---- The consumers ----
+
+  DEVICE void multiply_tile(Accumulator (&accumulators)[ACCUMULATORS], int warp) {
+    if constexpr (Accumulation::PROMOTES) {
+      multiply_and_promote(accumulators, warp);
     } else {
-      sum_in_place(sums, warp);
+      multiply_in_place(accumulators, warp);
     }
   }
 
-  // While this warpgroup promotes, the other multiplies.
-  DEVICE void sum_promoting(Sum (&sums)[SUMS], int warp) {
-    Ahead ahead = {};
-    for (int start = share.first_step & -TABLE_STEPS; start < share.end_step; start += TABLE_STEPS) {
-      const Tables& scales = Summing::INNER ? tables.await_full() : *tables.stages;
-      int first = larger(share.first_step - start, 0), end = smaller(share.end_step - start, TABLE_STEPS);
-      load_scales(ahead, warp, scales, first);
-      if (Wide::ROWS >= 192 && end - first == TABLE_STEPS) {  // worth 2%, and a second or two of compiling
-        UNROLL
-        for (int step = 0; step < TABLE_STEPS; step++) promote_step(sums, warp, scales, step, ahead);
-      } else {
-        ROLLED
-        for (int step = first; step < end; step++) promote_step(sums, warp, scales, step, ahead);
-      }
-      if constexpr (Summing::INNER) tables.leave_by_lanes(tables.empty());
-    }
-  }
-
-  DEVICE void load_scales(Ahead& ahead, int warp, const Tables& scales, int step) const {
-    scales.tall.load(ahead.tall, step, 16 * warp);
-    UNROLL
-    for (int s = 0; s < SLICES && Wide::UNIFORM; s++) scales.wide.load(ahead.wide[s], step, s * SLICE);
-  }
-
-  DEVICE void promote_step(Sum (&sums)[SUMS], int warp, const Tables& scales, int step, Ahead& ahead) {
-    constexpr int EARLY =
-        Wide::ROWS <= 160 ? SLICE : 32;  // the wide rows whose scales have registers so soon
-    auto [tall, wide, landed] = ahead;
-    if (!landed) ring.await_full();
-    auto stage = ring;
-    ring.advance();
-    UNROLL
-    for (int s = 0; s < SLICES; s++) {
-      typename Summing::Part parts[SLICE / 2];
-      fence_accumulators(parts);
-      start(parts, stage, warp, s * SLICE, false);
-      if constexpr (!Wide::UNIFORM) scales.wide.template load<0, EARLY>(wide[s], step, s * SLICE);
-      if (s == SLICES - 1) {
-        load_scales(ahead, warp, scales, (step + 1) % TABLE_STEPS);
-        ahead.landed = ring.is_full();
-      }
-      await_wgmmas<0>();
-      fence_accumulators(parts);
-      if (s == SLICES - 1) share.release(stage.empty());
-      if constexpr (!Wide::UNIFORM) scales.wide.template load<EARLY, SLICE>(wide[s], step, s * SLICE);
-      promote(sums + s * SLICE / 2, parts, tall, wide[s]);
-    }
-  }
-
-  // One step is always in flight, so a stage is released a step late.
-  DEVICE void sum_in_place(Sum (&sums)[SUMS], int warp) {
-    Mbarrier* previous = nullptr;
-    fence_accumulators(sums);
+  // The tensor cores add to the accumulators themselves. One step is always in flight, so each stage is
+  // released during the step after its own.
+  DEVICE void multiply_in_place(Accumulator (&accumulators)[ACCUMULATORS], int warp) {
+    Mbarrier* previous_stage = nullptr;
+    fence_accumulators(accumulators);
     ROLLED
-    for (int step = share.first_step; step < share.end_step; step++, ring.advance()) {
-      ring.await_full();
-      start(sums, ring, warp, 0, true);
+    for (int step = work.steps.first; step < work.steps.end; step++, panels.advance()) {
+      panels.await_full();
+      start_wgmmas(accumulators, panels, warp, /*first_rhs_row=*/0, /*adding=*/true);
       await_wgmmas<1>();
-      if (step > share.first_step) share.release(*previous);
-      previous = &ring.empty();
+      if (step > work.steps.first) work.multicast.release(*previous_stage);
+      previous_stage = &panels.empty_barrier();
     }
     await_wgmmas<0>();
-    fence_accumulators(sums);
-    share.release(*previous);
+    fence_accumulators(accumulators);
+    work.multicast.release(*previous_stage);
   }
 
-  // One step, with the wide rows from `top` on.
-  template <class Part, int N>
-  DEVICE void start(Part (&sums)[N], const auto& stage, int warp, int top, bool adding) const {
-    // Counted from the first stage, which leaves one multiply-add in the loop.
-    u32 offset = stage.index * u32(sizeof(Panels) / 16);
-    auto tall = MatrixDescriptor(&stage.stages->tall) + (offset + warp / 4 * 64 * 8);
-    auto wide = MatrixDescriptor(&stage.stages->wide) + (offset + top * 8);
+  // Whatever comes between one step's promotion and the next step's wgmmas leaves the tensor cores idle. So
+  // each step reads this for the next, while its own wgmmas run.
+  struct Lookahead {
+    LhsScales<Lhs> lhs_scales;
+    RhsScales<Rhs, SLICE_ROWS / 2>
+        rhs_scales[SLICES];  // only if uniform: others would take too many registers
+    bool panels_are_full;
+  };
+
+  // A warpgroup waits for each step's wgmmas, and promotes their results while the other warpgroup's run.
+  DEVICE void multiply_and_promote(Accumulator (&accumulators)[ACCUMULATORS], int warp) {
+    // Unrolling a table's steps gains 2% on large tiles, and costs a second or two of compiling.
+    constexpr bool UNROLLS = RHS_ROWS >= 192;
+    Lookahead next = {};
+    for (int table_step = first_table_step(); table_step < work.steps.end; table_step += TABLE_STEPS) {
+      // Without inner scales, nothing fills the tables and nothing reads them.
+      const Tables& scales = Accumulation::INNER_SCALES ? tables.await_full() : tables.stages[0];
+      // From here on, steps count from the table's first.
+      int first = larger(work.steps.first - table_step, 0);
+      int end = smaller(work.steps.end - table_step, TABLE_STEPS);
+      read_scales_ahead(next, warp, scales, first);
+      if (UNROLLS && end - first == TABLE_STEPS) {
+        UNROLL
+        for (int step = 0; step < TABLE_STEPS; step++) promote_step(accumulators, warp, scales, step, next);
+      } else {
+        ROLLED
+        for (int step = first; step < end; step++) promote_step(accumulators, warp, scales, step, next);
+      }
+      if constexpr (Accumulation::INNER_SCALES) tables.release();
+    }
+  }
+
+  DEVICE void read_scales_ahead(Lookahead& next, int warp, const Tables& scales, int step) const {
+    scales.lhs.read(next.lhs_scales, step, FRAGMENT_ROWS * warp);
+    if constexpr (Rhs::UNIFORM_SCALES) {
+      UNROLL
+      for (int slice = 0; slice < SLICES; slice++)
+        scales.rhs.read(next.rhs_scales[slice], step, slice * SLICE_ROWS);
+    }
+  }
+
+  // Multiplies and promotes one step. `next` brings this step's lookahead in, and takes the next's out.
+  DEVICE void promote_step(Accumulator (&accumulators)[ACCUMULATORS], int warp, const Tables& scales,
+                           int step, Lookahead& next) {
+    // If each rhs row has a scale, there are registers to read so many of them while the wgmmas run.
+    constexpr int EARLY_ROWS = RHS_ROWS <= 160 ? SLICE_ROWS : 32;
+    auto [lhs_scales, rhs_scales, panels_are_full] = next;
+    if (!panels_are_full) panels.await_full();
+    auto current = panels;
+    panels.advance();
+
+    UNROLL
+    for (int slice = 0; slice < SLICES; slice++) {
+      int first_row = slice * SLICE_ROWS;
+      bool is_last_slice = slice == SLICES - 1;
+      typename Accumulation::Partial partials[SLICE_ROWS / 2];
+      fence_accumulators(partials);
+      start_wgmmas(partials, current, warp, first_row, /*adding=*/false);
+
+      if constexpr (!Rhs::UNIFORM_SCALES) {
+        scales.rhs.template read_vectors<0, EARLY_ROWS>(rhs_scales[slice], step, first_row);
+      }
+      if (is_last_slice) {
+        // A table's last step wraps round, and reads scales that are never used.
+        read_scales_ahead(next, warp, scales, (step + 1) % TABLE_STEPS);
+        next.panels_are_full = panels.is_full();
+      }
+
+      await_wgmmas<0>();
+      fence_accumulators(partials);
+      if (is_last_slice) work.multicast.release(current.empty_barrier());
+      if constexpr (!Rhs::UNIFORM_SCALES) {
+        scales.rhs.template read_vectors<EARLY_ROWS, SLICE_ROWS>(rhs_scales[slice], step, first_row);
+      }
+      promote(accumulators + first_row / 2, partials, lhs_scales, rhs_scales[slice]);
+    }
+  }
+
+  // Starts the wgmmas of the stage that `pipeline` is at, for 2N rows of the rhs.
+  template <class Result, int N>
+  DEVICE void start_wgmmas(Result (&results)[N], const auto& pipeline, int warp, int first_rhs_row,
+                           bool adding) const {
+    // Offsets count chunks from the first stage, which leaves just one multiply-add in the loop.
+    u32 stage_offset = pipeline.index * u32(sizeof(Panels) / CHUNK_BYTES);
+    const Panels& first_stage = pipeline.stages[0];
+    auto lhs = MatrixDescriptor(&first_stage.lhs) + (stage_offset + warp / 4 * WARPGROUP_ROWS * STEP_CHUNKS);
+    auto rhs = MatrixDescriptor(&first_stage.rhs) + (stage_offset + first_rhs_row * STEP_CHUNKS);
     begin_wgmmas();
     UNROLL
-    for (int chunk = 0; chunk < 8; chunk += 2) {
-      wgmma<typename Tall::Element, typename Wide::Element>(sums, tall + chunk, wide + chunk,
-                                                            adding || chunk);
+    for (int chunk = 0; chunk < STEP_CHUNKS; chunk += FRAGMENT_CHUNKS) {
+      wgmma<typename Lhs::MmaType, typename Rhs::MmaType>(results, lhs + chunk, rhs + chunk,
+                                                          adding || chunk > 0);
     }
     commit_wgmmas();
   }

@@ -1,67 +1,83 @@
-// In shared memory: the decoder's factors for a run of steps, which begins at a multiple of its length. They
-// are converted once here, and not by each of a row's four lanes.
+// The decoder's factors for a few steps of a tile of weights, in shared memory: [row][block][factor].
+//
+// The scale warps convert each block's scale and zero point once, where the four consumer lanes that share a
+// row would each have to do it.
 #pragma once
 #include "matmul/decoder.cuh"
-#include "matmul/schedule.cuh"
+#include "matmul/warp_roles.cuh"
 
-template <class B>
+template <class Weights>
 struct FactorTable {
-  using Decoder = ::Decoder<B>;
-  static constexpr int GROUP_BYTES = sizeof(typename Decoder::Factor) * Decoder::FACTORS;
-  // A sector of each row's scales, if the table has room.
-  static constexpr int GROUPS =
-      larger(B::GROUPS, smaller<int>(32 / sizeof(typename B::Scale), 64 / GROUP_BYTES));
-  static constexpr int STEPS = GROUPS / B::GROUPS,
-                       PIECE = smaller<int>(GROUPS, 16 / sizeof(typename B::Scale));
+  using Decoder = ::Decoder<Weights>;
+  static constexpr int ROWS = Weights::TILE_ROWS;
 
-  alignas(16) u8 rows[B::GROUPED ? B::ROWS : 1][GROUPS * GROUP_BYTES + 16];  // 8 rows meet different banks
+  // A block takes so many bytes of global memory for its scale, and so many of the table for its factors.
+  static constexpr int SCALE_BYTES = sizeof(typename Weights::Scale);
+  static constexpr int BLOCK_BYTES = sizeof(typename Decoder::Factor) * Decoder::BLOCK_FACTORS;
 
-  template <int N>
-  DEVICE auto factors(int row, int first) const {
-    return read_pack<typename Decoder::template Factors<N>, N * GROUP_BYTES>(&rows[row][first * GROUP_BYTES]);
-  }
+  // A table takes a sector of each row's scales, or as many as have room for their factors, but always a
+  // whole step. Its first step is a multiple of STEPS.
+  static constexpr int SECTOR_BYTES = 32;
+  static constexpr int USUAL_ROW_BYTES = 64;
+  static constexpr int BLOCKS =
+      larger(Weights::STEP_BLOCKS, smaller(SECTOR_BYTES / SCALE_BYTES, USUAL_ROW_BYTES / BLOCK_BYTES));
+  static constexpr int STEPS = BLOCKS / Weights::STEP_BLOCKS;
 
-  template <class P, int BYTES>
-  static DEVICE P read_pack(const u8* place) {
-    P pack;
-    if constexpr (BYTES == 2) {
-      pack.words[0] = read_shared(reinterpret_cast<const u16*>(place));
+  // Each row is padded by a chunk, so that 8 rows meet different banks.
+  alignas(16) u8 rows[Weights::DECODER_SCALES ? ROWS : 1][BLOCKS * BLOCK_BYTES + CHUNK_BYTES];
+
+  // Reads a row's factors for 64 columns. `first_block` counts from the table's first.
+  DEVICE auto read(int row, int first_block) const {
+    using Factors = Decoder::PanelFactors;
+    const u8* address = &rows[row][first_block * BLOCK_BYTES];
+    Factors factors;
+    if constexpr (Decoder::PANEL_BLOCKS * BLOCK_BYTES == 2) {
+      factors.words[0] = read_shared(reinterpret_cast<const u16*>(address));
     } else {
-      constexpr int VECTOR = smaller(P::WORDS, 4);
+      constexpr int VECTOR_WORDS = smaller(Factors::WORDS, 4);
       UNROLL
-      for (int i = 0; i < P::WORDS; i += VECTOR) {
-        auto vector = read_shared(reinterpret_cast<const Vector<VECTOR>*>(place + 4 * i));
+      for (int i = 0; i < Factors::WORDS; i += VECTOR_WORDS) {
+        auto vector = read_shared(reinterpret_cast<const Vector<VECTOR_WORDS>*>(address + 4 * i));
         UNROLL
-        for (int j = 0; j < VECTOR; j++) pack.words[i + j] = vector.words[j];
+        for (int j = 0; j < VECTOR_WORDS; j++) factors.words[i + j] = vector.words[j];
       }
     }
-    return pack;
+    return factors;
   }
 
-  // The loads are under way before `await_table()` is called.
-  template <int THREADS>
-  static DEVICE void fill(auto await_table, const B& b, Tile tile, int first_step, u32 thread) {
-    constexpr int PIECES = GROUPS / PIECE, COUNT = (B::ROWS * PIECES + THREADS - 1) / THREADS;
-    int group = thread % PIECES * PIECE, first = first_step * B::GROUPS + group;
-    auto row = [&](int i) { return int(thread / PIECES) + i * THREADS / PIECES; };
-    typename B::template Groups<PIECE> loaded[COUNT];
+  // The scale warps fill the table that `await_table()` returns. They start their loads before they call it,
+  // so that the two waits overlap. A thread takes the same chunk of scales in each of a few rows.
+  static DEVICE void fill(auto await_table, const Weights& weights, Tile tile, int first_step, u32 thread) {
+    constexpr int THREAD_BLOCKS = smaller(BLOCKS, CHUNK_BYTES / SCALE_BYTES);
+    constexpr int ROW_THREADS = BLOCKS / THREAD_BLOCKS;
+    constexpr int THREAD_ROWS = (ROWS * ROW_THREADS + SCALE_THREADS - 1) / SCALE_THREADS;
+    int block_in_table = thread % ROW_THREADS * THREAD_BLOCKS;
+    int block = first_step * Weights::STEP_BLOCKS + block_in_table;
+    auto row = [&](int i) { return int(thread / ROW_THREADS) + i * SCALE_THREADS / ROW_THREADS; };
+
+    typename Weights::template BlockScales<THREAD_BLOCKS> loaded[THREAD_ROWS];
     UNROLL
-    for (int i = 0; i < COUNT; i++) {
-      loaded[i] = b.template groups<PIECE>(tile.batch, tile.col + smaller(row(i), B::ROWS - 1), first);
+    for (int i = 0; i < THREAD_ROWS; i++) {
+      loaded[i] = weights.template load_scales<THREAD_BLOCKS>(tile.batch,
+                                                              tile.col + smaller(row(i), ROWS - 1), block);
     }
+    // One thread of each row prefetches for the table after the next.
     UNROLL
-    for (int i = 0; i < COUNT; i++) {
-      if (group == 0 && row(i) < B::ROWS) b.prefetch_group(tile.batch, tile.col + row(i), first + 2 * GROUPS);
+    for (int i = 0; i < THREAD_ROWS; i++) {
+      if (block_in_table == 0 && row(i) < ROWS) {
+        weights.prefetch_scales(tile.batch, tile.col + row(i), block + 2 * BLOCKS);
+      }
     }
+
     FactorTable& table = await_table();
     UNROLL
-    for (int i = 0; i < COUNT; i++) {
-      if (row(i) >= B::ROWS) break;
-      auto factors = Decoder::template factors<PIECE>(loaded[i]);
-      auto* place = reinterpret_cast<Vector<4>*>(&table.rows[row(i)][group * GROUP_BYTES]);
+    for (int i = 0; i < THREAD_ROWS; i++) {
+      if (row(i) >= ROWS) break;
+      auto factors = Decoder::template factors_of<THREAD_BLOCKS>(loaded[i]);
+      auto* chunks = reinterpret_cast<Chunk*>(&table.rows[row(i)][block_in_table * BLOCK_BYTES]);
       UNROLL
       for (int w = 0; w < factors.WORDS; w += 4) {
-        write_shared(place + w / 4,
+        write_shared(chunks + w / 4,
                      {factors.words[w], factors.words[w + 1], factors.words[w + 2], factors.words[w + 3]});
       }
     }

@@ -1,17 +1,18 @@
 // out = a @ b.T on Hopper, by TMA and wgmma.
 //
-// Layout: a is (batch, M, K) and b is (batch, N, K), in rows that are aligned to 16 bytes. A CTA sums tiles
-// of A::ROWS x B::ROWS, in steps of 128 bytes of b. A tile has 128 rows of its tall operand, 16 to a warp,
-// and 16 to 256 of its wide one. The tall one is a, unless M is small or b is decoded (SWAPPED).
+// Layout: a is (batch, M, K) and b is (batch, N, K), in rows that are aligned to 16 bytes. A CTA computes
+// tiles of A::TILE_ROWS x B::TILE_ROWS, and goes along K in steps of 128 bytes of b. One operand gives a tile
+// 128 rows, 16 to each consumer warp: it is the lhs of the MMA. The other gives it 16 to 256, and is the rhs.
+// The lhs is a, unless M is small or b must be decoded (SWAP_AB).
 //
-// Rings of stages in shared memory join its warps:
-//   warps 0-7       multiply and store
-//   warp 8          has the copy engine fetch panels, and deals experts' tiles
-//   warps 9-11      fetch scales, and the bias
+// The warps are specialized, and joined by pipelines in shared memory:
+//   warps 0-7    consumers      multiply, and store the results
+//   warp 8       TMA warp       loads panels of a and b, and finds the tiles of experts
+//   warps 9-11   scale warps    load the scales and the bias
 //
-// What the stages hold, and how it is multiplied, is up to a Loop: direct_mainloop.cuh or
-// decoding_mainloop.cuh. A CTA goes from tile to tile, unless its cluster divides one tile's steps.
-// schedule.cuh deals them.
+// A mainloop decides what the stages hold and how they are multiplied: direct_mainloop.cuh, or
+// decoding_mainloop.cuh for weights that must be decoded. CTAs are persistent and go from tile to tile as
+// schedule.cuh says, except with split-K, where each has one tile.
 #include "matmul/decoding_mainloop.cuh"
 #include "matmul/direct_mainloop.cuh"
 #include "matmul/output_writer.cuh"
@@ -24,47 +25,64 @@ struct Hopper {
   using B = OperandOrWeights<typename Config::B>;
   using Out = Output<typename Config::Out>;
   using Epilogue = ::Epilogue<A, B, USED<typename Config::Bias>>;
-  using Schedule = ::Schedule<A::ROWS, B::ROWS, typename Config::Schedule>;
-  using Dealer = ::Dealer<Schedule>;
-  static constexpr bool SWAPPED = Config::SWAPPED, DECODED = Config::B::DECODED;
-  static constexpr int TALL = SWAPPED ? B::ROWS : A::ROWS, WIDE = SWAPPED ? A::ROWS : B::ROWS;
-  static_assert(Config::THREADS == 32 * (MULTIPLIERS + 1 + SCALE_FETCHERS) && TALL == 16 * MULTIPLIERS);
-  static_assert(SWAPPED || !DECODED);
+  using Schedule = ::Schedule<A::TILE_ROWS, B::TILE_ROWS, typename Config::Schedule>;
+  using TileScheduler = ::TileScheduler<Schedule>;
 
-  static constexpr int PREFETCHED = 2;  // steps of b, while the previous kernel ends
-  // The multipliers get the registers that the other warpgroup leaves.
-  static constexpr int REGISTERS = 65536 / Config::MIN_CTAS / Config::THREADS / 8 * 8;
-  static constexpr int FEW_REGISTERS = DECODED ? 64 : 40;
-  static constexpr int MANY_REGISTERS = (REGISTERS + (REGISTERS - FEW_REGISTERS) / 2) / 8 * 8;
+  static constexpr bool SWAP_AB = Config::SWAP_AB;
+  static constexpr bool DECODED = Config::B::DECODED;
+  static constexpr int LHS_ROWS = SWAP_AB ? B::TILE_ROWS : A::TILE_ROWS;
+  static constexpr int RHS_ROWS = SWAP_AB ? A::TILE_ROWS : B::TILE_ROWS;
+  static constexpr int ACCUMULATORS = RHS_ROWS / 2;  // in each lane
+  static_assert(Config::THREADS == CONSUMER_THREADS + 32 + SCALE_THREADS);
+  static_assert(LHS_ROWS == FRAGMENT_ROWS * CONSUMER_WARPS);
+  static_assert(SWAP_AB || !DECODED, "only the lhs can come from registers");
 
-  // A whole strip leaves at once, unless the widest tile needs that room for a fourth stage or for scales.
-  static DEVICE constexpr int staged_boxes() {
-    if constexpr (Out::MAPPED) {
-      bool crowded = WIDE == 256 && (!Summing<A, B, Config::EXACT>::PROMOTED || !B::UNIFORM);
-      return crowded ? 2 : WIDE / 64;
+  // The TMA warp brings so many steps of b into L2 while the previous kernel ends.
+  static constexpr int PREFETCHED_STEPS = 2;
+
+  // Every thread starts with an equal share of the registers. The producers' warpgroup then gives up what it
+  // does not need, and the two consumer warpgroups divide that. A thread's registers come in multiples of 8.
+  static constexpr int REGISTER_FILE = 64 * 1024;
+  static constexpr int INITIAL_REGISTERS = REGISTER_FILE / Config::MIN_CTAS / Config::THREADS / 8 * 8;
+  static constexpr int PRODUCER_REGISTERS = DECODED ? 64 : 40;
+  static constexpr int CONSUMER_REGISTERS =
+      (INITIAL_REGISTERS + (INITIAL_REGISTERS - PRODUCER_REGISTERS) / 2) / 8 * 8;
+
+  // With TMA, a warp has buffers for all of its 16-bit results at once, which are 64 columns to a box. The
+  // largest tile makes do with two buffers where it needs the room: for a fourth stage, or for a scale for
+  // each row of b.
+  static DEVICE constexpr int output_buffers() {
+    if constexpr (Out::USES_TMA) {
+      bool promotes = Accumulation<A, B, Config::FITS_INT32>::PROMOTES;
+      bool needs_room = RHS_ROWS == 256 && (!promotes || !B::UNIFORM_SCALES);
+      return needs_room ? 2 : RHS_ROWS / 64;
     }
     return 1;
   }
+  using OutputWriter = ::OutputWriter<Out, RHS_ROWS, SWAP_AB, Schedule::HAS_COUNTS, output_buffers()>;
 
-  // The loop gets the shared memory that the rest leaves.
-  using Staging = ::Staging<Out, WIDE, SWAPPED, Schedule::COUNTED, staged_boxes()>;
-  static constexpr int BARRIER_BYTES = 400 + sizeof(Dealt);
-  static constexpr int BYTES =
-      (Config::SHARED_BYTES - MULTIPLIERS * sizeof(Staging) - sizeof(Epilogue) - BARRIER_BYTES) / 1024 * 1024;
-  using Loop = Either<DECODED, DecodingLoop<A, B, Config::LAST_PANELS, BYTES>,
-                      DirectLoop<A, B, SWAPPED, Config::EXACT, BYTES>>;
+  // The mainloop gets the shared memory that the rest leaves. Its barriers depend on how many stages fit
+  // there, so all barriers are counted by an upper bound.
+  static constexpr int MOST_BARRIERS = 50;
+  static constexpr int OTHER_BYTES = CONSUMER_WARPS * sizeof(OutputWriter) + sizeof(Epilogue) +
+                                     sizeof(TileQueue) + MOST_BARRIERS * sizeof(Mbarrier);
+  static constexpr int MAINLOOP_BYTES =
+      (Config::SHARED_BYTES - OTHER_BYTES) / PANEL_ALIGNMENT * PANEL_ALIGNMENT;
+  using Mainloop = Either<DECODED, DecodingMainloop<A, B, Config::LAST_STEP_PANELS, MAINLOOP_BYTES>,
+                          DirectMainloop<A, B, SWAP_AB, Config::FITS_INT32, MAINLOOP_BYTES>>;
+  using EpiloguePipeline = Pipeline<Epilogue, 1>;
 
   struct Shared {
     union {
-      Loop::Buffers buffers;
-      SplitSums<WIDE / 2> split_sums;
+      Mainloop::Stages stages;
+      SplitKReduction<ACCUMULATORS> split_k;
     };
-    Staging staging[MULTIPLIERS];
-    Epilogue epilogue[1];
-    Dealt dealt;
-    Loop::Barriers barriers;
-    RingBarriers<1> epilogue_barriers;
-    Mbarrier split_barriers[MULTIPLIERS];
+    OutputWriter writers[CONSUMER_WARPS];
+    Epilogue epilogues[1];
+    TileQueue tile_queue;
+    Mainloop::Barriers mainloop_barriers;
+    PipelineBarriers<1> epilogue_barriers;
+    Mbarrier split_k_barriers[CONSUMER_WARPS];
   };
   static_assert(sizeof(Shared) <= Config::SHARED_BYTES);
 
@@ -76,130 +94,167 @@ struct Hopper {
 
   DEVICE void run() const {
     Shared& shared = *shared_memory<Shared>();
-    int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which tells the compiler that lanes agree
-    void* draft = reinterpret_cast<TensorDescriptor*>(&shared.buffers) + warp;
+    int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // the shuffle tells the compiler that the lanes agree
+    set_up(shared, warp);
+
+    StepRange steps = schedule.steps_of_split();
+    Multicast multicast = {int(schedule.multicast_ctas), schedule.rank_of(schedule.split(), 0)};
+    bool has_last_step = steps.end == schedule.steps;
+    Mainloop mainloop({steps, multicast, has_last_step}, shared.stages, shared.mainloop_barriers);
+    EpiloguePipeline epilogues(shared.epilogues, shared.epilogue_barriers);
+    TileScheduler scheduler(schedule, shared.tile_queue);
+
+    if (warp >= CONSUMER_WARPS) {
+      shrink_registers<PRODUCER_REGISTERS>();
+      if (warp > TMA_WARP) {
+        run_scale_warp(scheduler, mainloop, epilogues);
+      } else {
+        run_tma_warp(scheduler, mainloop);
+      }
+    } else {
+      grow_registers<CONSUMER_REGISTERS>();
+      run_consumer_warp(shared, scheduler, mainloop, epilogues, warp);
+    }
+  }
+
+  // Prepares the tensor maps and the barriers, each in a different warp.
+  DEVICE void set_up(Shared& shared, int warp) const {
+    void* draft = reinterpret_cast<TensorDescriptor*>(&shared.stages) + warp;
     if (warp == 0) prepare_tensor_map(a.map, a.data, draft);
     if (warp == 1) prepare_tensor_map(b.map, b.data, draft);
-    if (warp == 2 && Out::MAPPED) prepare_tensor_map(out.map, out.data, draft);
-    if (threadIdx.x == 32 * MULTIPLIERS) {
-      shared.barriers.init(schedule.sharers);
-      shared.epilogue_barriers.init(32 * SCALE_FETCHERS, 32 * MULTIPLIERS);
-      for (Mbarrier& barrier : shared.split_barriers) barrier.init(1);
-      if constexpr (Schedule::COUNTED) shared.dealt.init();
+    if (warp == 2 && Out::USES_TMA) prepare_tensor_map(out.map, out.data, draft);
+    if (threadIdx.x == 32 * TMA_WARP) {
+      shared.mainloop_barriers.init(schedule.multicast_ctas);
+      shared.epilogue_barriers.init(SCALE_THREADS, CONSUMER_THREADS);
+      for (Mbarrier& barrier : shared.split_k_barriers) barrier.init(1);
+      if constexpr (Schedule::HAS_COUNTS) shared.tile_queue.init();
       fence_barrier_init();
     }
     __syncthreads();
-    if (schedule.sharers > 1) cluster_sync();
+    if (schedule.multicast_ctas > 1) cluster_sync();  // they use one another's barriers
+  }
 
-    auto [first, end] = schedule.own_steps();
-    Share share = {first, end, schedule.sharers, schedule.rank_of(schedule.split(), 0),
-                   end == schedule.steps};
-    Loop loop(share, shared.buffers, shared.barriers);
-    Ring<Epilogue, 1> epilogues(shared.epilogue, shared.epilogue_barriers);
-    Dealer dealer(schedule, shared.dealt);
-    if (warp >= MULTIPLIERS) {
-      shrink_registers<FEW_REGISTERS>();
-      if (warp > MULTIPLIERS) {
-        fetch_scales(dealer, loop, epilogues);
-      } else {
-        fetch_panels(dealer, loop);
-      }
+  // Where each batch sums its own range of K, a tile's steps depend on its batch.
+  DEVICE void begin_tile(Mainloop& mainloop, Tile tile) const {
+    mainloop.work.steps = schedule.ranges.steps_of(tile.batch, mainloop.work.steps);
+  }
+
+  // How many of a tile's rows of a are loaded. An expert's dead rows would cost as much as live ones, so it
+  // is loaded in boxes of a few rows, as far as it is live. The rest of the panel keeps what it held, which
+  // reaches only accumulators that are never stored.
+  static DEVICE int a_rows_to_load(Tile tile) {
+    if constexpr (Schedule::HAS_COUNTS) {
+      constexpr int BOX_ROWS = Config::EXPERT_BOX_ROWS;
+      int live_rows = larger(smaller(tile.end_row - tile.row, A::TILE_ROWS), 0);
+      return (live_rows + BOX_ROWS - 1) / BOX_ROWS * BOX_ROWS;
     } else {
-      grow_registers<MANY_REGISTERS>();
-      multiply_tiles(shared, dealer, loop, epilogues, warp);
+      return A::TILE_ROWS;
     }
   }
 
-  DEVICE void take_steps(Share& share, Tile tile) const {
-    auto [first, end] = schedule.ranges.of(tile.batch, {share.first_step, share.end_step});
-    share.first_step = first, share.end_step = end;
-  }
+  DEVICE void run_tma_warp(TileScheduler& scheduler, Mainloop& mainloop) const {
+    Tma a_tma(a.map);
+    Tma b_tma(b.map, /*evict_first=*/schedule.jobs_down == 1);  // then no other job reads these rows of b
+    const StepRange& steps = mainloop.work.steps;
+    const Multicast multicast = mainloop.work.multicast;
 
-  // Of a. Dead rows would cost as much as live ones, so an expert's come in boxes of a few. The rest of a
-  // panel keeps what it held, which reaches only sums that are never stored.
-  static DEVICE int fetched_rows(Tile tile) {
-    constexpr int EACH = Config::LIVE_BOX;
-    return Schedule::COUNTED ? (larger(smaller(tile.end - tile.row, A::ROWS), 0) + EACH - 1) / EACH * EACH
-                             : A::ROWS;
-  }
+    // Of the operand that is multicast, each CTA loads one slice of the tile's rows for all of them. Of the
+    // other operand, its slice is all the rows.
+    u16 mask = multicast.mask();
+    u16 a_mask = schedule.multicast_a ? mask : 0;
+    u16 b_mask = mask - a_mask;
+    int a_slice_rows = a_mask ? A::TILE_ROWS / multicast.ctas : A::TILE_ROWS;
+    int a_slice_top = a_mask ? a_slice_rows * schedule.multicast_index() : 0;
+    int b_slice_top = b_mask ? B::TILE_ROWS / multicast.ctas * schedule.multicast_index() : 0;
 
-  DEVICE void fetch_panels(Dealer& dealer, Loop& loop) const {
-    Tma a_boxes(a.map), b_boxes(b.map, schedule.down == 1);
-    const int &first = loop.share.first_step, &end = loop.share.end_step, sharers = loop.share.sharers;
-    // Of the operand that they share, each sharer fetches its share of the rows for all of them.
-    u16 ranks = sharers > 1 ? ((1 << sharers) - 1) << loop.share.first_sharer : 0;
-    u16 a_ranks = schedule.share_a ? ranks : 0, b_ranks = ranks - a_ranks;
-    int a_share = a_ranks ? A::ROWS / sharers : A::ROWS, a_top = a_ranks ? a_share * schedule.sharer() : 0;
-    int b_top = b_ranks ? B::ROWS / sharers * schedule.sharer() : 0;
-
-    if (Tile tile = schedule[schedule.first_job()]; !Schedule::COUNTED && is_elected()) {
+    // With counts, the first tile is not known until the previous kernel has ended.
+    Tile first_tile = schedule.tile_of(schedule.first_job());
+    if (!Schedule::HAS_COUNTS && is_elected()) {
       ROLLED
-      for (int step = first; step < smaller(first + PREFETCHED, end); step++) {
-        b_boxes.prefetch({b.own(tile.batch), tile.col + b_top, step * STEP_BYTES});
+      for (int step = steps.first; step < smaller(steps.first + PREFETCHED_STEPS, steps.end); step++) {
+        b_tma.prefetch({b.own_batch(first_tile.batch), first_tile.col + b_slice_top, step * STEP_BYTES});
       }
     }
-    auto fetch_tile = [&](Tile tile) {
-      take_steps(loop.share, tile);
-      int a_batch = a.own(tile.batch), b_batch = b.own(tile.batch);
-      int a_rows = fetched_rows(tile), a_end = smaller(a_top + a_share, a_rows);
-      auto fetch_a = [&](auto& panel, int step, Mbarrier& landed) {
-        auto fetch_box = [&](int top) {
-          a_boxes.load(panel.from_row(top), {a_batch, tile.row + top, step * STEP_BYTES}, landed, a_ranks);
+
+    auto prefetch_scales = [&](Tile tile) {
+      if constexpr (DECODED) mainloop.prefetch_scales(b, tile);
+    };
+
+    auto load_tile = [&](Tile tile) {
+      begin_tile(mainloop, tile);
+      int a_batch = a.own_batch(tile.batch);
+      int b_batch = b.own_batch(tile.batch);
+      int a_rows = a_rows_to_load(tile);
+      int a_slice_end = smaller(a_slice_top + a_slice_rows, a_rows);
+      auto load_a = [&](auto& panel, int step, Mbarrier& landed) {
+        auto load_box = [&](int top) {
+          a_tma.load(panel.from_row(top), {a_batch, tile.row + top, step * STEP_BYTES}, landed, a_mask);
         };
-        if constexpr (Schedule::COUNTED) {
+        if constexpr (Schedule::HAS_COUNTS) {
           ROLLED
-          for (int top = a_top; top < a_end; top += Config::LIVE_BOX) fetch_box(top);
+          for (int top = a_slice_top; top < a_slice_end; top += Config::EXPERT_BOX_ROWS) load_box(top);
         } else {
-          fetch_box(a_top);
+          load_box(a_slice_top);
         }
       };
-      auto fetch_b = [&](auto& panel, int step, Mbarrier& landed) {
-        b_boxes.load(panel.from_row(b_top), {b_batch, tile.col + b_top, step * STEP_BYTES}, landed, b_ranks);
+      auto load_b = [&](auto& panel, int step, Mbarrier& landed) {
+        b_tma.load(panel.from_row(b_slice_top), {b_batch, tile.col + b_slice_top, step * STEP_BYTES}, landed,
+                   b_mask);
       };
       ROLLED
-      for (int step = first; step < end; step++) loop.fetch_step(step, a_rows, fetch_a, fetch_b);
+      for (int step = steps.first; step < steps.end; step++) mainloop.load_step(step, a_rows, load_a, load_b);
     };
-    await_previous_kernel(false);
-    auto prefetch_scales = [&](Tile tile) {
-      if constexpr (DECODED) loop.prefetch_scales(b, tile);
+
+    auto finish = [&] {
+      // If the next kernel started any sooner, the rest of b would push what it prefetches out of L2.
+      let_next_kernel_start();
+      // The other CTA's consumers arrive at this CTA's barriers, so it must not exit before they have.
+      if (multicast.ctas > 1) mainloop.drain_multicast_stages();
     };
-    dealer.deal(prefetch_scales, fetch_tile, [&] {
-      let_next_kernel_start();  // any sooner, and b would push what that one prefetches out of the cache
-      if (sharers > 1) loop.await_sharers();  // they arrive at this CTA's barriers, so it must outlive them
-    });
+
+    await_previous_kernel(/*let_next_start=*/false);
+    scheduler.produce_tiles(prefetch_scales, load_tile, finish);
   }
 
-  DEVICE void fetch_scales(Dealer& dealer, Loop& loop, auto& epilogues) const {
-    u32 thread = threadIdx.x - 32 * (MULTIPLIERS + 1);
-    await_previous_kernel(false);
-    dealer.each_tile([&](Tile tile) {
-      take_steps(loop.share, tile);
-      loop.fetch_scales(a, b, tile, thread);
+  DEVICE void run_scale_warp(TileScheduler& scheduler, Mainloop& mainloop,
+                             EpiloguePipeline& epilogues) const {
+    u32 thread = threadIdx.x - 32 * (TMA_WARP + 1);
+    await_previous_kernel(/*let_next_start=*/false);
+    scheduler.each_tile([&](Tile tile) {
+      begin_tile(mainloop, tile);
+      mainloop.load_scales(a, b, tile, thread);
       if constexpr (!Epilogue::IS_EMPTY) {
-        epilogues.await_empty().fill(a, b, bias, tile, thread, 32 * SCALE_FETCHERS);
-        epilogues.leave_by_lanes(epilogues.full());
+        epilogues.await_empty().fill(a, b, bias, tile, thread, SCALE_THREADS);
+        epilogues.commit();
       }
     });
+    // A thread must not exit with copies in flight.
     commit_copies();
     await_copies<0>();
   }
 
-  DEVICE void multiply_tiles(Shared& shared, Dealer& dealer, Loop& loop, auto& epilogues, int warp) const {
-    Tma boxes(Out::MAPPED ? out.map : a.map);
-    await_previous_kernel(false);
-    Rows covered = dealer.each_tile([&](Tile tile) {
-      typename Loop::Sum sums[WIDE / 2] = {};
-      take_steps(loop.share, tile);
-      loop.sum(sums, warp);
-      if (schedule.splits > 1) {  // and so this is the only tile
-        cluster_sync();           // every CTA is done with its buffers
-        if (!shared.split_sums.gather(sums, shared.split_barriers[warp], schedule, warp)) return;
+  DEVICE void run_consumer_warp(Shared& shared, TileScheduler& scheduler, Mainloop& mainloop,
+                                EpiloguePipeline& epilogues, int warp) const {
+    Tma out_tma(Out::USES_TMA ? out.map : a.map);  // if the result has no map, this is never used
+    await_previous_kernel(/*let_next_start=*/false);
+    RowRange covered = scheduler.each_tile([&](Tile tile) {
+      typename Mainloop::Accumulator accumulators[ACCUMULATORS] = {};
+      begin_tile(mainloop, tile);
+      mainloop.multiply_tile(accumulators, warp);
+
+      if (schedule.splits > 1) {
+        // This is the cluster's only job, so the reduction can have the stages once every CTA is done.
+        cluster_sync();
+        // Only the CTA that gets this warp's totals goes on.
+        if (!shared.split_k.reduce(accumulators, shared.split_k_barriers[warp], schedule, warp)) return;
       }
+
       if constexpr (!Epilogue::IS_EMPTY) epilogues.await_full();
-      shared.staging[warp].store(sums, 16 * warp, shared.epilogue[0], out, boxes, tile, b.rows);
-      if constexpr (!Epilogue::IS_EMPTY) epilogues.leave_by_lanes(epilogues.empty());
+      shared.writers[warp].write(accumulators, FRAGMENT_ROWS * warp, shared.epilogues[0], out, out_tma, tile,
+                                 b.rows);
+      if constexpr (!Epilogue::IS_EMPTY) epilogues.release();
     });
-    if constexpr (Schedule::COUNTED) out.zero_outside(covered, a.rows, b.rows, 32 * MULTIPLIERS);
-    if constexpr (Out::MAPPED) await_tma_stores<0>();
+    if constexpr (Schedule::HAS_COUNTS) out.zero_outside(covered, a.rows, b.rows, CONSUMER_THREADS);
+    if constexpr (Out::USES_TMA) await_tma_stores<0>();  // shared memory must outlive the stores that read it
   }
 };

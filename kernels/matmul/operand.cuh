@@ -1,9 +1,11 @@
-// One side of out = a @ b.T: (batch, rows, depth) codes or plain values, and the scales of the codes.
+// An operand of out = a @ b.T that the tensor cores take as it is: (batch, rows, K) plain values, or 8-bit
+// codes and their scales.
 #pragma once
 #include "common/entry.cuh"
 #include "formats/layouts.cuh"
 #include "matmul/panel.cuh"
 
+// The shape of the blocks that share a scale. An operand with no scales counts as one block.
 template <class Scales>
 constexpr i64 BLOCK_ROWS = Scales::Block::ROWS;
 template <>
@@ -13,7 +15,8 @@ constexpr i64 BLOCK_COLS = Scales::Block::COLS;
 template <>
 constexpr i64 BLOCK_COLS<void> = WHOLE;
 
-// Which of an array's batches serves each of the result's.
+// Maps a batch of the result to the batch of an input that serves it. The input has `count` batches, and each
+// serves `repeats` consecutive ones of the result.
 struct Broadcast {
   u32 repeats, count;
 
@@ -22,41 +25,56 @@ struct Broadcast {
 
 template <class Config>
 struct Operand {
-  using Element = Config::Element;
+  using MmaType = Config::MmaType;  // what the tensor cores take
   using Scales = Config::Scales;
-  static constexpr int ROWS = Config::ROWS;  // of a tile
+  static constexpr int TILE_ROWS = Config::TILE_ROWS;
 
-  static constexpr int PANELS = 1;  // of a, for each of this operand's as b
+  // If this operand is b, one of its panels meets so many of a's. It is more only for Weights.
+  static constexpr int A_PANELS = 1;
 
-  // Inner scales change along the sum, and multiply each step's part of it. Outer ones multiply the total.
-  static constexpr bool INNER = BLOCK_COLS<Scales> != WHOLE, OUTER = USED<Scales> && !INNER;
-  // So many rows of any tile share a scale. The lanes of a warp all have the same ones if that is UNIFORM.
-  // PACKED experts' tiles begin at any row.
-  static constexpr int SPACING = BLOCK_ROWS<Scales> < 16 || (Config::PACKED && BLOCK_ROWS<Scales> != WHOLE)
-                                     ? 1
-                                     : smaller<i64>(BLOCK_ROWS<Scales>, ROWS & -ROWS);
-  static constexpr bool UNIFORM = SPACING > 1;
-  static constexpr bool SCALES_IN_FOURS = Config::SCALES_IN_FOURS;  // four steps' are an aligned vector
-  static_assert(!INNER || (sizeof(Element) == 1 && BLOCK_COLS<Scales> % STEP_BYTES == 0),
+  // Inner scales change along K, so they multiply each step's partial sums. Outer scales do not, so the
+  // epilogue applies them once.
+  static constexpr bool INNER_SCALES = BLOCK_COLS<Scales> != WHOLE;
+  static constexpr bool OUTER_SCALES = USED<Scales> && !INNER_SCALES;
+  static_assert(!INNER_SCALES || (sizeof(MmaType) == 1 && BLOCK_COLS<Scales> % STEP_BYTES == 0),
                 "a step lies in one block");
+
+  // Every tile is made of runs of so many rows that share a scale.
+  static DEVICE constexpr int rows_per_scale() {
+    bool blocks_are_short = BLOCK_ROWS<Scales> < FRAGMENT_ROWS;
+    bool tiles_begin_anywhere = Config::GROUPED && BLOCK_ROWS<Scales> != WHOLE;  // as grouped experts do
+    if (blocks_are_short || tiles_begin_anywhere) return 1;
+    int tile_alignment = TILE_ROWS & -TILE_ROWS;  // the largest power of two that divides it
+    return smaller<i64>(BLOCK_ROWS<Scales>, tile_alignment);
+  }
+  static constexpr int ROWS_PER_SCALE = rows_per_scale();
+
+  // Whether whole fragments share a scale, so that all the lanes of a warp need the same ones.
+  static constexpr bool UNIFORM_SCALES = ROWS_PER_SCALE > 1;
+  // Whether a row's scales for four steps are one aligned vector of float32.
+  static constexpr bool VECTOR_SCALES = Config::VECTOR_SCALES;
 
   const u8* data;
   Strides strides;  // in bytes
-  TensorMap map;
-  Broadcast own;
-  int rows, bytes;  // in a row
+  TensorMap map;    // only where TMA loads it
+  Broadcast own_batch;
+  int rows, row_bytes;
   ScaleReader<Scales> scales;
 
-  // A row beyond the last gets the last one's. Its sums are never stored.
-  DEVICE Coord block(int batch, int row, int step) const {
-    u64 last = u32(smaller(row, rows - 1)), col = u32(step * STEP_BYTES);
-    return {own(batch), i64(last / BLOCK_ROWS<Scales>), i64(col / BLOCK_COLS<Scales>)};
+  // A row beyond the last gets the last one's block. Its results are never stored.
+  DEVICE Coord block_index(int batch, int row, int step) const {
+    u64 clipped_row = u32(smaller(row, rows - 1));
+    u64 col = u32(step * STEP_BYTES);
+    return {own_batch(batch), i64(clipped_row / BLOCK_ROWS<Scales>), i64(col / BLOCK_COLS<Scales>)};
   }
 
   DEVICE float scale(int batch, int row, int step) const {
-    if constexpr (USED<Scales>)
-      return scales.load(block(batch, row, step), 1);
-    else
+    if constexpr (USED<Scales>) {
+      return scales.load(block_index(batch, row, step), /*tensor_scale=*/1);
+    } else {
       return 1;
+    }
   }
+
+  DEVICE float outer_scale(int batch, int row) const { return scale(batch, row, /*step=*/0); }
 };

@@ -1,73 +1,86 @@
-// The result, and what comes between a tile's sums and it: outer scales, and the bias.
+// The result, and the epilogue that leads from a tile's accumulators to it: outer scales, and then the bias.
 #pragma once
 #include "matmul/accumulator.cuh"
 #include "matmul/schedule.cuh"
 
+// A value for each column of the result: (batch, 1, N).
 template <class Config>
 struct Bias {
-  const Config::Element* data;
+  using Element = Config::Element;
+
+  const Element* data;
   Strides strides;
-  Broadcast own;
+  Broadcast own_batch;
 
   DEVICE float load(int batch, int col) const {
-    return decode(
-        Pack<Held<typename Config::Element>, 1>{{read_element(data + strides.offset(own(batch), 0, col))}},
-        0);
+    u32 bits = read_element(data + strides.offset(own_batch(batch), 0, col));
+    return decode(Pack<Held<Element>, 1>{{bits}}, 0);
   }
 };
 
 template <>
 struct Bias<void> {};
 
+// The result: (batch, M, N), with any strides.
 template <class Config>
 struct Output {
   using Element = Config::Element;
   static constexpr Access ACCESS = Config::ACCESS;
-  static constexpr bool MAPPED = Config::MAPPED;
+  static constexpr bool USES_TMA = Config::USES_TMA;
+  static constexpr int CHUNK_COLS = CHUNK_BYTES / sizeof(Element);
 
   Element* data;
   Strides strides;
-  TensorMap map;
+  TensorMap map;  // only if it USES_TMA
 
   DEVICE Line<Element> line(int batch, int row, int cols) const {
     return {data + strides.offset(batch, row), strides.col, cols};
   }
 
-  // The rows of no expert. So many threads of every CTA call this, and a warp takes a row at a time.
-  DEVICE void zero_outside(Rows covered, u32 rows, int cols, u32 threads) const {
-    constexpr int PACK = 16 / sizeof(Element);
-    u32 live = covered.end - covered.first, warps = threads / 32;
-    for (u64 i = u64(blockIdx.x) * warps + threadIdx.x / 32; i < rows - live; i += u64(gridDim.x) * warps) {
-      for (int col = threadIdx.x % 32 * PACK; col < cols; col += 32 * PACK) {
-        store<ACCESS, 1>(line(0, i < covered.first ? i : i + live, cols), col, Pack<Element, PACK>{});
+  // Zeroes the rows that belong to no grouped expert. The first `threads` of every CTA call this, and each
+  // warp takes a row at a time.
+  DEVICE void zero_outside(RowRange covered, u32 rows, int cols, u32 threads) const {
+    u32 covered_rows = covered.end - covered.first;
+    u32 warps = threads / 32;
+    u64 warp_in_grid = u64(blockIdx.x) * warps + threadIdx.x / 32;
+    for (u64 i = warp_in_grid; i < rows - covered_rows; i += u64(gridDim.x) * warps) {
+      for (int col = threadIdx.x % 32 * CHUNK_COLS; col < cols; col += 32 * CHUNK_COLS) {
+        int row = i < covered.first ? i : i + covered_rows;
+        store<ACCESS, 1>(line(0, row, cols), col, Pack<Element, CHUNK_COLS>{});
       }
     }
   }
 };
 
-// In shared memory: what is applied to a tile's sums once they are whole.
-template <class A, class B, bool BIASED>
+// A tile's outer scales and biases, in shared memory.
+template <class A, class B, bool HAS_BIAS>
 struct alignas(16) Epilogue {
-  static constexpr bool IS_EMPTY = !A::OUTER && !B::OUTER && !BIASED;
+  static constexpr bool IS_EMPTY = !A::OUTER_SCALES && !B::OUTER_SCALES && !HAS_BIAS;
+  static constexpr int UNUSED = 4;  // an array cannot be empty, and this length keeps the next one aligned
 
-  float biases[BIASED ? B::ROWS : 4], b_scales[B::OUTER ? B::ROWS : 4], a_scales[A::OUTER ? A::ROWS : 4];
+  float biases[HAS_BIAS ? B::TILE_ROWS : UNUSED];
+  float b_scales[B::OUTER_SCALES ? B::TILE_ROWS : UNUSED];
+  float a_scales[A::OUTER_SCALES ? A::TILE_ROWS : UNUSED];
 
+  // So many `threads` call this, each with its own number.
   DEVICE void fill(const A& a, const B& b, const auto& bias, Tile tile, int thread, int threads) {
-    for (int i = thread; i < larger(A::ROWS, B::ROWS); i += threads) {
-      if constexpr (A::OUTER) {
-        if (i < A::ROWS) write_shared(a_scales + i, a.scale(tile.batch, tile.row + i, 0));
+    for (int i = thread; i < larger(A::TILE_ROWS, B::TILE_ROWS); i += threads) {
+      if constexpr (A::OUTER_SCALES) {
+        if (i < A::TILE_ROWS) write_shared(a_scales + i, a.outer_scale(tile.batch, tile.row + i));
       }
-      if (i >= B::ROWS) continue;
-      if constexpr (B::OUTER) write_shared(b_scales + i, b.scale(tile.batch, tile.col + i, 0));
-      if constexpr (BIASED)
+      if (i >= B::TILE_ROWS) continue;
+      if constexpr (B::OUTER_SCALES) write_shared(b_scales + i, b.outer_scale(tile.batch, tile.col + i));
+      if constexpr (HAS_BIAS) {
         write_shared(biases + i, bias.load(tile.batch, smaller(tile.col + i, b.rows - 1)));
+      }
     }
   }
 
-  DEVICE float operator()(float sum, int row, int col) const {
-    if constexpr (A::OUTER) sum = multiply(sum, read_shared(a_scales + row));
-    if constexpr (B::OUTER) sum = multiply(sum, read_shared(b_scales + col));
-    if constexpr (BIASED) sum = add(sum, read_shared(biases + col));
-    return sum;
+  // Takes the finished accumulator at this row and column of the tile to the result's value.
+  DEVICE float apply(float value, int row, int col) const {
+    if constexpr (A::OUTER_SCALES) value = multiply(value, read_shared(a_scales + row));
+    if constexpr (B::OUTER_SCALES) value = multiply(value, read_shared(b_scales + col));
+    if constexpr (HAS_BIAS) value = add(value, read_shared(biases + col));
+    return value;
   }
 };

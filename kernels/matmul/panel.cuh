@@ -1,40 +1,55 @@
-// A tile's rows of one operand in shared memory, for one step along the summed axis.
+// Operands in shared memory.
+//
+// A product goes along K in steps, each of which takes 128 bytes of every row. A panel holds one step of a
+// tile's rows of one operand. A row of it is 8 chunks of 16 bytes, in the 128-byte swizzle that TMA and wgmma
+// know: chunk c of row r lies in place c ^ (r % 8). The same chunk of 8 rows then meets every bank.
 #pragma once
 #include "common/ptx_mma.cuh"
 
 constexpr int STEP_BYTES = 128;
+constexpr int CHUNK_BYTES = 16;
+constexpr int STEP_CHUNKS = STEP_BYTES / CHUNK_BYTES;
 
-// A row is 8 chunks of 16 bytes. Their order is swizzled by the row, so that a column meets every bank.
+// The hardware swizzles by the bits of the address, so a panel must begin where the pattern does.
+constexpr int SWIZZLE_ROWS = 8;
+constexpr int PANEL_ALIGNMENT = SWIZZLE_ROWS * STEP_BYTES;
+
+// A fragment is the part of an operand that a warp holds in registers for one MMA: 2 chunks of 16 rows.
+constexpr int FRAGMENT_ROWS = 16;
+constexpr int FRAGMENT_CHUNKS = 2;
+constexpr int PANEL_MMAS = STEP_CHUNKS / FRAGMENT_CHUNKS;  // along K
+
+using Chunk = Vector<4>;
+
 template <int ROWS>
-struct alignas(8 * STEP_BYTES) Panel {
-  Vector<4> chunks[ROWS][8];
+struct alignas(PANEL_ALIGNMENT) Panel {
+  Chunk chunks[ROWS][STEP_CHUNKS];
 
-  DEVICE Vector<4>* chunk(int row, int index) { return &chunks[row][index ^ (row & 7)]; }
+  DEVICE Chunk* chunk(int row, int index) { return &chunks[row][index ^ (row & (SWIZZLE_ROWS - 1))]; }
   DEVICE void* from_row(int row) { return chunks[row]; }
 };
 
-// A lane's place in a row, in one of several panels. Moving along the row then takes one instruction.
+// A lane's row in one panel of an array of panels. The row's swizzle is part of `offset`, so that the address
+// of any of its chunks takes one instruction.
 struct RowCursor {
   const u8* panels;
   u32 offset;
 
-  DEVICE RowCursor(const void* panels, u32 skipped_bytes, u32 row)
-      : panels(static_cast<const u8*>(panels)), offset(skipped_bytes + row * STEP_BYTES + row % 8 * 16) {}
+  // The panel lies `panel_offset` bytes into the array.
+  DEVICE RowCursor(const void* panels, u32 panel_offset, u32 row)
+      : panels(static_cast<const u8*>(panels)),
+        offset(panel_offset + row * STEP_BYTES + row % SWIZZLE_ROWS * CHUNK_BYTES) {}
 
-  // `down` is a multiple of 8 rows.
-  DEVICE const Vector<4>* at(int chunk, int down = 0) const {
-    return reinterpret_cast<const Vector<4>*>(panels + (offset ^ 16 * chunk) + down * STEP_BYTES);
+  // `rows_down` must be a multiple of SWIZZLE_ROWS, so that the swizzle there is the same.
+  DEVICE const Chunk* chunk(int index, int rows_down = 0) const {
+    return reinterpret_cast<const Chunk*>(panels + (offset ^ CHUNK_BYTES * index) + rows_down * STEP_BYTES);
   }
 };
 
-template <class Tall, class Wide>
-struct Panels {
-  Panel<Tall::ROWS> tall;
-  Panel<Wide::ROWS> wide;
-};
-
-// A warp loads two chunks of 16 rows, as the tensor cores take them from registers.
+// A warp loads a fragment with ldmatrix. Each lane names one of the fragment's 32 chunks.
 template <int ROWS>
-DEVICE void load_fragment(u32 (&words)[4], Panel<ROWS>& panel, int top, int chunk) {
-  load_matrices(words, panel.chunk(top + threadIdx.x % 16, chunk + threadIdx.x % 32 / 16));
+DEVICE void load_fragment(u32 (&fragment)[4], Panel<ROWS>& panel, int first_row, int first_chunk) {
+  int row = first_row + threadIdx.x % FRAGMENT_ROWS;
+  int chunk = first_chunk + threadIdx.x % 32 / FRAGMENT_ROWS;
+  load_matrices(fragment, panel.chunk(row, chunk));
 }

@@ -1,44 +1,56 @@
-// A thread's share of fetching an operand's panels without the copy engine: the same 16 bytes of a few rows.
-// Neighbouring threads take neighbouring chunks of a row, through a stage's DEEP steps.
+// Loads an operand's panels without TMA: by cp.async or, before compute capability 8.0, through registers.
+//
+// A stage of the portable kernel holds STAGE_STEPS consecutive steps. Neighbouring threads take neighbouring
+// chunks of a row, through all those steps. So each thread has one chunk of one step, which it copies for a
+// few rows.
 #pragma once
 #include "common/memory.cuh"
 #include "matmul/panel.cuh"
 
-template <int ROWS, int THREADS, int DEEP>
-struct Chunks {
-  static constexpr int APART = THREADS / (8 * DEEP);  // its rows
+template <int ROWS, int THREADS, int STAGE_STEPS>
+struct PanelLoader {
+  static constexpr int ROW_THREADS = STEP_CHUNKS * STAGE_STEPS;
+  static constexpr int ROW_SPACING = THREADS / ROW_THREADS;  // from one of a thread's rows to its next
 
-  const u8* first_row;
-  i64 pitch;
-  int rows, bytes;  // from its first row on, and in a row
+  const u8* first_row_data;
+  i64 pitch;      // the bytes in ROW_SPACING rows
+  int live_rows;  // of the tile, from this thread's first on
+  int row_bytes;
 
-  static DEVICE int row() { return threadIdx.x / (8 * DEEP); }
-  static DEVICE int layer() { return threadIdx.x / 8 % DEEP; }
+  static DEVICE int first_row() { return threadIdx.x / ROW_THREADS; }
+  static DEVICE int step_in_stage() { return threadIdx.x / STEP_CHUNKS % STAGE_STEPS; }
+  static DEVICE u32 chunk() { return threadIdx.x % STEP_CHUNKS; }
 
-  // A panel's rows from `end` on keep what they held, which reaches only sums that are never stored.
-  DEVICE Chunks(const auto& operand, int batch, int top, int end)
-      : first_row(operand.data + operand.strides.offset(operand.own(batch), top + row())),
-        pitch(APART * operand.strides.row),
-        rows(smaller(end - top, ROWS) - row()),
-        bytes(operand.bytes) {}
+  // The tile begins at `tile_row`. From `end_row` on, a panel keeps what it held, which reaches only
+  // accumulators that are never stored.
+  DEVICE PanelLoader(const auto& operand, int batch, int tile_row, int end_row)
+      : first_row_data(operand.data +
+                       operand.strides.offset(operand.own_batch(batch), tile_row + first_row())),
+        pitch(ROW_SPACING * operand.strides.row),
+        live_rows(smaller(end_row - tile_row, ROWS) - first_row()),
+        row_bytes(operand.row_bytes) {}
 
-  DEVICE void fetch(Panel<ROWS>& panel, int step) const {
-    int byte = step * STEP_BYTES + threadIdx.x % 8 * 16, count = larger(smaller(bytes - byte, 16), 0);
-    const u8* from = first_row + (count ? byte : 0);
+  // Starts this thread's copies into a panel. Beyond the end of a row, the panel gets zeros.
+  DEVICE void load(Panel<ROWS>& panel, int step) const {
+    int first_byte = step * STEP_BYTES + chunk() * CHUNK_BYTES;
+    int bytes = larger(smaller(row_bytes - first_byte, CHUNK_BYTES), 0);
+    // Even a copy of no bytes must name a valid address.
+    const u8* from = first_row_data + (bytes ? first_byte : 0);
     UNROLL
-    for (int i = 0; i < ROWS; i += APART, from += pitch) {
-      if (i < rows) copy(panel.chunk(row() + i, threadIdx.x % 8), from, count);
+    for (int row = 0; row < ROWS; row += ROW_SPACING, from += pitch) {
+      if (row < live_rows) copy_chunk(panel.chunk(first_row() + row, chunk()), from, bytes);
     }
   }
 
-  // Zeros follow the first `count` bytes.
-  static DEVICE void copy(Vector<4>* to, const u8* from, int count) {
+  // Copies so many bytes, and fills the rest of the chunk with zeros.
+  static DEVICE void copy_chunk(Chunk* to, const u8* from, int bytes) {
 #if __CUDA_ARCH__ >= 800
-    copy_async(to, from, count);
+    copy_async(to, from, bytes);
 #else
-    Line<const u8> line = {from, 1, count};
-    auto chunk = count % 16 ? load<Access::Singly, 16>(line, 0) : load<Access::Aligned, 16>(line, 0);
-    write_shared(to, {chunk.words[0], chunk.words[1], chunk.words[2], chunk.words[3]});
+    Line<const u8> line = {from, 1, bytes};
+    auto loaded = bytes % CHUNK_BYTES ? ::load<Access::Singly, CHUNK_BYTES>(line, 0)
+                                      : ::load<Access::Aligned, CHUNK_BYTES>(line, 0);
+    write_shared(to, {loaded.words[0], loaded.words[1], loaded.words[2], loaded.words[3]});
 #endif
   }
 };

@@ -1,65 +1,84 @@
-// Hands stages of shared memory from the warps that fill them to the warps that use them, and back.
+// A ring of stages in shared memory, which producers fill and consumers use.
+//
+// Each stage has two mbarriers. A producer waits until the stage is empty, fills it, and arrives at `full`. A
+// consumer waits until it is full, uses it, and arrives at `empty`. Every thread goes round the ring at its
+// own pace, and the phase that it waits for flips each time round.
 #pragma once
 #include "common/ptx_async.cuh"
 
-constexpr int MULTIPLIERS = 8, SCALE_FETCHERS = 3;  // warps
-
-// A CTA's share of each tile's steps, and the CTAs of its cluster that fill its stages too.
-struct Share {
-  int first_step, end_step;
-  u32 sharers, first_sharer;
-  bool is_last;  // its steps reach the rows' end
-
-  // Every sharer waits for this warp before it refills the stage.
-  DEVICE void release(Mbarrier& empty) const {
-    if (threadIdx.x % 32 < sharers) empty.arrive_in_cta(first_sharer + threadIdx.x % 32);
-  }
-};
-
 template <int STAGES>
-struct RingBarriers {
+struct PipelineBarriers {
   Mbarrier full[STAGES], empty[STAGES];
 
-  DEVICE void init(u32 fillers, u32 users) {
+  // It takes so many arrivals to fill a stage, and so many to empty it.
+  DEVICE void init(u32 producer_arrivals, u32 consumer_arrivals) {
     UNROLL
-    for (int i = 0; i < STAGES; i++) full[i].init(fillers), empty[i].init(users);
+    for (int i = 0; i < STAGES; i++) {
+      full[i].init(producer_arrivals);
+      empty[i].init(consumer_arrivals);
+    }
   }
 };
 
-// One thread's place in a ring.
+// One thread's place in a pipeline.
 template <class Stage, int STAGES>
-struct Ring {
+struct Pipeline {
   Stage* stages;
-  RingBarriers<STAGES>* barriers;
-  u32 index = 0, lap = 0;
+  PipelineBarriers<STAGES>* barriers;
+  u32 index = 0, phase = 0;
 
-  DEVICE Ring(Stage (&stages)[STAGES], RingBarriers<STAGES>& barriers)
+  DEVICE Pipeline(Stage (&stages)[STAGES], PipelineBarriers<STAGES>& barriers)
       : stages(stages), barriers(&barriers) {}
 
-  DEVICE Mbarrier& full() const { return barriers->full[index]; }
-  DEVICE Mbarrier& empty() const { return barriers->empty[index]; }
-
-  DEVICE Stage& await_empty() const { return empty().await(lap ^ 1), stages[index]; }
-  DEVICE Stage& await_full() const { return full().await(lap), stages[index]; }
-
-  DEVICE bool is_full() const { return full().has_completed(lap); }
+  DEVICE Stage& stage() const { return stages[index]; }
+  DEVICE Mbarrier& full_barrier() const { return barriers->full[index]; }
+  DEVICE Mbarrier& empty_barrier() const { return barriers->empty[index]; }
 
   DEVICE void advance() {
-    if (++index == STAGES) index = 0, lap ^= 1;
+    index++;
+    if (index == STAGES) {
+      index = 0;
+      phase ^= 1;
+    }
   }
 
-  DEVICE void await_all_empty() {
-    for (int i = 0; i < STAGES; i++, advance()) await_empty();
+  // A producer waits for the consumers of the previous time round. The first time, it does not wait.
+  DEVICE Stage& await_empty() const {
+    empty_barrier().await(phase ^ 1);
+    return stage();
   }
 
-  // For stages that threads fill. racecheck does not let one lane arrive for the others.
-  DEVICE void leave_by_lanes(Mbarrier& barrier) {
-    barrier.arrive();
+  // A producer waits until every stage that it has filled is released.
+  DEVICE void drain() {
+    for (int i = 0; i < STAGES; i++) {
+      await_empty();
+      advance();
+    }
+  }
+
+  // This thread has written its part of the stage, and moves on. Every thread that writes must arrive for
+  // itself: the sanitizer's racecheck does not let one lane arrive for the others.
+  DEVICE void commit() {
+    full_barrier().arrive();
     advance();
   }
 
-  // For barriers that count warps: the whole warp is done with the stage.
-  DEVICE void leave(Mbarrier& barrier) {
+  DEVICE bool is_full() const { return full_barrier().has_completed(phase); }
+
+  DEVICE Stage& await_full() const {
+    full_barrier().await(phase);
+    return stage();
+  }
+
+  // This thread is done with the stage, and moves on.
+  DEVICE void release() {
+    empty_barrier().arrive();
+    advance();
+  }
+
+  // The whole warp is done with the stage, and moves on. It arrives once, so the barrier must count warps.
+  DEVICE void release_as_warp() {
+    Mbarrier& barrier = empty_barrier();
     __syncwarp();
     if (threadIdx.x % 32 == 0) barrier.arrive();
     advance();

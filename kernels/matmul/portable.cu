@@ -1,9 +1,16 @@
 // out = a @ b.T on any GPU, by cp.async and mma.sync.
 //
-// Layout: a is (batch, M, K) and b is (batch, N, K), in rows that are aligned to 16 bytes. A CTA sums one
-// tile of A::ROWS x B::ROWS, with b as the tall operand. Its warps lie along b's rows (TALL_WARPS), a's
-// (WIDE_WARPS), and DEEP along the sum: a stage holds a step for each of those, so that a small tile still
-// has many bytes in flight.
+// Layout: a is (batch, M, K) and b is (batch, N, K), in rows that are aligned to 16 bytes. A CTA computes one
+// tile of A::TILE_ROWS x B::TILE_ROWS or, for experts, one after another. b is the lhs of the MMA, and a is
+// the rhs.
+//
+// The warps form a grid of N_WARPS x M_WARPS x K_WARPS. The first two divide the tile. The K_WARPS take turns
+// with the steps along K, and a stage holds one step for each of them, so that even a small tile has many
+// bytes in flight.
+//
+// All the threads both load and multiply. In each round they start loading one stage, and multiply the one
+// that they started STAGES - 1 rounds earlier. At the end, the K_WARPS' accumulators are added up through
+// shared memory.
 #include "matmul/output.cuh"
 #include "matmul/panel_loader.cuh"
 #include "matmul/warp_step.cuh"
@@ -13,26 +20,34 @@ struct Portable {
   using A = Operand<typename Config::A>;
   using B = OperandOrWeights<typename Config::B>;
   using Out = Output<typename Config::Out>;
-  using Summing = ::Summing<A, B, Config::EXACT>;
+  using Schedule = ::Schedule<A::TILE_ROWS, B::TILE_ROWS, typename Config::Schedule>;
+  using Accumulator = Accumulation<A, B, Config::FITS_INT32>::Accumulator;
 
-  static constexpr int THREADS = Config::THREADS, TALL_WARPS = Config::TALL_WARPS,
-                       WIDE_WARPS = Config::WIDE_WARPS;
-  static constexpr int DEEP = THREADS / 32 / (TALL_WARPS * WIDE_WARPS), STAGES = Config::STAGES;
-  static constexpr int STRIPS = B::ROWS / TALL_WARPS / 16, SUMS = A::ROWS / WIDE_WARPS / 2;
-  static_assert(STAGES >= 2 && STRIPS >= 1 && SUMS % 8 == 0);
+  static constexpr int THREADS = Config::THREADS;
+  static constexpr int STAGES = Config::STAGES;
+  static constexpr int N_WARPS = Config::N_WARPS;
+  static constexpr int M_WARPS = Config::M_WARPS;
+  static constexpr int K_WARPS = THREADS / 32 / (N_WARPS * M_WARPS);
 
-  using Step = Either<Config::B::DECODED, DecodingStep<A, B, STRIPS, SUMS>,
-                      DirectStep<A, B, Config::NATIVE, STRIPS, SUMS>>;
+  // A warp has so many fragments of b, and a lane has so many accumulators for each.
+  static constexpr int FRAGMENTS = B::TILE_ROWS / N_WARPS / FRAGMENT_ROWS;
+  static constexpr int ACCUMULATORS = A::TILE_ROWS / M_WARPS / 2;
+  static_assert(STAGES >= 2 && FRAGMENTS >= 1 && ACCUMULATORS % 8 == 0);
 
+  using WarpStep = Either<Config::B::DECODED, DecodingStep<A, B, FRAGMENTS, ACCUMULATORS>,
+                          DirectStep<A, B, Config::NATIVE_MMA, FRAGMENTS, ACCUMULATORS>>;
+
+  // One step of both operands.
   struct Panels {
-    Panel<B::ROWS> tall;
-    Panel<A::ROWS> wide[B::PANELS];
+    Panel<B::TILE_ROWS> b;
+    Panel<A::TILE_ROWS> a[B::A_PANELS];
   };
 
   struct Shared {
     union {
-      Panels stages[STAGES][DEEP];
-      Summing::Sum partials[DEEP][A::ROWS][B::ROWS + 4];  // padded so that a warp's stores meet every bank
+      Panels stages[STAGES][K_WARPS];
+      // The rows are padded so that a warp's stores meet every bank.
+      Accumulator partial_tiles[K_WARPS][A::TILE_ROWS][B::TILE_ROWS + 4];
     };
     Epilogue<A, B, USED<typename Config::Bias>> epilogue;
   };
@@ -42,88 +57,104 @@ struct Portable {
   B b;
   Bias<typename Config::Bias> bias;
   Out out;
-  Schedule<A::ROWS, B::ROWS, typename Config::Schedule> schedule;
+  Schedule schedule;
 
   DEVICE void run() const {
     Shared& shared = *shared_memory<Shared>();
     await_previous_kernel();
-    if constexpr (USED<typename Config::Schedule::Mask>) {
-      Rows covered = schedule.each_tile([&](Tile tile) { multiply_tile(shared, tile), __syncthreads(); });
+    if constexpr (Schedule::HAS_COUNTS) {
+      RowRange covered = schedule.each_tile([&](Tile tile) {
+        compute_tile(shared, tile);
+        __syncthreads();  // before the next tile's stages overwrite this one's results
+      });
       out.zero_outside(covered, a.rows, b.rows, THREADS);
     } else {
-      multiply_tile(shared, schedule[blockIdx.x]);
+      compute_tile(shared, schedule.tile_of(blockIdx.x));
     }
   }
 
-  DEVICE void multiply_tile(Shared& shared, Tile tile) const {
-    int warp = threadIdx.x / 32, layer = warp / (TALL_WARPS * WIDE_WARPS);
-    int top = warp % TALL_WARPS * 16 * STRIPS, left = warp / TALL_WARPS % WIDE_WARPS * 2 * SUMS;
-    Steps own = schedule.ranges.of(tile.batch, {0, int(schedule.steps)});
-    int steps = own.end - own.first, rounds = (steps + DEEP - 1) / DEEP;
+  DEVICE void compute_tile(Shared& shared, Tile tile) const {
+    // This warp's place along K, and its first rows of b and of a in the tile.
+    int warp = threadIdx.x / 32;
+    int k_warp = warp / (N_WARPS * M_WARPS);
+    int b_row = warp % N_WARPS * FRAGMENT_ROWS * FRAGMENTS;
+    int a_row = warp / N_WARPS % M_WARPS * 2 * ACCUMULATORS;
 
-    Chunks<A::ROWS, THREADS, DEEP> of_a(a, tile.batch, tile.row, tile.end);
-    Chunks<B::ROWS, THREADS, DEEP> of_b(b, tile.batch, tile.col, b.rows);
-    auto fetch = [&](int round, int stage) {
+    StepRange range = schedule.ranges.steps_of(tile.batch, {0, int(schedule.steps)});
+    int steps = range.end - range.first;
+    int rounds = (steps + K_WARPS - 1) / K_WARPS;
+
+    PanelLoader<A::TILE_ROWS, THREADS, K_WARPS> a_loader(a, tile.batch, tile.row, tile.end_row);
+    PanelLoader<B::TILE_ROWS, THREADS, K_WARPS> b_loader(b, tile.batch, tile.col, b.rows);
+    auto load_panels = [&](int round, int stage) {
       if (round < rounds) {
-        int step = own.first + round * DEEP + of_a.layer();
-        Panels& panels = shared.stages[stage][of_a.layer()];
-        of_b.fetch(panels.tall, step);
+        int step = range.first + round * K_WARPS + a_loader.step_in_stage();
+        Panels& panels = shared.stages[stage][a_loader.step_in_stage()];
+        b_loader.load(panels.b, step);
         UNROLL
-        for (int p = 0; p < B::PANELS; p++) of_a.fetch(panels.wide[p], step * B::PANELS + p);
+        for (int i = 0; i < B::A_PANELS; i++) a_loader.load(panels.a[i], step * B::A_PANELS + i);
       }
 #if __CUDA_ARCH__ >= 800
-      commit_copies();
+      commit_copies();  // even if there are none, so that every round has one group to wait for
 #endif
     };
-    // A step loads its scales a round ahead.
-    auto step_of = [&](int round) {
-      return Step(a, b, tile.batch, tile.col + top, tile.row + left,
-                  own.first + smaller(round * DEEP + layer, steps - 1));
+    // This warp's step of a round. It is made one round early, so that its scales have time to arrive.
+    auto load_scales = [&](int round) {
+      return WarpStep(a, b, tile.batch, tile.col + b_row, tile.row + a_row,
+                      range.first + smaller(round * K_WARPS + k_warp, steps - 1));
     };
 
-    Step next = step_of(0);
+    // Fill the pipeline.
+    WarpStep next_step = load_scales(0);
     ROLLED
-    for (int round = 0; round < STAGES - 1; round++) fetch(round, round);
+    for (int round = 0; round < STAGES - 1; round++) load_panels(round, round);
     shared.epilogue.fill(a, b, bias, tile, threadIdx.x, THREADS);
-    typename Summing::Sum sums[STRIPS][SUMS] = {};
+
+    Accumulator accumulators[FRAGMENTS][ACCUMULATORS] = {};
     for (int round = 0; round < rounds; round++) {
-      Step step = next;
+      WarpStep step = next_step;
 #if __CUDA_ARCH__ >= 800
       await_copies<STAGES - 2>();
 #endif
-      __syncthreads();
-      fetch(round + STAGES - 1, u32(round + STAGES - 1) % STAGES);
-      next = step_of(round + 1);
-      Panels& panels = shared.stages[u32(round) % STAGES][layer];
-      if (round * DEEP + layer < steps) step.add(sums, panels.tall, top, panels.wide, left);
+      __syncthreads();  // this round's stage has landed, and the previous round's is free
+      int free_stage = u32(round + STAGES - 1) % STAGES;
+      load_panels(round + STAGES - 1, free_stage);
+      next_step = load_scales(round + 1);
+      Panels& panels = shared.stages[u32(round) % STAGES][k_warp];
+      if (round * K_WARPS + k_warp < steps)
+        step.multiply_panels(accumulators, panels.b, b_row, panels.a, a_row);
     }
 
-    __syncthreads();
+    __syncthreads();  // the partial tiles take the stages' place
     UNROLL
-    for (int i = 0; i < STRIPS * SUMS; i++) {
-      auto* place =
-          &shared.partials[layer][left + wide_row(i % SUMS)][top + i / SUMS * 16 + tall_row(i % SUMS)];
-      write_shared(place, sums[i / SUMS][i % SUMS]);
+    for (int n = 0; n < FRAGMENTS * ACCUMULATORS; n++) {
+      int fragment = n / ACCUMULATORS, i = n % ACCUMULATORS;
+      auto& row = shared.partial_tiles[k_warp][a_row + rhs_row(i)];
+      write_shared(&row[b_row + fragment * FRAGMENT_ROWS + lhs_row(i)], accumulators[fragment][i]);
     }
     __syncthreads();
-    add_and_store(shared, tile);
+    reduce_and_store(shared, tile);
   }
 
-  // The layers' sums, always in the same order. A thread takes 16 bytes of the result.
-  DEVICE void add_and_store(Shared& shared, Tile tile) const {
-    constexpr int PACK = 16 / sizeof(typename Out::Element), PER_ROW = B::ROWS / PACK;
-    for (int i = threadIdx.x; i < smaller(A::ROWS, tile.end - tile.row) * PER_ROW; i += THREADS) {
-      int row = i / PER_ROW, col = i % PER_ROW * PACK;
-      float totals[PACK];
+  // Adds the partial tiles, in a fixed order so that results can be reproduced, and applies the epilogue. A
+  // thread takes one chunk of the result at a time.
+  DEVICE void reduce_and_store(Shared& shared, Tile tile) const {
+    constexpr int CHUNK_COLS = Out::CHUNK_COLS;
+    constexpr int ROW_CHUNKS = B::TILE_ROWS / CHUNK_COLS;
+    int live_rows = smaller(A::TILE_ROWS, tile.end_row - tile.row);
+    for (int chunk = threadIdx.x; chunk < live_rows * ROW_CHUNKS; chunk += THREADS) {
+      int row = chunk / ROW_CHUNKS;
+      int col = chunk % ROW_CHUNKS * CHUNK_COLS;
+      float results[CHUNK_COLS];
       UNROLL
-      for (int j = 0; j < PACK; j++) {
-        typename Summing::Sum total = 0;
+      for (int i = 0; i < CHUNK_COLS; i++) {
+        Accumulator total = 0;
         UNROLL
-        for (auto& layer : shared.partials) total = add(total, read_shared(&layer[row][col + j]));
-        totals[j] = shared.epilogue(total, row, col + j);
+        for (auto& partial : shared.partial_tiles) total = add(total, read_shared(&partial[row][col + i]));
+        results[i] = shared.epilogue.apply(total, row, col + i);
       }
       store<Out::ACCESS, 1>(out.line(tile.batch, tile.row + row, b.rows), tile.col + col,
-                            encode<typename Out::Element, PACK>(totals));
+                            encode<typename Out::Element, CHUNK_COLS>(results));
     }
   }
 };

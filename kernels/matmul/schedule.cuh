@@ -1,96 +1,128 @@
-// Deals the result's tiles, and the steps of their sums, to CTAs.
+// Which tiles of the result a CTA computes, and which of their steps along K.
+//
+// A job is what one cluster takes at a time: one tile or, with multicast, two neighbours. Two tiles side by
+// side have the same rows of a, and two above one another have the same rows of b. Each of their two CTAs
+// loads half of those rows for both. With split-K, several CTAs of the cluster also divide each tile's steps.
+//
+// Jobs are numbered batch by batch. A batch is divided into bands of rows, and within a band the jobs go down
+// each column in turn. The jobs that run at one time then read fewer rows of a and b than whole columns
+// would.
+//
+// With counts, a batch is an expert. Only its live rows have tiles, and they begin at its first row.
 #pragma once
 #include "common/mask.cuh"
 
-// By its first element. Its rows from `end` on lie beyond the array, or beyond their expert's.
+// A tile begins at this row and column. Any rows of it from `end_row` on lie beyond the array or the expert.
 struct Tile {
-  int batch, row, col, end;
+  int batch, row, col, end_row;
 };
 
-// Rows from `first` to `end`.
-struct Rows {
+// These ranges do not include their `end`.
+struct RowRange {
   u32 first, end;
 };
 
-// The steps from `first` to `end`.
-struct Steps {
+struct StepRange {
   int first, end;
 };
 
-// Each batch sums its own range of the same operands, as the gradient of each expert's weights does.
+// Lets each batch sum its own range of K of the same two operands, as the gradient of each expert's weights
+// does. A range is made of whole steps, and is not empty.
 template <class Config>
-struct Ranges {
-  const int* bounds;  // for each, where it begins and ends, in values. It has whole steps, and at least one
+struct BatchRanges {
+  const int* bounds;  // (batches, 2): where each range begins and ends, in columns
 
-  DEVICE Steps of(int batch, Steps) const {
-    auto step = [&](int side) { return int(read<u32>(bounds + 2 * batch + side) / Config::STEP_VALUES); };
-    return {step(0), step(1)};
+  DEVICE StepRange steps_of(int batch, StepRange) const {
+    auto bound = [&](int i) { return int(read<u32>(bounds + 2 * batch + i) / Config::STEP_COLS); };
+    return {bound(0), bound(1)};
   }
 };
 
+// Without ranges, every batch has the usual steps.
 template <>
-struct Ranges<void> {
-  DEVICE Steps of(int, Steps all) const { return all; }
+struct BatchRanges<void> {
+  DEVICE StepRange steps_of(int, StepRange usual) const { return usual; }
 };
 
-// A cluster works on one or two tiles (`sharers`), which share their rows of a or else those of b.
-// It divides the steps of each among `splits` CTAs.
-//
-// With Counts, a batch is an expert, and only its live rows have tiles. The first begins where they do.
-template <int ROWS, int COLS, class Config>
+template <int TILE_ROWS, int TILE_COLS, class Config>
 struct Schedule {
-  using Counts = Config::Mask;
-  static constexpr bool COUNTED = USED<Counts>;
+  static constexpr bool HAS_COUNTS = USED<typename Config::Mask>;
+  static constexpr bool GROUPED = Config::GROUPED;  // the counts are `group_sizes`, and not `masked_m`
 
   u32 batches, rows;
-  u32 down, across;  // clusters' worth of tiles along each side of a batch, if all its rows are live
-  u32 band;          // how far they go down before they go across
-  u32 sharers, splits, steps;
-  bool share_a;
-  Mask<Counts> mask;
-  Ranges<typename Config::Ranges> ranges;
-  const int* first_row;  // of packed experts, on a device that has only some
+  u32 jobs_down, jobs_across;  // in a batch whose rows are all live
+  u32 band_height;             // in jobs
+  u32 multicast_ctas;          // 1 or 2
+  u32 splits;                  // of K
+  u32 steps;                   // in all of K
+  bool multicast_a;            // a job's tiles lie side by side, and not above one another
+  Mask<typename Config::Mask, GROUPED> mask;
+  BatchRanges<typename Config::Ranges> ranges;
+  const int* first_row;  // where the grouped experts begin, on a device that has a shard of them; or null
 
-  DEVICE u32 cluster_size() const { return sharers * splits; }
-  DEVICE u32 sharer() const { return blockIdx.x & (sharers - 1); }
-  DEVICE u32 split() const { return blockIdx.x % cluster_size() / sharers; }
-  DEVICE u32 rank_of(u32 split, u32 sharer) const { return split * sharers + sharer; }
-  DEVICE Steps own_steps() const {
+  // A CTA's rank in its cluster is made of its split and its place among the multicast CTAs.
+  DEVICE u32 cluster_size() const { return multicast_ctas * splits; }
+  DEVICE u32 multicast_index() const { return blockIdx.x & (multicast_ctas - 1); }
+  DEVICE u32 split() const { return blockIdx.x % cluster_size() / multicast_ctas; }
+  DEVICE u32 rank_of(u32 split, u32 multicast_index) const {
+    return split * multicast_ctas + multicast_index;
+  }
+
+  DEVICE StepRange steps_of_split() const {
     return {int(steps * split() / splits), int(steps * (split() + 1) / splits)};
   }
 
+  // The clusters take the jobs round robin.
   DEVICE u32 first_job() const { return blockIdx.x / cluster_size(); }
-  DEVICE u32 stride() const { return gridDim.x / cluster_size(); }
+  DEVICE u32 clusters() const { return gridDim.x / cluster_size(); }
 
-  // Calls `f(tile)` for this CTA's, and returns the rows that any CTA's cover. Counts need the whole warp.
-  DEVICE Rows each_tile(auto f) const {
-    if constexpr (COUNTED) {
+  // Calls `work(tile)` for each of this CTA's tiles, and returns the rows that the whole grid's tiles cover.
+  // With counts, the whole warp must call this.
+  DEVICE RowRange each_tile(auto work) const {
+    if constexpr (HAS_COUNTS) {
       u32 top = first_row ? read<int>(first_row) : 0;
-      auto down_for = [&](u32 live) {
-        return share_a || sharers == 1 ? (live + ROWS - 1) / ROWS : (live + 2 * ROWS - 1) / (2 * ROWS);
+      // A job is one tile high, unless b is multicast to two tiles above one another.
+      auto jobs_down_for = [&](u32 live_rows) {
+        return multicast_a || multicast_ctas == 1 ? (live_rows + TILE_ROWS - 1) / TILE_ROWS
+                                                  : (live_rows + 2 * TILE_ROWS - 1) / (2 * TILE_ROWS);
       };
-      auto jobs_for = [&](u32 live) { return down_for(live) * across; };
-      auto work = [&](LiveRows live, u32 job) { f(tile(live, job, down_for(live.rows))); };
-      u32 end = mask.each_job({batches, rows}, first_job(), stride(), jobs_for, work, top);
-      return {top, Counts::PACKED ? end : rows};
+      auto jobs_in_batch = [&](u32 live_rows) { return jobs_down_for(live_rows) * jobs_across; };
+      auto do_job = [&](LiveRows live, u32 job) { work(tile_in_batch(live, job, jobs_down_for(live.rows))); };
+      u32 end = mask.each_job({batches, rows}, first_job(), clusters(), jobs_in_batch, do_job, top);
+      return {top, GROUPED ? end : rows};
     } else {
-      u32 job = first_job();  // whose tile may have been found before the previous kernel ended
-      for (Tile tile = (*this)[job]; job < batches * down * across; tile = (*this)[job += stride()]) f(tile);
+      // The first tile is found outside the loop, so that the compiler can reuse one that was found for a
+      // prefetch, while the previous kernel was still running.
+      u32 job = first_job();
+      Tile tile = tile_of(job);
+      while (job < batches * jobs_down * jobs_across) {
+        work(tile);
+        job += clusters();
+        tile = tile_of(job);
+      }
       return {0, rows};
     }
   }
 
-  // If all rows are live.
-  DEVICE Tile operator[](u32 job) const {
-    return tile({job / (down * across), 0, rows}, job % (down * across), down);
+  // Finds this CTA's tile of a job, where there are no counts.
+  DEVICE Tile tile_of(u32 job) const {
+    u32 batch_jobs = jobs_down * jobs_across;
+    LiveRows all_rows = {job / batch_jobs, 0, rows};
+    return tile_in_batch(all_rows, job % batch_jobs, jobs_down);
   }
 
-  DEVICE Tile tile(LiveRows live, u32 place, u32 down) const {
-    u32 top = place / (band * across) * band, height = smaller(band, down - top);
-    place -= top * across;
-    u32 row = top + place % height, col = place / height;
-    if (share_a) col = col * sharers + sharer();
-    if (!share_a) row = row * sharers + sharer();
-    return {int(live.batch), int(live.first + row * ROWS), int(col) * COLS, int(live.first + live.rows)};
+  // Finds this CTA's tile of a job, in a batch that is `batch_height` jobs high. The last band may be short.
+  DEVICE Tile tile_in_batch(LiveRows live, u32 job, u32 batch_height) const {
+    u32 band_top = job / (band_height * jobs_across) * band_height;
+    u32 height = smaller(band_height, batch_height - band_top);
+    u32 job_in_band = job - band_top * jobs_across;
+    u32 down = band_top + job_in_band % height;
+    u32 across = job_in_band / height;
+
+    // So far these count jobs, and from here on tiles.
+    if (multicast_a) across = across * multicast_ctas + multicast_index();
+    if (!multicast_a) down = down * multicast_ctas + multicast_index();
+    return {int(live.batch), int(live.first + down * TILE_ROWS), int(across) * TILE_COLS,
+            int(live.first + live.rows)};
   }
 };

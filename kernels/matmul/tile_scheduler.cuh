@@ -1,65 +1,82 @@
-// Tells Hopper's warps their tiles. Where counts decide those, one warp goes through the counts, a few tiles
-// ahead of the others, and leaves each tile in a ring. So the multipliers spend no time or registers on it.
+// Gives the warps of Hopper's kernel their tiles.
+//
+// Without counts, each warp works its tiles out from the schedule. With counts, the TMA warp alone goes
+// through them, and passes each tile to the other warps in a queue. It runs a few tiles ahead, so the
+// consumers spend no time or registers on the counts.
 #pragma once
 #include "matmul/pipeline.cuh"
-#include "matmul/schedule.cuh"
+#include "matmul/warp_roles.cuh"
 
-struct Dealt {
+// The queue, in shared memory.
+struct TileQueue {
   static constexpr int STAGES = 4;
 
   Vector<4> tiles[STAGES];
-  RingBarriers<STAGES> barriers;
+  PipelineBarriers<STAGES> barriers;
 
-  DEVICE void init() { barriers.init(1, 32 * (MULTIPLIERS + SCALE_FETCHERS)); }
+  DEVICE void init() { barriers.init(1, CONSUMER_THREADS + SCALE_THREADS); }
 };
 
 template <class Schedule>
-struct Dealer {
-  static constexpr int NO_BATCH = -1;  // of the last entry, which has the rows that the tiles covered
+struct TileScheduler {
+  // The queue's last entry has this batch. Its `row` and `end_row` are the rows that the grid's tiles cover.
+  static constexpr int NO_MORE_TILES = -1;
 
   const Schedule& schedule;
-  Ring<Vector<4>, Dealt::STAGES> ring;
+  Pipeline<Vector<4>, TileQueue::STAGES> queue;
 
-  DEVICE Dealer(const Schedule& schedule, Dealt& dealt)
-      : schedule(schedule), ring(dealt.tiles, dealt.barriers) {}
+  DEVICE TileScheduler(const Schedule& schedule, TileQueue& shared)
+      : schedule(schedule), queue(shared.tiles, shared.barriers) {}
 
-  // One whole warp calls this. Its elected lane calls `f(tile)` for each, and then `last()`. All its lanes
-  // call `found(tile)` for one that counts decided.
-  DEVICE void deal(auto found, auto f, auto last) {
-    if constexpr (Schedule::COUNTED) {
-      Rows covered = schedule.each_tile([&](Tile tile) {
-        found(tile);
-        if (is_elected()) publish(tile), f(tile);
+  // The whole TMA warp calls this. Its elected lane calls `load(tile)` for each tile, and at last `finish()`.
+  // With counts, all its lanes first call `prefetch(tile)`.
+  DEVICE void produce_tiles(auto prefetch, auto load, auto finish) {
+    if constexpr (Schedule::HAS_COUNTS) {
+      RowRange covered = schedule.each_tile([&](Tile tile) {
+        prefetch(tile);
+        if (is_elected()) {
+          push(tile);
+          load(tile);
+        }
         __syncwarp();
       });
-      if (is_elected()) publish({NO_BATCH, int(covered.first), 0, int(covered.end)}), last();
+      if (is_elected()) {
+        push({NO_MORE_TILES, int(covered.first), 0, int(covered.end)});
+        finish();
+      }
     } else if (is_elected()) {
-      schedule.each_tile(f), last();
+      schedule.each_tile(load);
+      finish();
     }
   }
 
-  // For the other warps, as the schedule's own.
-  DEVICE Rows each_tile(auto f) {
-    if constexpr (Schedule::COUNTED) {
-      Tile tile = next();
-      for (; tile.batch != NO_BATCH; tile = next()) f(tile);
-      return {u32(tile.row), u32(tile.end)};
+  // Every other warp calls this. It does what the schedule's own `each_tile` does.
+  DEVICE RowRange each_tile(auto work) {
+    if constexpr (Schedule::HAS_COUNTS) {
+      Tile tile = pop();
+      while (tile.batch != NO_MORE_TILES) {
+        work(tile);
+        tile = pop();
+      }
+      return {u32(tile.row), u32(tile.end_row)};
     } else {
-      return schedule.each_tile(f);
+      return schedule.each_tile(work);
     }
   }
 
-  DEVICE Tile next() {
-    Vector<4> entry = read_shared(&ring.await_full());
-    // Told that lanes agree, the compiler keeps the tile and the loops over it out of the vector registers.
+  DEVICE void push(Tile tile) {
+    Vector<4>& entry = queue.await_empty();
+    write_shared(&entry, {u32(tile.batch), u32(tile.row), u32(tile.col), u32(tile.end_row)});
+    queue.commit();
+  }
+
+  DEVICE Tile pop() {
+    Vector<4> entry = read_shared(&queue.await_full());
+    // The shuffle tells the compiler that the lanes agree. It then keeps the tile, and the loops that depend
+    // on it, in uniform registers.
     auto word = [&](int i) { return int(__shfl_sync(~0u, entry.words[i], 0)); };
     Tile tile = {word(0), word(1), word(2), word(3)};
-    ring.leave_by_lanes(ring.empty());
+    queue.release();
     return tile;
-  }
-
-  DEVICE void publish(Tile tile) {
-    write_shared(&ring.await_empty(), {u32(tile.batch), u32(tile.row), u32(tile.col), u32(tile.end)});
-    ring.leave_by_lanes(ring.full());
   }
 };

@@ -1,78 +1,105 @@
-// Operand b where the tensor cores cannot take its codes: 4-bit ones, or any beside 16-bit values. They are
-// decoded in registers (decoder.cuh), so a step of its 128 bytes meets PANELS steps of a.
+// Operand b, where the tensor cores cannot take its codes as they are: 4-bit codes, or any codes beside an a
+// of 16-bit values. decoder.cuh turns them into a's type in registers.
+//
+// A step is still 128 bytes of b, which are 128 or 256 columns. A panel of a has only 64, so a step meets two
+// or four of those.
 #pragma once
 #include "matmul/operand.cuh"
 
+// Columns along K, where values have 16 bits.
+constexpr int PANEL_COLS = STEP_BYTES / 2;
+constexpr int MMA_COLS = PANEL_COLS / PANEL_MMAS;
+
 template <class Config>
 struct Weights {
-  using Code = Config::Element;
-  using Element = Config::Value;  // what the tensor cores get
+  using Code = Config::Code;
+  using MmaType = Config::MmaType;  // what the codes are decoded to
   using Scales = Config::Scales;
   using Scale = Scales::Element;
-  static constexpr int ROWS = Config::ROWS, DEPTH = 8 * STEP_BYTES / BITS_OF<Code>, PANELS = DEPTH / 64;
+  static constexpr int TILE_ROWS = Config::TILE_ROWS;
+  static constexpr int STEP_COLS = 8 * STEP_BYTES / BITS_OF<Code>;
+  static constexpr int A_PANELS = STEP_COLS / PANEL_COLS;
 
-  // The decoder applies the scales of GROUPED weights, and the epilogue those of whole rows or tensors.
-  static constexpr bool CENTRED = USED<typename Scales::ZeroPoints>;
-  static constexpr bool GROUPED = BLOCK_COLS<Scales> != WHOLE || CENTRED;
-  static constexpr bool INNER = false, OUTER = !GROUPED || Scales::TWO_LEVELS;
-  static constexpr int GROUP = smaller<i64>(BLOCK_COLS<Scales>, DEPTH), GROUPS = DEPTH / GROUP;  // in a step
-  static_assert(GROUP >= 16, "one instruction's 16 columns share their scale");
+  // The decoder applies the scales that change along K or come with zero points, so promotion has none to
+  // apply. The epilogue applies any others: those of whole rows or tensors, and the upper of two levels.
+  static constexpr bool HAS_ZERO_POINTS = USED<typename Scales::ZeroPoints>;
+  static constexpr bool DECODER_SCALES = BLOCK_COLS<Scales> != WHOLE || HAS_ZERO_POINTS;
+  static constexpr bool INNER_SCALES = false;
+  static constexpr bool OUTER_SCALES = !DECODER_SCALES || Scales::TWO_LEVELS;
+
+  // The decoder takes a block that is wider than a step as several, one for each step, with the same scale.
+  // The kernels count a row's blocks in this way, and only `block_index` goes back to those in memory.
+  static constexpr int BLOCK_WIDTH = smaller<i64>(BLOCK_COLS<Scales>, STEP_COLS);
+  static constexpr int STEP_BLOCKS = STEP_COLS / BLOCK_WIDTH;
+  static_assert(BLOCK_WIDTH >= MMA_COLS, "one MMA's columns share their scale");
 
   const u8* data;
   Strides strides;  // in bytes
-  TensorMap map;
-  Broadcast own;
-  int rows, bytes, blocks;  // the last two in a row
+  TensorMap map;    // only where TMA loads it
+  Broadcast own_batch;
+  int rows, row_bytes;
+  int row_scales;  // how many a row has in memory
   ScaleReader<Scales> scales;
 
-  DEVICE Coord block(int batch, int row, u32 group) const {
-    u64 last = u32(smaller(row, rows - 1));
-    return {own(batch), i64(last / BLOCK_ROWS<Scales>), i64(group / u64(BLOCK_COLS<Scales> / GROUP))};
+  // A row beyond the last gets the last one's block. Its results are never stored.
+  DEVICE Coord block_index(int batch, int row, u32 block) const {
+    constexpr u64 REPEATS = BLOCK_COLS<Scales> / BLOCK_WIDTH;
+    u64 clipped_row = u32(smaller(row, rows - 1));
+    return {own_batch(batch), i64(clipped_row / BLOCK_ROWS<Scales>), i64(block / REPEATS)};
   }
 
-  DEVICE float scale(int batch, int row, int) const {
-    return GROUPED ? scales.tensor_scale(own(batch)) : scales.load(block(batch, row, 0), 1);
+  DEVICE float outer_scale(int batch, int row) const {
+    if constexpr (DECODER_SCALES) {
+      return scales.tensor_scale(own_batch(batch));
+    } else {
+      return scales.load(block_index(batch, row, 0), /*tensor_scale=*/1);
+    }
   }
 
-  // As they lie in memory, and zeros beyond the row.
+  // The scales and zero points of N consecutive blocks of a row, with the bits that they have in memory.
   template <int N>
-  struct Groups {
+  struct BlockScales {
     Pack<Scale, N> scales;
     Pack<u8, N> zero_points;
   };
 
+  // Blocks beyond the row's end get zeros.
   template <int N>
-  DEVICE Groups<N> groups(int batch, int row, int first) const {
-    constexpr bool IN_A_LINE = Scales::ADDRESSING == Addressing::Strided && BLOCK_COLS<Scales> == GROUP;
+  DEVICE BlockScales<N> load_scales(int batch, int row, int first_block) const {
+    constexpr bool EVENLY_SPACED =
+        Scales::ADDRESSING == Addressing::Strided && BLOCK_COLS<Scales> == BLOCK_WIDTH;
     const auto& zero_points = scales.zero_points;
-    Groups<N> found = {};
-    if constexpr (IN_A_LINE && N > 1) {
-      auto line = [&]<class T>(const T* data, Strides strides) {
-        return Line<const T>{data + strides.offset(block(batch, row, 0)), strides.col, blocks};
+    BlockScales<N> loaded = {};
+    if constexpr (EVENLY_SPACED && N > 1) {
+      auto row_of = [&]<class T>(const T* data, Strides strides) {
+        return Line<const T>{data + strides.offset(block_index(batch, row, 0)), strides.col, row_scales};
       };
-      found.scales = load_runs<Config::SCALE_RUN, N>(line(scales.data, scales.strides), first);
-      if constexpr (CENTRED) {
-        found.zero_points =
-            load_runs<Config::ZERO_POINT_RUN, N>(line(zero_points.data, zero_points.strides), first);
+      loaded.scales = load_runs<Config::SCALE_RUN, N>(row_of(scales.data, scales.strides), first_block);
+      if constexpr (HAS_ZERO_POINTS) {
+        auto line = row_of(zero_points.data, zero_points.strides);
+        loaded.zero_points = load_runs<Config::ZERO_POINT_RUN, N>(line, first_block);
       }
     } else {
       UNROLL
       for (int i = 0; i < N; i++) {
-        Coord at = block(batch, row, first + i);
-        if (at.col >= blocks) break;
-        found.scales.put(i, read_element(scales.data + scales.offset(at)));
-        if constexpr (CENTRED)
-          found.zero_points.put(i, read_element(zero_points.data + zero_points.strides.offset(at)));
+        Coord at = block_index(batch, row, first_block + i);
+        if (at.col >= row_scales) break;
+        loaded.scales.put(i, read_element(scales.data + scales.offset(at)));
+        if constexpr (HAS_ZERO_POINTS) {
+          loaded.zero_points.put(i, read_element(zero_points.data + zero_points.strides.offset(at)));
+        }
       }
     }
-    return found;
+    return loaded;
   }
 
-  // Into L2.
-  DEVICE void prefetch_group(int batch, int row, int group) const {
-    if (Coord at = block(batch, row, group); at.col < blocks) {
+  // Brings a block's scale and zero point into L2, and with them their neighbours in memory.
+  DEVICE void prefetch_scales(int batch, int row, int block) const {
+    Coord at = block_index(batch, row, block);
+    if (at.col < row_scales) {
       prefetch(scales.data + scales.offset(at));
-      if constexpr (CENTRED) prefetch(scales.zero_points.data + scales.zero_points.strides.offset(at));
+      if constexpr (HAS_ZERO_POINTS)
+        prefetch(scales.zero_points.data + scales.zero_points.strides.offset(at));
     }
   }
 };

@@ -65,15 +65,15 @@ FAULTS = {
     "no wait for the previous kernel": (HOPPER, "    await_previous_kernel();", "", cast("fp8", (1, 128))),
     "no wait for panels": (
         HOPPER,
-        "if (!landed) ring.await_full();",
+        "if (!panels_are_full) panels.await_full();",
         "",
         product(9, 128, 256),
     ),
     "no wait for the tensor cores": (HOPPER, "await_wgmmas<0>();", "", product(9, 128, 256)),
-    "panels refilled early": (HOPPER, "empty().await(lap ^ 1), ", "", product(9, 128, 8192)),
+    "panels refilled early": (HOPPER, "empty_barrier().await(phase ^ 1);", "", product(9, 128, 8192)),
     "a box refilled early": (
         HOPPER,
-        "if (Out::MAPPED && is_elected()) await_tma_stores<0>();",
+        "if (Out::USES_TMA && is_elected()) await_tma_stores<0>();",
         "",
         product(512, 512, 128),
     ),

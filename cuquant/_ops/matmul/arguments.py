@@ -46,17 +46,18 @@ class Side(NamedTuple):
         """With a tensor map, if it has `box_rows`."""
         view, more = self.view, more or self._as_it_is(packed)
         strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
-        arguments = {"data": reads(view.slot), "strides": strides, "rows": self.rows, "bytes": self.bytes}
+        arguments = {"data": reads(view.slot), "strides": strides, "rows": self.rows, "row_bytes": self.bytes}
         mapped = {"map": tensor_map(view, box_rows)} if box_rows else {}
         return Part(
-            {"ROWS": tile_rows, **more.config}, {**arguments, "own": self.own, **mapped, **more.arguments}
+            {"TILE_ROWS": tile_rows, **more.config},
+            {**arguments, "own_batch": self.own, **mapped, **more.arguments},
         )
 
     def _as_it_is(self, packed: bool) -> Part:
         scales = self.scales
         by_steps = scales and self.block[1] == STEP_BYTES and scales.view.dtype == FLOAT32
         in_fours = bool(scales and by_steps and scales.view.is_aligned(4))
-        config = {"DECODED": False, "Element": self.view.dtype, "SCALES_IN_FOURS": in_fours, "PACKED": packed}
+        config = {"DECODED": False, "MmaType": self.view.dtype, "VECTOR_SCALES": in_fours, "GROUPED": packed}
         return Part(config, {"scales": scales and scales.reader(None)})
 
 
@@ -71,9 +72,9 @@ class Decoding(NamedTuple):
         view, zeros = b.scales.view, b.scales.zero_points
         arguments = {
             "scales": b.scales.reader(self.tensor_scales and self.tensor_scales.per_batch),
-            "blocks": scales_shape(b.scales.values, b.block)[2],
+            "row_scales": scales_shape(b.scales.values, b.block)[2],
         }
-        types = {"Element": self.element.type, "Value": value}
+        types = {"Code": self.element.type, "MmaType": value}
         runs = {"SCALE_RUN": view.aligned_run, "ZERO_POINT_RUN": (zeros or view).aligned_run}
         return Part({"DECODED": True, **types, **runs}, arguments)
 
@@ -158,17 +159,24 @@ class Product(NamedTuple):
     ) -> Part:
         """kernels/matmul/schedule.cuh, for clusters that cover so many rows and columns."""
         (_, m, n), counts = self.out.shape, self.counts
-        tiles = {"batches": self.batches, "rows": m, "down": ceil_div(m, rows), "across": ceil_div(n, cols)}
-        shares = {"sharers": sharers, "splits": splits, "steps": self.steps, "share_a": share_a}
-        arguments: dict[str, Any] = {**tiles, "band": min(_BAND_ROWS // rows, tiles["down"]), **shares}
-        arguments["mask"] = counts and MASK.part({MASK.name: counts.view}, counts.packed)
+        tiles = {
+            "batches": self.batches,
+            "rows": m,
+            "jobs_down": ceil_div(m, rows),
+            "jobs_across": ceil_div(n, cols),
+        }
+        shares = {"multicast_ctas": sharers, "splits": splits, "steps": self.steps, "multicast_a": share_a}
+        arguments: dict[str, Any] = {
+            **tiles,
+            "band_height": min(_BAND_ROWS // rows, tiles["jobs_down"]),
+            **shares,
+        }
+        arguments["mask"] = counts and MASK.part({MASK.name: counts.view})
         values = self.panels * STEP_BYTES // self.a.view.dtype.itemsize
-        arguments["ranges"] = self.ranges and Part(
-            {"STEP_VALUES": values}, {"bounds": reads(self.ranges.slot)}
-        )
+        arguments["ranges"] = self.ranges and Part({"STEP_COLS": values}, {"bounds": reads(self.ranges.slot)})
         if counts and counts.first_row:
             arguments["first_row"] = reads(counts.first_row.slot)
-        return Part({}, arguments)
+        return Part({"GROUPED": self.packed}, arguments)
 
     def launch(
         self,
@@ -182,12 +190,20 @@ class Product(NamedTuple):
         """With the bias and the result. A `mapped` one goes through the copy engine."""
         bias = self.bias and Part(
             {"Element": self.bias.view.dtype},
-            {"data": reads(self.bias.view.slot), "strides": self.bias.view.strides, "own": self.bias.own},
+            {
+                "data": reads(self.bias.view.slot),
+                "strides": self.bias.view.strides,
+                "own_batch": self.bias.own,
+            },
         )
-        out = self.out.part(writes, self.out.access(VECTOR_BYTES // self.out.dtype.itemsize), MAPPED=mapped)
+        out = self.out.part(writes, self.out.access(VECTOR_BYTES // self.out.dtype.itemsize), USES_TMA=mapped)
         if mapped:
             out = out._replace(arguments={**out.arguments, "map": tensor_map(self.out, 16)})
-        config = {"EXACT": self.b.bytes < _EXACT_DEPTH, "SHARED_BYTES": options["shared_bytes"], **config}
+        config = {
+            "FITS_INT32": self.b.bytes < _EXACT_DEPTH,
+            "SHARED_BYTES": options["shared_bytes"],
+            **config,
+        }
         plan.launch(f"matmul/{file}", config, {**arguments, "bias": bias, "out": out}, **options)
 
 

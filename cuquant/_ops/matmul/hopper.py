@@ -38,7 +38,7 @@ def launch(plan: Plan, product: Product) -> None:
     product.launch(
         plan,
         "hopper",
-        {"SWAPPED": tiling.swapped, "LIVE_BOX": live_box, "LAST_PANELS": last_panels},
+        {"SWAP_AB": tiling.swapped, "EXPERT_BOX_ROWS": live_box, "LAST_STEP_PANELS": last_panels},
         arguments,
         mapped,
         ctas=clusters * tiling.cluster_size,

@@ -47,10 +47,10 @@ def launch(plan: Plan, product: Product) -> None:
         plan,
         "portable",
         {
-            "TALL_WARPS": tiling.tall_warps,
-            "WIDE_WARPS": tiling.wide_warps,
+            "N_WARPS": tiling.tall_warps,
+            "M_WARPS": tiling.wide_warps,
             "STAGES": stages,
-            "NATIVE": native,
+            "NATIVE_MMA": native,
         },
         {"a": product.a_part(tiling.rows), "b": product.b_part(tiling.cols), "schedule": schedule},
         ctas=ctas,
