@@ -91,5 +91,5 @@ def test_each_batch_sums_its_own_range(kernels, left, right):
 @pytest.mark.parametrize("place", ["cpu90", "gpu"])
 @pytest.mark.parametrize("tiling", [(128, False, 2, 1), (256, False, 2, 1, True)], ids=str)
 def test_ctas_that_share_an_operand_take_ranges(place, tiling):
-    with tiled(place, tilings.Tiling(*tiling)) as target:
+    with tiled(place, tilings.TileConfig(*tiling)) as target:
         check_ranges(target, "fp8", "fp8")

@@ -53,7 +53,7 @@ def test_masked_experts(kernels, left, right, counts):
     ids=str,
 )
 def test_any_tiling_of_hoppers_takes_experts(place, right, tiling):
-    with tiled(place, tilings.Tiling(*tiling)) as target:
+    with tiled(place, tilings.TileConfig(*tiling)) as target:
         left, b = "fp8" if right == "fp8_block" else None, operand(target, (3, 264, 1100), right)
         check_groups(target, operand(target, (230, 1100), left), b, [201, 0, 20], bias=normal(264))
         check_masked(target, operand(target, (3, 140, 1100), left), b, [0, 135, 20])

@@ -81,7 +81,7 @@ def test_every_code_is_decoded_as_dequantize_does(kernels, scheme, dtype):
     ids=str,
 )
 def test_any_tiling_of_hoppers_gives_the_product(place, scheme, tiling):
-    with tiled(place, tilings.Tiling(tiling[0], tiling[0] < 128, *tiling[1:])) as target:
+    with tiled(place, tilings.TileConfig(tiling[0], tiling[0] < 128, *tiling[1:])) as target:
         a = operand(target, (2, min(tiling[0], 128) + 3, 1400), scheme)
         b = operand(target, (2, 264, 1400), scheme.replace("fp8", "fp8_block"))
         check_product(a, b.mT, bias=target.put(normal(264)))
@@ -94,7 +94,7 @@ def test_any_tiling_of_hoppers_gives_the_product(place, scheme, tiling):
     "tiling", [(16, 1, 1), (32, 1, 3), (64, 2, 2, True), (128, 1, 8), (256, 2, 1, True)], ids=str
 )
 def test_any_tiling_of_hoppers_decodes_weights(place, scheme, tiling):
-    with tiled(place, tilings.Tiling(tiling[0], True, *tiling[1:])) as target:
+    with tiled(place, tilings.TileConfig(tiling[0], True, *tiling[1:])) as target:
         x, w = operand(target, (2, tiling[0] + 3, 2368), None), operand(target, (2, 136, 2368), scheme)
         check_product(x, w.mT, bias=target.put(normal(136)))
 

@@ -1,5 +1,6 @@
-"""A product as both of its kernels are given it."""
+"""A product in the form that all of its kernels take, and the arguments that they have in common."""
 
+from math import ceil
 from typing import Any, NamedTuple
 
 from ..._formats.dtypes import FLOAT32
@@ -10,19 +11,23 @@ from ..._launch import Buffer, Part, Plan, TensorMap, reads, writes
 from ..._launch.views import View
 from ..._spec import VECTOR_BYTES, DType
 from ..common import blocks
-from ..common.masks import MASK
 
-STEP_BYTES = 128
-_BAND_ROWS = 2048  # the tiles that run at once then cover about a square, which reads the least
-_FEW_ROWS = 16  # what a masked expert has while a model generates
-_EXACT_DEPTH = 2**31 // 128**2  # of int8 codes, which any less of cannot overflow int32
+STEP_BYTES = 128  # of each row, which a kernel takes at a time along K
+
+# The jobs go down a band of so many rows before they go across. Those that run at one time then cover about a
+# square of the result, which reads the fewest rows of the operands.
+_BAND_ROWS = 2048
+_INT32_SAFE_DEPTH = 2**31 // 128**2  # a sum of fewer products of int8 codes cannot overflow an int32
+_OUTPUT_BOX_ROWS = 16  # a warp's rows of the result, which TMA stores together
+# A masked expert has about the first of these while a model generates, and more while it reads a prompt.
+_LIKELY_LIVE_ROWS = 16, 64, 256, 1024
 
 
 class Side(NamedTuple):
-    """An operand, or the bias. kernels/matmul/operand.cuh."""
+    """An operand or the bias, as an array of (batch, rows, columns)."""
 
     view: View
-    repeats: int  # how many of the result's batches in a row each of its own serves
+    repeats: int  # each of its batches serves so many consecutive batches of the result
     scales: blocks.Scales | None = None
 
     @property
@@ -30,191 +35,258 @@ class Side(NamedTuple):
         return self.view.shape[1]
 
     @property
-    def bytes(self) -> int:
-        """In a row."""
+    def row_bytes(self) -> int:
         return self.view.shape[2] * self.view.dtype.itemsize
 
     @property
     def block(self) -> tuple[int | None, int | None]:
-        return (self.scales and self.scales.block) or (None, None)
+        """The rows and columns that share a scale. None stands for all of them."""
+        if self.scales and self.scales.block:
+            return self.scales.block
+        return None, None
 
     @property
-    def own(self) -> dict[str, int]:
+    def broadcast(self) -> dict[str, int]:
+        """The members of its `Broadcast`, in kernels/matmul/operand.cuh."""
         return {"repeats": self.repeats, "count": self.view.shape[0]}
 
-    def part(self, tile_rows: int, box_rows: int = 0, more: Part | None = None, packed: bool = False) -> Part:
-        """With a tensor map, if it has `box_rows`."""
-        view, more = self.view, more or self._as_it_is(packed)
-        strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
-        arguments = {"data": reads(view.slot), "strides": strides, "rows": self.rows, "row_bytes": self.bytes}
-        mapped = {"map": tensor_map(view, box_rows)} if box_rows else {}
-        return Part(
-            {"TILE_ROWS": tile_rows, **more.config},
-            {**arguments, "own_batch": self.own, **mapped, **more.arguments},
-        )
+    def as_operand(self, tile_rows: int, box_rows: int | None, grouped: bool) -> Part:
+        """Describe the `Operand` of kernels/matmul/operand.cuh."""
+        config = {
+            "DECODED": False,
+            "MmaType": self.view.dtype,
+            "TILE_ROWS": tile_rows,
+            "VECTOR_SCALES": self._has_vector_scales(),
+            "GROUPED": grouped,
+        }
+        scales = self.scales.reader(None) if self.scales else None
+        return Part(config, {**self._array_arguments(box_rows), "scales": scales})
 
-    def _as_it_is(self, packed: bool) -> Part:
+    def as_weights(self, tile_rows: int, box_rows: int | None, decoding: "Decoding", mma_type: DType) -> Part:
+        """Describe the `Weights` of kernels/matmul/weights.cuh, which are decoded to `mma_type`."""
         scales = self.scales
-        by_steps = scales and self.block[1] == STEP_BYTES and scales.view.dtype == FLOAT32
-        in_fours = bool(scales and by_steps and scales.view.is_aligned(4))
-        config = {"DECODED": False, "MmaType": self.view.dtype, "VECTOR_SCALES": in_fours, "GROUPED": packed}
-        return Part(config, {"scales": scales and scales.reader(None)})
+        assert scales
+        config = {
+            "DECODED": True,
+            "Code": decoding.element.type,
+            "MmaType": mma_type,
+            "TILE_ROWS": tile_rows,
+            "SCALE_RUN": scales.view.aligned_run,
+            "ZERO_POINT_RUN": (scales.zero_points or scales.view).aligned_run,
+        }
+        tensor_scales = decoding.tensor_scales.per_batch if decoding.tensor_scales else None
+        arguments = {
+            **self._array_arguments(box_rows),
+            "scales": scales.reader(tensor_scales),
+            "row_scales": scales_shape(scales.values, self.block)[2],
+        }
+        return Part(config, arguments)
+
+    def as_bias(self) -> Part:
+        """Describe the `Bias` of kernels/matmul/output.cuh."""
+        view = self.view
+        arguments = {"data": reads(view.slot), "strides": view.strides, "own_batch": self.broadcast}
+        return Part({"Element": view.dtype}, arguments)
+
+    def _array_arguments(self, box_rows: int | None) -> dict[str, Any]:
+        view = self.view
+        arguments = {
+            "data": reads(view.slot),
+            "strides": tuple(stride * view.dtype.itemsize for stride in view.strides),
+            "rows": self.rows,
+            "row_bytes": self.row_bytes,
+            "own_batch": self.broadcast,
+        }
+        if box_rows:
+            arguments["map"] = tensor_map(view, box_rows)
+        return arguments
+
+    def _has_vector_scales(self) -> bool:
+        """Whether a row's scales for four steps are one aligned vector of float32."""
+        if not self.scales or self.block[1] != STEP_BYTES:
+            return False
+        return self.scales.view.dtype == FLOAT32 and self.scales.view.is_aligned(4)
 
 
 class Decoding(NamedTuple):
-    """What else it takes to decode b in registers. kernels/matmul/weights.cuh."""
+    """What a kernel needs, beside b's `Side`, to decode b in registers."""
 
     element: Element
     tensor_scales: View | None
 
-    def part(self, b: Side, value: DType) -> Part:
-        assert b.scales
-        view, zeros = b.scales.view, b.scales.zero_points
-        arguments = {
-            "scales": b.scales.reader(self.tensor_scales and self.tensor_scales.per_batch),
-            "row_scales": scales_shape(b.scales.values, b.block)[2],
-        }
-        types = {"Code": self.element.type, "MmaType": value}
-        runs = {"SCALE_RUN": view.aligned_run, "ZERO_POINT_RUN": (zeros or view).aligned_run}
-        return Part({"DECODED": True, **types, **runs}, arguments)
-
 
 class Counts(NamedTuple):
-    """Of experts' live rows. kernels/common/mask.cuh."""
+    """How many live rows each expert has. Only the kernel can read them."""
 
     view: View
-    packed: bool  # they are `group_sizes`
-    first_row: Buffer | None
+    grouped: bool  # they are `group_sizes`, so the experts' rows follow one another in one matrix
+    first_row: Buffer | None  # where the grouped experts begin, on a device that has a shard of them
+
+    def as_mask(self) -> Part:
+        """Describe the `Mask` of kernels/common/mask.cuh."""
+        return Part({"Count": self.view.dtype}, {"counts": self.view.per_batch})
 
 
-class Load(NamedTuple):
-    """So many batches have live rows, and have so many on average."""
+class Workload(NamedTuple):
+    """How many batches are expected to have live rows, and how many each of those has on average."""
 
     batches: float
     rows: float
-    even: bool = True
+    even: bool = True  # they all have the same number
 
-    def tiles(self, rows: int) -> float:
-        """Down all the batches."""
-        return self.batches * (-(-self.rows // rows) if self.even else max(self.rows / rows + 0.5, 1))
+    def tiles_down(self, tile_rows: int) -> float:
+        """Estimate how many rows of tiles the batches have in all."""
+        if self.even:
+            return self.batches * ceil(self.rows / tile_rows)
+        # A batch's last tile is half empty on average.
+        return self.batches * max(self.rows / tile_rows + 0.5, 1)
 
 
 class Product(NamedTuple):
+    """`out = a @ b.mT + bias`, of arrays of rank 3. The rows of a and b are mappable (`is_mappable`)."""
+
     a: Side
     b: Side
     bias: Side | None
     out: View
-    decoding: Decoding | None
-    counts: Counts | None
-    ranges: Buffer | None
+    decoding: Decoding | None  # if the tensor cores cannot take b's codes as they are
+    counts: Counts | None  # if the batches are experts
+    ranges: Buffer | None  # if each batch sums its own range of K
 
     @property
-    def packed(self) -> bool:
-        return bool(self.counts and self.counts.packed)
+    def grouped(self) -> bool:
+        return self.counts is not None and self.counts.grouped
 
     @property
     def batches(self) -> int:
-        return (self.counts.view if self.counts else self.out).shape[0]
-
-    @property
-    def loads(self) -> list[Load]:
-        """Those that a tiling should suit. Counts are not known until the kernel runs."""
-        batches, rows = max(self.batches, 1), self.a.rows
-        if self.packed:  # as a router that chooses at random
-            live = batches * (1 - (1 - 1 / batches) ** rows)
-            return [Load(live, rows / live, even=batches == 1)]
-        fewer = {min(rows, _FEW_ROWS * 4**i) for i in range(4)} if self.counts else ()
-        return [Load(batches, each) for each in sorted({rows, *fewer}, reverse=True)]
+        """Each expert counts as a batch, even where they share one matrix of the result."""
+        return self.counts.view.shape[0] if self.counts else self.out.shape[0]
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.b.bytes, STEP_BYTES)
+        """K is summed in so many steps, each of STEP_BYTES of b's rows."""
+        return ceil_div(self.b.row_bytes, STEP_BYTES)
 
     @property
-    def summed(self) -> float:
-        """The share of the steps that a batch takes, on average."""
-        return 1 / self.batches if self.ranges else 1
-
-    @property
-    def panels(self) -> int:
-        """Of a, in a step."""
+    def a_panels(self) -> int:
+        """A step meets so many times STEP_BYTES of a's rows. Beside decoded weights, a has 16-bit values."""
         return 2 * self.decoding.element.per_byte if self.decoding else 1
 
-    def a_part(self, tile_rows: int, box_rows: int = 0) -> Part:
-        return self.a.part(tile_rows, box_rows, packed=self.packed)
+    @property
+    def workloads(self) -> list[Workload]:
+        """The workloads that a choice of tiles should suit, from the most rows to the fewest.
 
-    def b_part(self, tile_rows: int, box_rows: int = 0) -> Part:
-        more = self.decoding and self.decoding.part(self.b, self.a.view.dtype)
-        return self.b.part(tile_rows, box_rows, more)
+        A plan cannot read the counts, so for experts these are guesses.
+        """
+        batches, rows = max(self.batches, 1), self.a.rows
+        if self.grouped:
+            # Suppose that a router sends each row to an expert at random.
+            chance_of_no_rows = (1 - 1 / batches) ** rows
+            live_batches = batches * (1 - chance_of_no_rows)
+            return [Workload(live_batches, rows / live_batches, even=batches == 1)]
+        row_counts = [rows]
+        if self.counts:
+            row_counts += [fewer for fewer in reversed(_LIKELY_LIVE_ROWS) if fewer < rows]
+        return [Workload(batches, count) for count in row_counts]
 
-    def most_tiles(self, rows: int, cols: int) -> int:
-        """Whatever the counts are."""
+    def most_jobs(self, job_rows: int, job_cols: int) -> int:
+        """Count the jobs of this size that cover the result, for the counts that need the most."""
         _, m, n = self.out.shape
-        spare = min(self.batches, m) * (rows - 1)  # in each group's last tile
-        down = (m + spare) // rows if self.packed else self.batches * ceil_div(m, rows)
-        return max(down, 1) * ceil_div(n, cols)
+        if self.grouped:
+            dead_rows = min(self.batches, m) * (job_rows - 1)  # at worst, each group's last job has one row
+            jobs_down = (m + dead_rows) // job_rows
+        else:
+            jobs_down = self.batches * ceil_div(m, job_rows)
+        return max(jobs_down, 1) * ceil_div(n, job_cols)
 
-    def schedule(
-        self, rows: int, cols: int, sharers: int = 1, splits: int = 1, share_a: bool = False
+    def a_part(self, tile_rows: int, box_rows: int | None = None) -> Part:
+        """Describe the kernel's `a`. If TMA loads it, it does so `box_rows` at a time."""
+        return self.a.as_operand(tile_rows, box_rows, self.grouped)
+
+    def b_part(self, tile_rows: int, box_rows: int | None = None) -> Part:
+        """Describe the kernel's `b`. If TMA loads it, it does so `box_rows` at a time."""
+        if self.decoding:
+            return self.b.as_weights(tile_rows, box_rows, self.decoding, self.a.view.dtype)
+        return self.b.as_operand(tile_rows, box_rows, grouped=False)
+
+    def schedule_part(
+        self,
+        job_rows: int,
+        job_cols: int,
+        multicast_ctas: int = 1,
+        splits: int = 1,
+        multicast_a: bool = False,
     ) -> Part:
-        """kernels/matmul/schedule.cuh, for clusters that cover so many rows and columns."""
-        (_, m, n), counts = self.out.shape, self.counts
-        tiles = {
+        """Describe the `Schedule` of kernels/matmul/schedule.cuh, for jobs of this size."""
+        _, m, n = self.out.shape
+        jobs_down = ceil_div(m, job_rows)
+        arguments: dict[str, Any] = {
             "batches": self.batches,
             "rows": m,
-            "jobs_down": ceil_div(m, rows),
-            "jobs_across": ceil_div(n, cols),
+            "jobs_down": jobs_down,
+            "jobs_across": ceil_div(n, job_cols),
+            "band_height": min(_BAND_ROWS // job_rows, jobs_down),
+            "multicast_ctas": multicast_ctas,
+            "splits": splits,
+            "steps": self.steps,
+            "multicast_a": multicast_a,
+            "mask": self.counts.as_mask() if self.counts else None,
+            "ranges": self._ranges_part(),
         }
-        shares = {"multicast_ctas": sharers, "splits": splits, "steps": self.steps, "multicast_a": share_a}
-        arguments: dict[str, Any] = {
-            **tiles,
-            "band_height": min(_BAND_ROWS // rows, tiles["jobs_down"]),
-            **shares,
-        }
-        arguments["mask"] = counts and MASK.part({MASK.name: counts.view})
-        values = self.panels * STEP_BYTES // self.a.view.dtype.itemsize
-        arguments["ranges"] = self.ranges and Part({"STEP_COLS": values}, {"bounds": reads(self.ranges.slot)})
-        if counts and counts.first_row:
-            arguments["first_row"] = reads(counts.first_row.slot)
-        return Part({"GROUPED": self.packed}, arguments)
+        if self.counts and self.counts.first_row:
+            arguments["first_row"] = reads(self.counts.first_row.slot)
+        return Part({"GROUPED": self.grouped}, arguments)
 
     def launch(
         self,
         plan: Plan,
-        file: str,
+        kernel: str,
         config: dict[str, Any],
         arguments: dict[str, Any],
-        mapped: bool = False,
+        *,
+        shared_bytes: int,
+        stores_by_tma: bool = False,
         **options: Any,
     ) -> None:
-        """With the bias and the result. A `mapped` one goes through the copy engine."""
-        bias = self.bias and Part(
-            {"Element": self.bias.view.dtype},
-            {
-                "data": reads(self.bias.view.slot),
-                "strides": self.bias.view.strides,
-                "own_batch": self.bias.own,
-            },
-        )
-        out = self.out.part(writes, self.out.access(VECTOR_BYTES // self.out.dtype.itemsize), USES_TMA=mapped)
-        if mapped:
-            out = out._replace(arguments={**out.arguments, "map": tensor_map(self.out, 16)})
-        config = {
-            "FITS_INT32": self.b.bytes < _EXACT_DEPTH,
-            "SHARED_BYTES": options["shared_bytes"],
-            **config,
-        }
-        plan.launch(f"matmul/{file}", config, {**arguments, "bias": bias, "out": out}, **options)
+        """Launch a kernel of kernels/matmul/, adding the bias and the result to its own arguments.
+
+        The `options` are those of `Plan.launch`.
+        """
+        config = {"FITS_INT32": self.b.row_bytes < _INT32_SAFE_DEPTH, "SHARED_BYTES": shared_bytes, **config}
+        bias = self.bias.as_bias() if self.bias else None
+        arguments = {**arguments, "bias": bias, "out": self._output_part(stores_by_tma)}
+        plan.launch(f"matmul/{kernel}", config, arguments, shared_bytes=shared_bytes, **options)
+
+    def _ranges_part(self) -> Part | None:
+        if not self.ranges:
+            return None
+        step_cols = self.a_panels * STEP_BYTES // self.a.view.dtype.itemsize
+        return Part({"STEP_COLS": step_cols}, {"bounds": reads(self.ranges.slot)})
+
+    def _output_part(self, uses_tma: bool) -> Part:
+        access = self.out.access(VECTOR_BYTES // self.out.dtype.itemsize)
+        part = self.out.part(writes, access, USES_TMA=uses_tma)
+        if uses_tma:
+            return Part(part.config, {**part.arguments, "map": tensor_map(self.out, _OUTPUT_BOX_ROWS)})
+        return part
 
 
 def is_mappable(view: View) -> bool:
-    """Whether its rows are contiguous, aligned and apart, as the copy engine and cp.async need."""
-    (batches, rows, cols), (batch, row, col), size = view.shape, view.strides, view.dtype.itemsize
-    aligned = all(n % VECTOR_BYTES == 0 for n in (view.misalignment, batch * size, row * size))
-    return aligned and col == 1 and (batches == 1 or batch > 0) and (rows == 1 or row >= cols)
+    """Whether its rows are contiguous, aligned and apart from one another, as TMA and cp.async need."""
+    batches, rows, cols = view.shape
+    batch_stride, row_stride, col_stride = view.strides
+    offsets = view.misalignment, batch_stride * view.dtype.itemsize, row_stride * view.dtype.itemsize
+    aligned = all(offset % VECTOR_BYTES == 0 for offset in offsets)
+    apart = (batches == 1 or batch_stride > 0) and (rows == 1 or row_stride >= cols)
+    return col_stride == 1 and aligned and apart
 
 
 def tensor_map(view: View, box_rows: int) -> TensorMap:
-    (batches, rows, cols), (batch, row, _), size = view.shape, view.strides, view.dtype.itemsize
-    pitch = row * size or align(cols * size, VECTOR_BYTES)
-    return TensorMap(view.slot, (batches, rows, cols * size), (batch * size or rows * pitch, pitch), box_rows)
+    """Describe a mappable view to TMA, which moves it in boxes of `box_rows` by STEP_BYTES."""
+    batches, rows, cols = view.shape
+    batch_stride, row_stride, _ = view.strides
+    itemsize = view.dtype.itemsize
+    # An axis of length 1 may have a stride of 0, in whose place the map gets a dense array's.
+    row_pitch = row_stride * itemsize or align(cols * itemsize, VECTOR_BYTES)
+    batch_pitch = batch_stride * itemsize or rows * row_pitch
+    return TensorMap(view.slot, (batches, rows, cols * itemsize), (batch_pitch, row_pitch), box_rows)

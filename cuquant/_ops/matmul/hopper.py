@@ -1,50 +1,80 @@
-"""Launches kernels/matmul/hopper.cu."""
+"""Plans kernels/matmul/hopper.cu, the product by TMA and wgmma."""
 
 from ..._integers import ceil_div
 from ..._launch import Gpu, Plan
 from ..._spec import VECTOR_BYTES
 from . import tilings
 from .arguments import STEP_BYTES, Product, is_mappable
+from .tilings import TileConfig
 
-_THREADS = 384
-_LIVE_BOX = 32  # rows of an expert that are fetched at once
-_RESERVED_BYTES = 1024  # of shared memory, for each CTA
+_THREADS = 384  # two warpgroups of consumers, and one of producers
+_EXPERT_BOX_ROWS = 32  # an expert's rows of a are loaded so many at a time, as far as they are live
+_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each CTA
+_LEAST_CUDA = 12030  # under XLA the kernel completes its own tensor maps, which takes CUDA 12.3
+_MOST_TMA_COLS = 2**28  # TMA's coordinates count a row's bytes in an int32
+_OUTPUT_BOX_COLS = 64  # of 16-bit results
 
 
 def takes(gpu: Gpu, product: Product) -> bool:
-    """XLA's kernels complete their tensor maps themselves, which takes CUDA 12.3."""
-    has_work = product.steps > 0 and product.batches > 0  # and a map cannot be empty
-    return gpu.arch == 90 and gpu.cuda >= 12030 and product.a.view.dtype.itemsize < 4 and has_work
+    """Whether this kernel can compute the product on this GPU."""
+    has_wgmma = gpu.arch == 90 and product.a.view.dtype.itemsize <= 2
+    has_work = product.steps > 0 and product.batches > 0  # a tensor map cannot be empty
+    return has_wgmma and gpu.cuda >= _LEAST_CUDA and has_work
 
 
 def launch(plan: Plan, product: Product) -> None:
-    gpu, out, tiling = plan.gpu, product.out, tilings.choose(plan.gpu, product)
-    clusters = product.most_tiles(*tiling.cluster_tile)
-    if tiling.splits == 1 and product.counts:
-        clusters = min(clusters, tiling.resident(gpu))
-    elif tiling.splits == 1:  # the fewest that need no more waves, and so all end together
-        clusters = ceil_div(clusters, tiling.waves(gpu, clusters))
-    (rows, cols), (a_ways, b_ways) = tiling.tile, tiling.ways
-    live_box = min(_LIVE_BOX, rows)
-    last_panels = ceil_div(product.a.bytes, STEP_BYTES) - (product.steps - 1) * product.panels
-    arguments = {
-        "a": product.a_part(rows, live_box if product.counts else rows // a_ways),
-        "b": product.b_part(cols, cols // b_ways),
-        "schedule": product.schedule(*tiling.cluster_tile, tiling.sharers, tiling.splits, tiling.share_a),
+    """Add the kernel's launch to the plan."""
+    gpu = plan.gpu
+    tiles = tilings.choose(gpu, product)
+    tile_rows, tile_cols = tiles.tile_shape
+    a_slices, b_slices = tiles.slices
+    expert_box_rows = min(_EXPERT_BOX_ROWS, tile_rows)
+    a_box_rows = expert_box_rows if product.counts else tile_rows // a_slices
+    all_a_panels = ceil_div(product.a.row_bytes, STEP_BYTES)
+    ctas_per_sm = tiles.ctas_per_multiprocessor(product)
+
+    config = {
+        "SWAP_AB": tiles.swap_ab,
+        "EXPERT_BOX_ROWS": expert_box_rows,
+        "LAST_STEP_PANELS": all_a_panels - (product.steps - 1) * product.a_panels,
     }
-    whole_vectors = out.shape[2] * out.dtype.itemsize % VECTOR_BYTES == 0 and out.shape[2] < 2**28
-    mapped = not tiling.swapped and tiling.wide % 64 == 0 and is_mappable(out) and whole_vectors
-    together = tiling.ctas_together(product)
+    arguments = {
+        "a": product.a_part(tile_rows, a_box_rows),
+        "b": product.b_part(tile_cols, tile_cols // b_slices),
+        "schedule": product.schedule_part(
+            *tiles.job_shape, tiles.multicast_ctas, tiles.splits, tiles.multicast_a
+        ),
+    }
     product.launch(
         plan,
         "hopper",
-        {"SWAP_AB": tiling.swapped, "EXPERT_BOX_ROWS": live_box, "LAST_STEP_PANELS": last_panels},
+        config,
         arguments,
-        mapped,
-        ctas=clusters * tiling.cluster_size,
+        stores_by_tma=_stores_by_tma(product, tiles),
+        ctas=_clusters(gpu, product, tiles) * tiles.cluster_size,
         threads=_THREADS,
-        shared_bytes=(gpu.shared_bytes + _RESERVED_BYTES) // together - _RESERVED_BYTES,
-        min_ctas=together,
-        cluster=tiling.cluster_size,
+        shared_bytes=(gpu.shared_bytes + _RESERVED_BYTES) // ctas_per_sm - _RESERVED_BYTES,
+        min_ctas=ctas_per_sm,
+        cluster=tiles.cluster_size,
         arch_specific=True,
     )
+
+
+def _clusters(gpu: Gpu, product: Product, tiles: TileConfig) -> int:
+    """Choose how many clusters the grid has."""
+    jobs = product.most_jobs(*tiles.job_shape)
+    if tiles.splits > 1:
+        return jobs  # with split-K, a cluster takes only one
+    if product.counts:
+        return min(jobs, tiles.resident_clusters(gpu))
+    # These are the fewest that need no more waves, and so they all end together.
+    return ceil_div(jobs, tiles.waves(gpu, jobs))
+
+
+def _stores_by_tma(product: Product, tiles: TileConfig) -> bool:
+    """Whether the tile is whole boxes of the result's rows, and TMA can write those rows."""
+    out = product.out
+    cols = out.shape[2]
+    whole_boxes = not tiles.swap_ab and tiles.rhs_rows % _OUTPUT_BOX_COLS == 0
+    whole_vectors = cols * out.dtype.itemsize % VECTOR_BYTES == 0
+    return whole_boxes and whole_vectors and cols < _MOST_TMA_COLS and is_mappable(out)

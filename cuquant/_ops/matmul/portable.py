@@ -1,4 +1,4 @@
-"""Launches kernels/matmul/portable.cu."""
+"""Plans kernels/matmul/portable.cu, the product by cp.async and mma.sync."""
 
 from typing import NamedTuple
 
@@ -8,69 +8,105 @@ from ..._launch import Gpu, Plan
 from ..._spec import DType
 from .arguments import STEP_BYTES, Product
 
-_WARPS, _MOST_STAGES, _EPILOGUE_BYTES = 8, 3, 2048
+_WARPS = 8
+_THREADS = 32 * _WARPS
+_LEAST_STAGES = 2
+_MOST_STAGES = 3
+_EPILOGUE_BYTES = 2048  # of shared memory, for a tile's outer scales and biases
+_LEAST_BUSY = 0.75  # a tile is too large if it leaves less than this share of the multiprocessors with work
 
 
-class Tiling(NamedTuple):
+class TileLayout(NamedTuple):
+    """The size of a tile of the result, and how many warps divide it along N and along M."""
+
     rows: int
     cols: int
-    tall_warps: int  # along the columns
-    wide_warps: int  # along the rows. Any that these two leave over go along the sum
+    n_warps: int
+    m_warps: int
+
+    @property
+    def k_warps(self) -> int:
+        """The warps that N and M leave over take turns along K."""
+        return _WARPS // (self.n_warps * self.m_warps)
 
     def stage_bytes(self, product: Product) -> int:
-        deep = _WARPS // (self.tall_warps * self.wide_warps)
-        return (self.rows * product.panels + self.cols) * STEP_BYTES * deep
+        """A stage holds a step of both operands for each warp along K."""
+        return (self.rows * product.a_panels + self.cols) * STEP_BYTES * self.k_warps
 
     def stages(self, gpu: Gpu, product: Product) -> int:
-        return min((gpu.shared_bytes - _EPILOGUE_BYTES) // self.stage_bytes(product), _MOST_STAGES)
+        stages_that_fit = (gpu.shared_bytes - _EPILOGUE_BYTES) // self.stage_bytes(product)
+        return min(stages_that_fit, _MOST_STAGES)
 
 
-# From the largest down. No two warps decode the same weights.
-_DIRECT = Tiling(128, 128, 2, 4), Tiling(64, 64, 2, 2), Tiling(64, 32, 1, 4), Tiling(16, 32, 2, 1)
-_DECODING = Tiling(64, 128, 8, 1), Tiling(32, 64, 4, 1), Tiling(16, 32, 2, 1)
-_DECODING_IN_64_KB = Tiling(16, 128, 8, 1)
+# Each list goes from the largest tile down.
+_DIRECT_LAYOUTS = (
+    TileLayout(128, 128, n_warps=2, m_warps=4),
+    TileLayout(64, 64, n_warps=2, m_warps=2),
+    TileLayout(64, 32, n_warps=1, m_warps=4),
+    TileLayout(16, 32, n_warps=2, m_warps=1),
+)
+# These have one warp along M, so that no two warps decode the same weights.
+_DECODING_LAYOUTS = (
+    TileLayout(64, 128, n_warps=8, m_warps=1),
+    TileLayout(32, 64, n_warps=4, m_warps=1),
+    TileLayout(16, 32, n_warps=2, m_warps=1),
+)
+# In Turing's 64 KB, none of those has room for two stages beside 4-bit weights.
+_SMALLEST_DECODING_LAYOUT = TileLayout(16, 128, n_warps=8, m_warps=1)
 
 
 def takes(gpu: Gpu, product: Product) -> bool:
+    """This kernel computes any product on any GPU."""
     return True
 
 
 def launch(plan: Plan, product: Product) -> None:
-    tiling = choose(plan.gpu, product)
-    stages, native = tiling.stages(plan.gpu, product), _has_instruction(plan.gpu, product.a.view.dtype)
-    schedule, ctas = product.schedule(tiling.rows, tiling.cols), product.most_tiles(tiling.rows, tiling.cols)
+    """Add the kernel's launch to the plan."""
+    gpu = plan.gpu
+    layout = _choose_layout(gpu, product)
+    stages = layout.stages(gpu, product)
+    pipeline_bytes = stages * layout.stage_bytes(product)
+    ctas = product.most_jobs(layout.rows, layout.cols)
     if product.counts:
-        ctas = plan.persistent_ctas(
-            ctas, 32 * _WARPS, plan.gpu.shared_bytes // (stages * tiling.stage_bytes(product))
-        )
+        ctas = plan.persistent_ctas(ctas, _THREADS, gpu.shared_bytes // pipeline_bytes)
+
+    config = {
+        "N_WARPS": layout.n_warps,
+        "M_WARPS": layout.m_warps,
+        "STAGES": stages,
+        "NATIVE_MMA": _has_mma(gpu, product.a.view.dtype),
+    }
+    arguments = {
+        "a": product.a_part(layout.rows),
+        "b": product.b_part(layout.cols),
+        "schedule": product.schedule_part(layout.rows, layout.cols),
+    }
+    shared_bytes = pipeline_bytes + _EPILOGUE_BYTES
     product.launch(
-        plan,
-        "portable",
-        {
-            "N_WARPS": tiling.tall_warps,
-            "M_WARPS": tiling.wide_warps,
-            "STAGES": stages,
-            "NATIVE_MMA": native,
-        },
-        {"a": product.a_part(tiling.rows), "b": product.b_part(tiling.cols), "schedule": schedule},
-        ctas=ctas,
-        threads=32 * _WARPS,
-        shared_bytes=stages * tiling.stage_bytes(product) + _EPILOGUE_BYTES,
+        plan, "portable", config, arguments, ctas=ctas, threads=_THREADS, shared_bytes=shared_bytes
     )
 
 
-def choose(gpu: Gpu, product: Product) -> Tiling:
-    """The largest tile that the rows half fill, and of which there are enough for most multiprocessors."""
-    load = product.loads[-1]
-    fitting = [t for t in (_DECODING if product.decoding else _DIRECT) if t.stages(gpu, product) >= 2]
-    for tiling in fitting:
-        count = load.tiles(tiling.rows) * ceil_div(product.b.rows, tiling.cols)
-        if 2 * load.rows > tiling.rows and count >= 0.75 * gpu.multiprocessors:
-            return tiling
-    return fitting[-1] if fitting else _DECODING_IN_64_KB
+def _choose_layout(gpu: Gpu, product: Product) -> TileLayout:
+    """Take the largest tile that the rows more than half fill, and that keeps most multiprocessors busy."""
+    layouts = _DECODING_LAYOUTS if product.decoding else _DIRECT_LAYOUTS
+    fitting = [layout for layout in layouts if layout.stages(gpu, product) >= _LEAST_STAGES]
+    if not fitting:
+        return _SMALLEST_DECODING_LAYOUT
+    lightest = product.workloads[-1]
+    for layout in fitting:
+        tiles = lightest.tiles_down(layout.rows) * ceil_div(product.b.rows, layout.cols)
+        if lightest.rows > layout.rows / 2 and tiles >= _LEAST_BUSY * gpu.multiprocessors:
+            return layout
+    return fitting[-1]
 
 
-def _has_instruction(gpu: Gpu, dtype: DType) -> bool:
-    if dtype.itemsize == 1:
-        return dtype.kind == "i" or (gpu.arch >= 89 and gpu.cuda >= 12040)
-    return dtype.itemsize == 2 and (dtype != BFLOAT16 or gpu.arch >= 80)
+def _has_mma(gpu: Gpu, dtype: DType) -> bool:
+    """Whether mma.sync takes operands of this dtype."""
+    if dtype.kind == "i":
+        return True
+    if dtype.itemsize == 1:  # FP8
+        return gpu.arch >= 89 and gpu.cuda >= 12040
+    if dtype == BFLOAT16:
+        return gpu.arch >= 80
+    return dtype.itemsize == 2
