@@ -89,7 +89,7 @@ def _time_candidates(
     gpu, product = choose.call_args.args
     (workload,) = product.workloads
 
-    for tiles in tilings.candidates(product):
+    for tiles in tilings.candidates(gpu, product):
         forget_plans()
         with mock.patch.object(tilings, "choose", return_value=tiles):
             microseconds = 1e6 * seconds(a, weights)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import cupy
 
-from cuquant._backends import backend_of, driver
+from cuquant._backends import backend_of, driver, graphs
 from cuquant._launch import Plan, reads, writes
 from cuquant._launch.source import KERNELS, source
 
@@ -30,6 +30,7 @@ def inputs(rows, width, dtype):
 
 def release(empty_pool=None):
     """Give a pool's spare memory back. For about 2 ms a GB after that, kernels run 14% slower."""
+    graphs.release()
     before, _ = cupy.cuda.runtime.memGetInfo()
     (empty_pool or cupy.get_default_memory_pool().free_all_blocks)()
     after, _ = cupy.cuda.runtime.memGetInfo()
@@ -54,11 +55,8 @@ def stream():
 def seconds(call, arguments, timer=replay_seconds):
     with stream():
         call(arguments[0])
-        stream().begin_capture()
-        try:
-            results = [call(argument) for argument in arguments]  # kept, so that each call has its own output
-        finally:
-            graph = stream().end_capture()
+        # The results are kept, so that each call has an output of its own.
+        graph, results = graphs.capture(lambda: [call(argument) for argument in arguments])
         return timer(graph.launch, len(results), stream())
 
 

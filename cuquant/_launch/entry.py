@@ -47,7 +47,7 @@ def updates(slot: int) -> Pointer:
 
 
 class TensorMap(NamedTuple):
-    """A buffer as the copy engine sees it, in bytes. The kernel must have a pointer to it too."""
+    """A buffer as TMA sees it, in bytes. The kernel must have a pointer to it too."""
 
     slot: int
     shape: tuple[int, int, int]  # batches, rows, and the length of one

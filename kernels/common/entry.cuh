@@ -10,7 +10,7 @@ struct alignas(64) TensorDescriptor {
   u32 words[32];
 };
 
-// An array as the copy engine (TMA) sees it: (batch, rows, bytes), moved a box at a time.
+// An array as TMA sees it: (batch, rows, bytes), moved a box at a time.
 struct TensorMap {
   const TensorDescriptor* descriptor;
   TensorDescriptor* spare;  // under XLA, where this CTA puts a copy that has the array's address

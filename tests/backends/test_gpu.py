@@ -57,17 +57,43 @@ def test_a_graph_replays_on_new_input(cupy):
 
 
 @pytest.mark.parametrize(
-    "call", [lambda x: quantize(x, "fp8_tensor"), lambda x: cuquant.per_custom_dims_cast_to_fp8(x, [1])]
+    "call",
+    [
+        lambda x: quantize(x, "fp8_tensor"),
+        lambda x: cuquant.per_custom_dims_cast_to_fp8(x, [1]),
+        lambda x: dequantize(quantize(x)),
+        lambda x: quantize(x, "mxfp8")[:, 1:].with_layout("swizzled"),
+    ],
 )
-def test_a_graph_keeps_its_temporaries(cupy, call):
+def test_a_graph_keeps_its_temporaries_and_results(cupy, call):
     with cupy.cuda.Stream(non_blocking=True) as stream:
         x = cupy.asarray(normal((4, 8, 1024)))  # more than a tile, so in two passes
         call(x)
         stream.begin_capture()
-        _outputs = call(x)
+        call(x)
         graph = stream.end_capture()
-        bystanders = [cupy.zeros(1, np.float32) for _ in range(64)]
+        bystanders = [cupy.zeros(size, np.uint8) for size in (4, 1024, 2**15, 2**16) * 16]
         graph.launch()
+        assert_equal(0, cupy.concatenate(bystanders))
+
+
+def test_a_graph_reuses_its_own_memory_and_owns_what_cupy_allocates(cupy):
+    from cuquant._backends import graphs
+
+    def work():
+        y = x
+        for _ in range(16):
+            y = cuquant.rotate(y) * 2
+        return y
+
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.asarray(normal((64, 1024), np.float32))
+        expected, before = work().get(), cupy.get_default_memory_pool().used_bytes()
+        graph, y = graphs.capture(work)
+        assert cupy.get_default_memory_pool().used_bytes() - before <= 3 * x.nbytes
+        bystanders = [cupy.zeros_like(x) for _ in range(8)]
+        graph.launch()
+        assert_same_bits(expected, y)
         assert_equal(0, cupy.concatenate(bystanders))
 
 
@@ -114,14 +140,14 @@ def test_a_graph_keeps_its_constants_and_scratch_only_while_it_lives(cupy):
         graph.launch()
         assert_same_bits(want, y)
         assert_equal(7, cupy.concatenate(bystanders))
-        kept = len(graphs._kept)
+        kept = len(graphs._memories)
         del graph
         for _ in range(100):  # the driver lets go on a thread of its own
             time.sleep(0.01)
             graphs.release()
-            if len(graphs._kept) < kept:
+            if len(graphs._memories) < kept:
                 break
-        assert len(graphs._kept) < kept
+        assert len(graphs._memories) < kept
 
 
 def test_a_gpu_that_is_newer_than_nvrtc(cupy):

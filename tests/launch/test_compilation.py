@@ -263,6 +263,15 @@ def test_a_broadcast_operand_is_not_copied(batches):
     assert len(product(gpu_of(90), "fp8", "fp8_block", 16, batches=batches)) == 1
 
 
+@pytest.mark.parametrize("largest", [1, 3, 6])
+def test_a_products_clusters_are_within_the_devices_largest(largest):
+    gpu = gpu_of(90)._replace(largest_cluster=largest)
+    sizes = {
+        launch.cluster for m in (64, 256, 4096) for launch in product(gpu, "fp8", "fp8_block", m, 576, 16384)
+    }
+    assert max(sizes) <= largest < 2 * max(sizes)
+
+
 def test_batches_become_rows_only_as_far_as_an_int_counts():
     (launch,) = product(gpu_of(90), "fp8_row", "fp8_row", 32769, 128, 16, batches=((65536,), ()))
     assert launch.maps[0].shape == (65536, 32769, 16)

@@ -26,10 +26,10 @@ class Mask(Option):
     def beside_array(self, buffer: Buffer, shape: Shape) -> Buffer:
         return per_batch(buffer)
 
-    def part(self, views: Mapping[str, View], packed: bool = False) -> Part | None:
+    def part(self, views: Mapping[str, View]) -> Part | None:
         """The kernels' `Mask`, if there is one among the views."""
         counts = views.get(self.name)
-        return counts and Part({"Count": counts.dtype, "PACKED": packed}, {"counts": counts.per_batch})
+        return counts and Part({"Count": counts.dtype}, {"counts": counts.per_batch})
 
 
 MASK = Mask()

@@ -14,7 +14,6 @@ from ..._launch import Gpu
 from .arguments import Product, Workload
 from .cost_model import H100, LHS_ROWS, Work
 
-_MOST_CLUSTER_CTAS = 8
 _SPLITS = 1, 2, 3, 4, 8  # those for which kernels/matmul/split_k.cuh has room
 _LEAST_SPLIT_STEPS = 2
 _LEAST_MULTICAST_ROWS = 64  # of the rhs
@@ -80,7 +79,7 @@ def choose(gpu: Gpu, product: Product) -> TileConfig:
     workloads = product.workloads
     times = {
         tiles: [H100.microseconds(work_of(gpu, product, tiles, workload)) for workload in workloads]
-        for tiles in candidates(product)
+        for tiles in candidates(gpu, product)
     }
     best_times: list[float] = [min(of_workload) for of_workload in zip(*times.values(), strict=True)]
 
@@ -90,12 +89,12 @@ def choose(gpu: Gpu, product: Product) -> TileConfig:
     return min(times, key=worst_slowdown)
 
 
-def candidates(product: Product) -> Iterator[TileConfig]:
+def candidates(gpu: Gpu, product: Product) -> Iterator[TileConfig]:
     """List the ways to divide this product that are worth comparing."""
     most_splits = 1 if product.ranges else max(product.steps // _LEAST_SPLIT_STEPS, 1)
     choices = itertools.product(_rhs_sizes(product), _multicasts(product), _SPLITS)
     for rhs_rows, (multicast_ctas, multicast_a), splits in choices:
-        if splits > most_splits or multicast_ctas * splits > _MOST_CLUSTER_CTAS:
+        if splits > most_splits or multicast_ctas * splits > gpu.largest_cluster:
             continue
         if multicast_ctas > 1 and rhs_rows < _LEAST_MULTICAST_ROWS:
             continue

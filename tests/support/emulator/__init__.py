@@ -138,7 +138,7 @@ class Emulator(Device):
     def launcher(self, launch):
         assert launch.shared_bytes <= self.gpu.shared_bytes
         assert launch.threads in range(32, 1025, 32)
-        assert launch.cluster <= 8
+        assert launch.cluster <= self.gpu.largest_cluster
         code = self.edit(source(launch.kernel, [HERE, KERNELS]))
         kernel = built(code, launch.kernel.name, launch.kernel.target)
 
