@@ -124,14 +124,18 @@ def run(call: Call, out: Quantized | None, other_outs: Arrays = NO_OUTS) -> tupl
     if out is None:
         arrays = _backends.run(operation, inputs)
         out = object.__new__(Quantized)  # its constructor would check again what was just made
-        vars(out).update(zip(names, arrays, strict=False))
-        out.scheme, out.layout = scheme, operation.layout.name
+        out.codes, out.scales, out.scheme, out.layout = arrays[0], arrays[1], scheme, operation.layout.name
+        if len(names) > 2:
+            setattr(out, names[2], arrays[2])  # a tensor scale, or zero points
     else:
         _check_out(out, call)
-        outs = {f"out.{name}": getattr(out, name) for name in names}
-        if out.tensor_scale is not None and out.tensor_scale.size == 1:
-            outs["out.tensor_scale"] = out.tensor_scale.reshape(())
-        arrays = _backends.run(operation, inputs, {**outs, **other_outs})
+        outs = {"out.codes": out.codes, "out.scales": out.scales}
+        if out.zero_points is not None:
+            outs["out.zero_points"] = out.zero_points
+        if (scale := out.tensor_scale) is not None:
+            outs["out.tensor_scale"] = scale.reshape(()) if scale.size == 1 else scale
+        outs.update(other_outs)
+        arrays = _backends.run(operation, inputs, outs)
     out.axis, out.dtype = axis, float_dtype(inputs["x"].dtype, "x")
     out.masked_m, out.rotation = inputs.get(MASK.name), rotation
     if ELEMENTS[scheme.element].per_byte > 1:

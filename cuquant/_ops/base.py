@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from .._launch import Buffer, Gpu, Plan
@@ -14,6 +16,18 @@ Orders: TypeAlias = Mapping[str, Shape | None]
 
 class Computation(ABC):
     """What it takes to run on one device. A subclass is a frozen dataclass, by which plans are cached."""
+
+    def __init_subclass__(cls) -> None:
+        cls.__hash__ = Computation.__hash__  # type: ignore[method-assign]  # or `dataclass` would replace it
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Every call looks its plan up, and would hash all the nested fields again."""
+        instance: Any = self
+        return hash(tuple(getattr(self, field.name) for field in fields(instance)))
 
     @abstractmethod
     def results(self, inputs: Specs) -> dict[str, Spec]:
