@@ -11,6 +11,7 @@ from .._ops import Dequantize, Matmul
 from .._ops.cast.options import ZERO_POINTS
 from .._ops.matmul.groupings import DENSE, GROUPED, MASKED, RANGED, Grouping
 from .._spec import Array, DType, Shape
+from . import sharing
 from .axes import check_out_dtype, inverse, run_and_move_back, to_last
 from .fields import Fields, dequantizing
 from .rotate import rotate
@@ -130,7 +131,8 @@ def _product(
     inputs = a_inputs | b_inputs
     if counts is not None:
         inputs[grouping.counts] = counts
-    return _operation(a_reader, b_reader, working, dtype, grouping), inputs
+    frozen_b = isinstance(b, Fields) and sharing.is_frozen(b)
+    return _operation(a_reader, b_reader, working, dtype, grouping, frozen_b), inputs
 
 
 def _is_quantized_along(q: Fields, axis: int) -> bool:

@@ -170,6 +170,23 @@ class Quantized(Fields):
         with backend_of(self).current():
             return slicing.relaid(self, layout)
 
+    def freeze(self) -> "Quantized":
+        """Mark it as constant for good, which makes products of few rows faster, and return it.
+
+        A product can then read these weights while the kernel ahead of it is still running. This waits for
+        the GPU to finish its work. From then on, cuquant refuses to write to this array or to any `Quantized`
+        that shares its memory, and nothing else may write to their `codes` or scales. Deep copies, pickles
+        and files are not frozen. In JAX, whose arrays never change, it does nothing.
+
+        Examples
+        --------
+        >>> w = cuquant.quantize(np.ones((2, 128), np.float32), "fp8_row").freeze()
+        >>> np.ones(128, np.float32) @ w.T
+        array([128., 128.], dtype=float32)
+        """
+        sharing.freeze(self)
+        return self
+
     def __copy__(self) -> "Quantized":
         return sharing.as_view(self._twin(), self)
 

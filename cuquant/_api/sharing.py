@@ -52,10 +52,25 @@ def as_new(q: Q) -> Q:
     return q
 
 
+def freeze(q: Fields) -> None:
+    """Wait for whatever is writing the memory of `q`, and refuse all later writes to it."""
+    if is_mutable(q) and not is_frozen(q):
+        backend_of(q).await_writes()
+        memory_of(q).is_frozen = True
+
+
+def is_frozen(q: Fields) -> bool:
+    return q._memory is not None and q._memory.is_frozen
+
+
 def check_writable(q: Fields, name: str, *, keeps_tensor_scale: bool) -> None:
-    """Refuse a write that would be lost, or would spoil values outside `q`."""
+    """Refuse a write that is ruled out, would be lost, or would spoil values outside `q`."""
     if q._memory is None:
         return
+    if q._memory.is_frozen:
+        raise ValueError(
+            f"{name} is frozen, or shares its memory with an array that is: write to a copy.deepcopy of it"
+        )
     if q._memory.sources and q._memory.live_sources:
         raise ValueError(
             f"{name} is a copy, so a write would not reach the array that it was sliced or laid out from: "

@@ -60,6 +60,10 @@ class Backend(ABC):
         """Inside it, `xp` works on this back end's device, and allocates for any graph being captured."""
         return nullcontext()
 
+    def await_writes(self) -> None:
+        """Return once no work that was queued earlier can still write to this back end's arrays."""
+        return
+
     def compiled(self, function: Callable[..., Array], *arrays: Array, **static: Any) -> Array:
         """Call ``function(xp, *arrays, **static)``, as one program where that is faster."""
         return function(self.xp, *arrays, **static)

@@ -32,6 +32,7 @@ class Cuda(Device):
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self._overlap = self.gpu.arch >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
         self._functions: dict[Kernel, Any] = {}
+        self._allowed_shared_bytes: dict[Kernel, int] = {}  # the most that any launch of each has needed
         self._compiling = threading.Lock()
         self._tables = lru_cache(maxsize=4096)(lambda contents, *stream: _upload(contents))
         self._spare = threading.local()
@@ -87,19 +88,23 @@ class Cuda(Device):
 
     def launchers(self, launches: Sequence[Launch]) -> list[Launcher]:
         with self._compiling:
-            if new := {each.kernel: each for each in launches if each.kernel not in self._functions}:
+            if new := {each.kernel for each in launches} - self._functions.keys():
                 cupy.cuda.nvrtc.getVersion()  # loads it, which threads must not race to do
-                self._functions.update(zip(new, nvrtc.side_by_side(self._load, new.values()), strict=True))
+                self._functions.update(zip(new, nvrtc.side_by_side(self._load, new), strict=True))
+            for each in launches:
+                if each.shared_bytes > self._allowed_shared_bytes.get(each.kernel, 0):
+                    driver.allow_shared_bytes(
+                        self._functions[each.kernel].ptr, each.shared_bytes, self.device
+                    )
+                    self._allowed_shared_bytes[each.kernel] = each.shared_bytes
         return [
             driver.launcher(self._functions[each.kernel].ptr, each, self.device, self._overlap)
             for each in launches
         ]
 
-    def _load(self, launch: Launch) -> Any:
+    def _load(self, kernel: Kernel) -> Any:
         cupy.cuda.runtime.setDevice(self.device)
-        function = self.compile(source(launch.kernel), launch.kernel)
-        driver.allow_shared_bytes(function.ptr, launch.shared_bytes)
-        return function
+        return self.compile(source(kernel), kernel)
 
     def compile(self, code: str, kernel: Kernel) -> Any:
         return nvrtc.loaded(code, kernel.name, kernel.target)
@@ -127,6 +132,11 @@ class Cuda(Device):
 
     def typed(self, array: Array, dtype: DType) -> Array:
         return float8.typed(array, dtype)
+
+    def await_writes(self) -> None:
+        if graphs.is_capturing(_current_stream(self.device)):
+            raise RuntimeError("freeze waits for the GPU, so call it before a graph's capture begins")
+        cupy.cuda.Device(self.device).synchronize()
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -74,14 +74,14 @@ def descriptors(maps: Sequence[TensorMap], device: int) -> bytes:
     return b"".join(encoded)
 
 
-def allow_shared_bytes(function: int, shared_bytes: int) -> None:
+def allow_shared_bytes(function: int, shared_bytes: int, device: int) -> None:
     attribute = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    checked(api.cuFuncSetAttribute(api.CUfunction(function), attribute, shared_bytes))
+    _call(device, api.cuFuncSetAttribute, api.CUfunction(function), attribute, shared_bytes)
 
 
-def largest_cluster(function: int, shared_bytes: int) -> int:
+def largest_cluster(function: int, shared_bytes: int, device: int) -> int:
     """The most CTAs of a kernel, with so much shared memory each, that the device can run as one cluster."""
-    allow_shared_bytes(function, shared_bytes)
+    allow_shared_bytes(function, shared_bytes, device)
     config = _config(ctas=1, threads=1, shared_bytes=shared_bytes)
     return int(checked(api.cuOccupancyMaxPotentialClusterSize(api.CUfunction(function), config))[0])
 
@@ -151,9 +151,10 @@ def launcher(function: int, launch: Launch, device: int, overlap: bool) -> Launc
             _call(device, api.cuTensorMapReplaceAddress, parameters.descriptors[index], addresses[slot])
         pointers = parameters.pointer_to_scalars - address_bytes
         (status,) = launch_kernel(config, handle, pointers, 0)
-        if status == api.CUresult.CUDA_ERROR_INVALID_CONTEXT:
-            _call(device, launch_kernel, config, handle, pointers, 0)
-        elif status:
+        if not status:
+            return
+        if status != api.CUresult.CUDA_ERROR_INVALID_CONTEXT:
             checked((status,))
+        _call(device, launch_kernel, config, handle, pointers, 0)
 
     return run

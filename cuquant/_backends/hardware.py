@@ -26,12 +26,14 @@ def describe(device: int) -> Gpu:
             multiprocessors=attributes["MultiProcessorCount"],
             shared_bytes=shared_bytes,
             cuda=min(cupy.cuda.runtime.driverGetVersion(), 1000 * major + 10 * minor),
-            largest_cluster=_largest_cluster(arch, shared_bytes) if arch >= _FIRST_WITH_CLUSTERS else 1,
+            largest_cluster=_largest_cluster(device, arch, shared_bytes)
+            if arch >= _FIRST_WITH_CLUSTERS
+            else 1,
         )
 
 
-def _largest_cluster(arch: int, shared_bytes: int) -> int:
+def _largest_cluster(device: int, arch: int, shared_bytes: int) -> int:
     """Ask for CTAs that each fill a multiprocessor. The driver wants a kernel, and gets an empty one."""
     code = (KERNELS / "common/empty.cu").read_text(encoding="utf-8")
     kernel = nvrtc.loaded(code, "empty", str(arch))
-    return min(driver.largest_cluster(kernel.ptr, shared_bytes), _LARGEST_PORTABLE_CLUSTER)
+    return min(driver.largest_cluster(kernel.ptr, shared_bytes, device), _LARGEST_PORTABLE_CLUSTER)

@@ -66,6 +66,9 @@ class Plan:
         self.temporaries.append(contents)
         return self.operands + len(self.temporaries) - 1
 
+    def is_temporary(self, slot: int) -> bool:
+        return slot >= self.operands
+
     def persistent_ctas(self, jobs: int, threads: int, min_ctas: int = 0) -> int:
         """How many CTAs loop over jobs of which a mask may leave only a few."""
         _check_ctas(jobs)

@@ -74,6 +74,34 @@ struct Mask {
     }
     return next_row;
   }
+
+  // Finds the GROUPED batch that has a row, or gives one with no rows. The batches begin at row `top`, and
+  // their clipped counts must add up to less than 2^32.
+  //
+  // The whole warp must call this. A lane takes LANE_BATCHES consecutive counts, so one scan is enough.
+  template <int LANE_BATCHES>
+  DEVICE LiveRows group_of(Shape whole, u32 row, u32 top) const {
+    u32 batch = threadIdx.x % 32 * LANE_BATCHES;
+    u32 sizes[LANE_BATCHES], lane_rows = 0;
+    UNROLL
+    for (int i = 0; i < LANE_BATCHES; i++) lane_rows += sizes[i] = rows(whole, batch + i);
+    u32 end = top + inclusive_scan(lane_rows);
+    u32 owner = __popc(__ballot_sync(~0u, end <= row));
+
+    // Each lane goes on to the first of its batches that ends beyond the row. Only the owner's counts.
+    u32 first = end - lane_rows, size = sizes[0];
+    UNROLL
+    for (int i = 1; i < LANE_BATCHES; i++) {
+      if (first + size > row) break;
+      batch++;
+      first += size;
+      size = sizes[i];
+    }
+    if (row < top || owner == 32) return {};
+    auto from_owner = [&](u32 value) { return __shfl_sync(~0u, value, owner); };
+    first = from_owner(first);
+    return {from_owner(batch), first, smaller<u32>(from_owner(size), whole.rows - first)};
+  }
 };
 
 // Without counts, every row is live.

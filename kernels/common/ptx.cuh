@@ -97,7 +97,27 @@ DEVICE u32 held(u32 constant) {
   return constant + zero;
 }
 
-// In a form that the next instruction absorbs.
+// A number, or an address in global memory, that stays in registers. The compiler would compute it afresh for
+// each use.
+DEVICE u32 pinned(u32 number) {
+  asm("" : "+r"(number));
+  return number;
+}
+
+template <class T>
+DEVICE const T* pinned(const T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// These two are in a form that the next instruction absorbs.
+DEVICE u16 half_of_word(u32 word, bool high) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[high];
+}
+
 DEVICE u32 both_halves(u32 pair, bool high) {
   u32 r;
   if (high) asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(r) : "r"(pair));
@@ -223,8 +243,8 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
-// Every thread calls this before it reads or writes global memory. No pointer is __restrict__, which would
-// let the compiler move a load above the wait.
+// Every thread calls this before it writes global memory, or reads any that may change. No pointer is
+// __restrict__, which would let the compiler move a load above the wait.
 DEVICE void await_previous_kernel(bool let_next_start = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -232,11 +252,26 @@ DEVICE void await_previous_kernel(bool let_next_start = true) {
   if (let_next_start) let_next_kernel_start();
 }
 
-// Global memory is reached through `read`, `read_widely` and `write` alone, so that the CPU build can check
-// every access.
+// As __syncthreads, for so many threads in whole warps. Each such group has its own barrier, from 1 to 15.
+template <int THREADS>
+DEVICE void sync_threads(u32 barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
+}
+
+// Global memory is reached through these functions alone, so that the CPU build can check every access.
 template <class V>
 DEVICE V read(const void* address) {
   return *static_cast<const V*>(address);
+}
+
+// For bytes that nothing reads again, so the L1 cache keeps other data instead. The L2 cache fetches all the
+// 128 bytes around them.
+DEVICE Vector<4> read_once(const void* address) {
+  Vector<4> v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.words[0]), "=r"(v.words[1]), "=r"(v.words[2]), "=r"(v.words[3])
+               : "l"(address));
+  return v;
 }
 
 #if __CUDA_ARCH__ >= 800

@@ -8,10 +8,14 @@ DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared
 
 #if __CUDA_ARCH__ >= 800
 // Writes 16 bytes of shared memory: the first `bytes` from global memory, and then zeros.
+template <bool THROUGH_L1>
 DEVICE void copy_async(void* to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(bytes)
-               : "memory");
+#define COPY_ASYNC(cache)                                                                                   \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), \
+               "r"(bytes)                                                                                   \
+               : "memory")
+  if constexpr (THROUGH_L1) COPY_ASYNC("ca");
+  if constexpr (!THROUGH_L1) COPY_ASYNC("cg");
 }
 
 DEVICE void copy_word_async(void* to, const void* from) {

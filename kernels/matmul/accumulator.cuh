@@ -61,14 +61,17 @@ struct RhsScales {
 
   float values[COUNT];
 
+  // One of the WARP_ROWS that has value i.
+  static DEVICE int row_of(int i) {
+    int accumulator = i / 2 * 4 + i % 2;  // the first with this row
+    return Rhs::UNIFORM_SCALES ? i * Rhs::ROWS_PER_SCALE : rhs_row(accumulator);
+  }
+
   // `scale_of` takes one of the WARP_ROWS.
   DEVICE void load(auto scale_of) {
     if constexpr (Rhs::INNER_SCALES) {
       UNROLL
-      for (int i = 0; i < COUNT; i++) {
-        int accumulator = i / 2 * 4 + i % 2;  // the first with this row
-        values[i] = scale_of(Rhs::UNIFORM_SCALES ? i * Rhs::ROWS_PER_SCALE : rhs_row(accumulator));
-      }
+      for (int i = 0; i < COUNT; i++) values[i] = scale_of(row_of(i));
     }
   }
 

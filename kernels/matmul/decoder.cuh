@@ -4,7 +4,8 @@
 // 8, and of every 8 columns 2t and 2t + 1, as a pair in one register. So the four lanes of a row all read the
 // same chunks, which shared memory broadcasts, and each picks out its own codes.
 //
-// The decoder takes 64 columns at a time, which meet one panel of a in four MMAs.
+// The decoder takes 64 columns at a time, which meet one panel of a in four MMAs. `decode_eight` is for a
+// lane that has columns of its own instead.
 #pragma once
 #include "matmul/accumulator.cuh"
 #include "matmul/nibbles.cuh"
@@ -17,6 +18,9 @@ struct Decoder {
   using Scale = Weights::Scale;
   using Nibbles = ::Nibbles<Code, Value, Weights::HAS_ZERO_POINTS>;
   static constexpr bool FOUR_BITS = BITS_OF<Code> == 4;
+  static constexpr float UNSCALED_GAIN = FOUR_BITS ? Nibbles::GAIN : 1;  // a bare code is so much too small
+  static constexpr u32 MINUS_ZEROS =
+      0x8000'8000;  // adding -0 changes no product, not even the sign of a zero
 
   // A block's factors are its scale and zero point, in the form that decoding uses. 4-bit codes are scaled in
   // pairs, by factors that are Values. 8-bit codes come half as fast, and so have time to go through float32.
@@ -46,9 +50,7 @@ struct Decoder {
     for (int i = 0; i < N; i++) {
       float& scale = factors[i][SCALE];
       scale = decode(loaded.scales, first + i);
-      if constexpr (FOUR_BITS) {
-        if constexpr (Nibbles::GAIN != 1) scale = multiply(scale, Nibbles::GAIN);
-      }
+      if constexpr (UNSCALED_GAIN != 1) scale = multiply(scale, UNSCALED_GAIN);
       if constexpr (HAS_REMAINDER) {
         float rounded = decode(encode<Value, 1>(&scale), 0);
         factors[i][REMAINDER] = subtract(scale, rounded);
@@ -98,22 +100,13 @@ struct Decoder {
   // Gives this lane's two pairs among 16 columns of 4-bit codes, which are two words.
   static DEVICE void decode_nibbles(u32 (&pairs)[2], const u32* words, const PanelFactors& factors,
                                     int block) {
-    constexpr u32 MINUS_ZEROS = 0x8000'8000;  // adding -0 changes no product, not even the sign of a zero
-    auto factor = [&](int which) {
-      int index = block * BLOCK_FACTORS + which;
-      return both_halves(factors.words[index / 2], index % 2);
-    };
-    Nibbles::decode(pairs, words, Weights::HAS_ZERO_POINTS ? factor(ZERO_POINT) : 0);
+    Nibbles::decode(pairs, words, zero_point(factors, block));
     UNROLL
     for (u32& pair : pairs) {
       if constexpr (Weights::DECODER_SCALES) {
-        u32 scale = factor(SCALE);
-        u32 correction = MINUS_ZEROS;
-        if constexpr (HAS_REMAINDER)
-          correction = multiply_add_pairs<Value>(pair, factor(REMAINDER), MINUS_ZEROS);
-        pair = multiply_add_pairs<Value>(pair, scale, correction);
-      } else if constexpr (Nibbles::GAIN != 1) {
-        pair = multiply_add_pairs<Value>(pair, round_pair(Nibbles::GAIN, Nibbles::GAIN), MINUS_ZEROS);
+        pair = scaled_pair(pair, factors, block);
+      } else if constexpr (UNSCALED_GAIN != 1) {
+        pair = multiply_add_pairs<Value>(pair, round_pair(UNSCALED_GAIN, UNSCALED_GAIN), MINUS_ZEROS);
       }
     }
   }
@@ -125,26 +118,59 @@ struct Decoder {
       u32 t = threadIdx.x % 4;
       u32 own_bytes = t * pick_bytes(2, 2) + pick_bytes(0, 1);  // 2t and 2t + 1
       u32 codes = permute(words[2 * i], words[2 * i + 1], own_bytes);
-      auto scaled = [&](int j) {
-        float value = value_of_byte(codes, j);
-        if constexpr (Weights::DECODER_SCALES)
-          value = multiply(value, decode(factors, block * BLOCK_FACTORS));
-        return value;
-      };
-      pairs[i] = round_pair(scaled(0), scaled(1));
+      pairs[i] = pair_of_bytes<Weights::DECODER_SCALES>(codes, 0, factors, block);
     }
   }
 
-  // Decodes byte 0 or 1 of `codes`.
+  // Gives 8 consecutive columns of one block. Unless they are SCALED, they are UNSCALED_GAIN times too small.
+  template <bool SCALED>
+  static DEVICE Chunk decode_eight(const u32* words, const Factors<1>& factors) {
+    Chunk values;
+    if constexpr (FOUR_BITS) Nibbles::decode_word(values.words, words[0], zero_point(factors, 0));
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      if constexpr (!FOUR_BITS) values.words[i] = pair_of_bytes<SCALED>(words[i / 2], i % 2 * 2, factors, 0);
+      if constexpr (FOUR_BITS && SCALED) values.words[i] = scaled_pair(values.words[i], factors, 0);
+    }
+    return values;
+  }
+
+  // One of the factors of a block of 4-bit codes, in both halves of a register.
+  static DEVICE u32 factor(const auto& factors, int block, int which) {
+    int index = block * BLOCK_FACTORS + which;
+    return both_halves(factors.words[index / 2], index % 2);
+  }
+
+  static DEVICE u32 zero_point(const auto& factors, int block) {
+    return Weights::HAS_ZERO_POINTS ? factor(factors, block, ZERO_POINT) : 0;
+  }
+
+  static DEVICE u32 scaled_pair(u32 pair, const auto& factors, int block) {
+    u32 correction = MINUS_ZEROS;
+    if constexpr (HAS_REMAINDER)
+      correction = multiply_add_pairs<Value>(pair, factor(factors, block, REMAINDER), MINUS_ZEROS);
+    return multiply_add_pairs<Value>(pair, factor(factors, block, SCALE), correction);
+  }
+
+  // Decodes two 8-bit codes of a word, from its `first_byte` on.
+  template <bool SCALED>
+  static DEVICE u32 pair_of_bytes(u32 codes, int first_byte, const auto& factors, int block) {
+    auto value = [&](int i) {
+      float bare = value_of_byte(codes, first_byte + i);
+      return SCALED ? multiply(bare, decode(factors, block * BLOCK_FACTORS)) : bare;
+    };
+    return round_pair(value(0), value(1));
+  }
+
   static DEVICE float value_of_byte(u32 codes, int byte) {
     if constexpr (SAME<Code, int8>) {
       // The instruction that converts an integer is too slow. With its sign bit flipped, the byte is code +
       // 128. As the lowest byte of the float 2^23, whose last bit is worth 1, it makes 2^23 + 128 + code.
-      constexpr u32 SIGNS = 0x8080, TWO_TO_THE_23 = 0x4b00'0000;
+      constexpr u32 SIGNS = 0x8080'8080, TWO_TO_THE_23 = 0x4b00'0000;
       u32 based = permute(codes ^ SIGNS, TWO_TO_THE_23, pick_bytes(byte, 4, 4, 7));
       return subtract(__uint_as_float(based), 0x1p23f + 128);
     } else {
-      return decode(Pack<Code, 2>{{codes}}, byte);
+      return decode(Pack<Code, 4>{{codes}}, byte);
     }
   }
 

@@ -1,8 +1,11 @@
 // Decodes 4-bit codes to pairs of float16 or bfloat16 in a few instructions, none of which is a conversion.
 //
-// A word holds 8 codes, and an MMA's fragment gives lane 4g + t those of columns 2t and 2t + 1: the word's
-// byte t. The lane puts each code into the mantissa of a constant, so that the float is that constant plus
-// the code. One multiply-add for the pair then takes the constant out again. Every step is exact.
+// A word holds 8 codes, and each of its bytes becomes a pair. Each code goes into the mantissa of a constant,
+// so that the float is that constant plus the code. One multiply-add for the pair then takes the constant out
+// again. Every step is exact.
+//
+// `decode_word` gives all four pairs of a word. `decode` gives one pair of each of two words, where the lanes
+// have the same words: lane 4g + t takes byte t, whose columns 2t and 2t + 1 an MMA's fragment expects there.
 #pragma once
 #include "formats/elements.cuh"
 
@@ -32,9 +35,9 @@ DEVICE constexpr u32 pick_bytes(u32 byte0, u32 byte1, u32 byte2 = 0, u32 byte3 =
   return byte0 | byte1 << 4 | byte2 << 8 | byte3 << 12;
 }
 
-// Integer codes. `decode` gives this lane's pair from each of two words, as (code - zero point) / GAIN.
+// Integer codes, as (code - zero point) / GAIN.
 //
-// Both halves of a register get the lane's byte. The low half keeps the low nibble, which is its code. The
+// Both halves of a register get the byte. The low half keeps the low nibble, which is its code. The
 // high half keeps the high nibble where it lies, which is 16 times its code.
 template <class Code, class Value, bool HAS_ZERO_POINTS>
 struct Nibbles {
@@ -58,20 +61,26 @@ struct Nibbles {
   static constexpr u32 SIGN_FLIPS = HAS_ZERO_POINTS ? 0 : 0x0080'0008;
 
   // `zero_point` is a Value, in both halves.
-  static DEVICE void decode(u32 (&pairs)[2], const u32* words, u32 zero_point) {
+  static DEVICE u32 pair_of(u32 word, u32 byte, u32 zero_point) {
     constexpr u32 BASES = constant_pair<Value>(LOW_BASE, HIGH_BASE);
     constexpr u32 MINUS_BASES = constant_pair<Value>(-LOW_BASE, -HIGH_BASE);
     constexpr u32 MINUS_ONE_OVER_GAIN = constant_pair<Value>(-1 / GAIN, -1 / GAIN);
     constexpr u32 EIGHTS = constant_pair<Value>(8, 8);
     u32 offsets =
         multiply_add_pairs<Value>(HAS_ZERO_POINTS ? zero_point : EIGHTS, MINUS_ONE_OVER_GAIN, MINUS_BASES);
+    u32 byte_in_both_halves = permute(word, 0, byte * pick_bytes(1, 0, 1, 0));
+    u32 based = and_xor(byte_in_both_halves, NIBBLE_MASK, BASES | SIGN_FLIPS);
+    return multiply_add_pairs<Value>(based, MULTIPLIERS, offsets);
+  }
+
+  static DEVICE void decode_word(u32 (&pairs)[4], u32 word, u32 zero_point) {
     UNROLL
-    for (int i = 0; i < 2; i++) {
-      u32 t = threadIdx.x % 4;
-      u32 byte_in_both_halves = permute(words[i], 0, t * pick_bytes(1, 0, 1, 0));
-      u32 based = and_xor(byte_in_both_halves, NIBBLE_MASK, BASES | SIGN_FLIPS);
-      pairs[i] = multiply_add_pairs<Value>(based, MULTIPLIERS, offsets);
-    }
+    for (int i = 0; i < 4; i++) pairs[i] = pair_of(word, i, zero_point);
+  }
+
+  static DEVICE void decode(u32 (&pairs)[2], const u32* words, u32 zero_point) {
+    UNROLL
+    for (int i = 0; i < 2; i++) pairs[i] = pair_of(words[i], threadIdx.x % 4, zero_point);
   }
 };
 
@@ -80,9 +89,9 @@ DEVICE constexpr u32 e2m1_entries(double v0, double v1, double v2, double v3) {
   return u32(2 * v0 + 12) | u32(2 * v1 + 12) << 8 | u32(2 * v2 + 12) << 16 | u32(2 * v3 + 12) << 24;
 }
 
-// E2M1 codes. `decode` gives this lane's pair from each of two words.
+// E2M1 codes.
 //
-// The four codes serve as `permute`'s choices, and so look themselves up in a table of 8 bytes. A code with
+// Four codes serve as `permute`'s choices, and so look themselves up in a table of 8 bytes. A code with
 // its sign bit set asks for the sign of the entry instead, and gets 0. So one lookup serves the positive
 // codes, and another with the signs flipped serves the negative ones.
 template <class Value>
@@ -97,12 +106,11 @@ struct Nibbles<float4_e2m1fn, Value, false> {
   // The last bit of this number is worth 1. With an entry as its low byte it is BASE + 2 * (value + 6).
   static constexpr double BASE = SAME<Value, float16> ? 1024 : 128;
 
-  static DEVICE void decode(u32 (&pairs)[2], const u32* words, u32 /*zero_point*/) {
+  // Gives two pairs, from the low half of `codes`.
+  static DEVICE void look_up(u32* pairs, u32 codes) {
     constexpr u32 BASE_HIGH_BYTE = constant_bits<Value>(BASE) >> 8;
     constexpr u32 HALVES = constant_pair<Value>(0.5, 0.5);
     constexpr u32 OFFSETS = constant_pair<Value>(-BASE / 2 - 6, -BASE / 2 - 6);
-    u32 t = threadIdx.x % 4;
-    u32 codes = permute(words[0], words[1], t * pick_bytes(1, 1) + pick_bytes(0, 4));  // byte t of each
     u32 positives = permute(held(POSITIVE_LOW), POSITIVE_HIGH, codes);
     u32 negatives = permute(held(NEGATIVE_LOW), NEGATIVE_HIGH, codes ^ SIGNS);
     u32 entries = positives + negatives;
@@ -111,5 +119,15 @@ struct Nibbles<float4_e2m1fn, Value, false> {
       u32 based = permute(entries, BASE_HIGH_BYTE, pick_bytes(2 * i, 4, 2 * i + 1, 4));
       pairs[i] = multiply_add_pairs<Value>(based, HALVES, OFFSETS);
     }
+  }
+
+  static DEVICE void decode_word(u32 (&pairs)[4], u32 word, u32 /*zero_point*/) {
+    look_up(pairs, word);
+    look_up(pairs + 2, word >> 16);
+  }
+
+  static DEVICE void decode(u32 (&pairs)[2], const u32* words, u32 /*zero_point*/) {
+    u32 t = threadIdx.x % 4;
+    look_up(pairs, permute(words[0], words[1], t * pick_bytes(1, 1) + pick_bytes(0, 4)));  // byte t of each
   }
 };

@@ -23,10 +23,39 @@ struct Broadcast {
   DEVICE int operator()(u32 batch) const { return batch / repeats % count; }
 };
 
+// Where the scales and zero points of one row begin. In every layout, a block's offset is the sum of one for
+// its row and one for its column.
+template <class Scales>
+struct ScaleRow {
+  static constexpr bool HAS_ZERO_POINTS = USED<typename Scales::ZeroPoints>;
+
+  const Scales::Element* scales;
+  const u8* zero_points;
+
+  static DEVICE ScaleRow of(const ScaleReader<Scales>& reader, int own_batch, u32 row) {
+    Coord at = {own_batch, i64(u64(row) / BLOCK_ROWS<Scales>), 0};
+    ScaleRow found = {reader.data + reader.offset(at)};
+    if constexpr (HAS_ZERO_POINTS)
+      found.zero_points = reader.zero_points.data + reader.zero_points.strides.offset(at);
+    return found;
+  }
+
+  DEVICE ScaleRow pinned() const {
+    return {::pinned(scales), HAS_ZERO_POINTS ? ::pinned(zero_points) : nullptr};
+  }
+};
+
+template <>
+struct ScaleRow<void> {
+  static DEVICE ScaleRow of(const ScaleReader<void>&, int, u32) { return {}; }
+  DEVICE ScaleRow pinned() const { return {}; }
+};
+
 template <class Config>
 struct Operand {
   using MmaType = Config::MmaType;  // what the tensor cores take
   using Scales = Config::Scales;
+  using ScaleRow = ::ScaleRow<Scales>;
   static constexpr int TILE_ROWS = Config::TILE_ROWS;
 
   // If this operand is b, one of its panels meets so many of a's. It is more only for Weights.
@@ -64,16 +93,24 @@ struct Operand {
   // A row beyond the last gets the last one's block. Its results are never stored.
   DEVICE Coord block_index(int batch, int row, int step) const {
     u64 clipped_row = u32(smaller(row, rows - 1));
-    u64 col = u32(step * STEP_BYTES);
-    return {own_batch(batch), i64(clipped_row / BLOCK_ROWS<Scales>), i64(col / BLOCK_COLS<Scales>)};
+    return {own_batch(batch), i64(clipped_row / BLOCK_ROWS<Scales>), block_col(step)};
   }
 
-  DEVICE float scale(int batch, int row, int step) const {
+  static DEVICE i64 block_col(u32 step) { return u64(step * STEP_BYTES) / BLOCK_COLS<Scales>; }
+
+  DEVICE ScaleRow scale_row(int own_batch, int row) const { return ScaleRow::of(scales, own_batch, row); }
+
+  DEVICE float scale(ScaleRow row, int step) const {
     if constexpr (USED<Scales>) {
-      return scales.load(block_index(batch, row, step), /*tensor_scale=*/1);
+      const auto* address = row.scales + scales.offset({0, 0, block_col(step)});
+      return decode(Pack<typename Scales::Element, 1>{{read_element(address)}}, 0);
     } else {
       return 1;
     }
+  }
+
+  DEVICE float scale(int batch, int row, int step) const {
+    return scale(scale_row(own_batch(batch), smaller(row, rows - 1)), step);
   }
 
   DEVICE float outer_scale(int batch, int row) const { return scale(batch, row, /*step=*/0); }

@@ -4,6 +4,7 @@
 // tile's rows of one operand. A row of it is 8 chunks of 16 bytes, in the 128-byte swizzle that TMA and wgmma
 // know: chunk c of row r lies in place c ^ (r % 8). The same chunk of 8 rows then meets every bank.
 #pragma once
+#include "common/memory.cuh"
 #include "common/ptx_mma.cuh"
 
 constexpr int STEP_BYTES = 128;
@@ -20,6 +21,23 @@ constexpr int FRAGMENT_CHUNKS = 2;
 constexpr int PANEL_MMAS = STEP_CHUNKS / FRAGMENT_CHUNKS;  // along K
 
 using Chunk = Vector<4>;
+
+// Reads a chunk that a row ends in, or lies beyond: so many bytes, if that is above zero, and then zeros.
+DEVICE Chunk read_bytes(const u8* from, int bytes) {
+  auto loaded = load<Access::Singly, CHUNK_BYTES>(Line<const u8>{from, 1, bytes}, 0);
+  return {loaded.words[0], loaded.words[1], loaded.words[2], loaded.words[3]};
+}
+
+// Copies so many bytes to shared memory, and fills the rest of the chunk with zeros. From compute capability
+// 8.0 on, it only starts the copy.
+template <bool THROUGH_L1 = false>
+DEVICE void copy_chunk(Chunk* to, const u8* from, int bytes) {
+#if __CUDA_ARCH__ >= 800
+  copy_async<THROUGH_L1>(to, from, bytes);
+#else
+  write_shared(to, bytes == CHUNK_BYTES ? read<Chunk>(from) : bytes ? read_bytes(from, bytes) : Chunk{});
+#endif
+}
 
 template <int ROWS>
 struct alignas(PANEL_ALIGNMENT) Panel {

@@ -4,7 +4,6 @@
 // chunks of a row, through all those steps. So each thread has one chunk of one step, which it copies for a
 // few rows.
 #pragma once
-#include "common/memory.cuh"
 #include "matmul/panel.cuh"
 
 template <int ROWS, int THREADS, int STAGE_STEPS>
@@ -40,17 +39,5 @@ struct PanelLoader {
     for (int row = 0; row < ROWS; row += ROW_SPACING, from += pitch) {
       if (row < live_rows) copy_chunk(panel.chunk(first_row() + row, chunk()), from, bytes);
     }
-  }
-
-  // Copies so many bytes, and fills the rest of the chunk with zeros.
-  static DEVICE void copy_chunk(Chunk* to, const u8* from, int bytes) {
-#if __CUDA_ARCH__ >= 800
-    copy_async(to, from, bytes);
-#else
-    Line<const u8> line = {from, 1, bytes};
-    auto loaded = bytes % CHUNK_BYTES ? ::load<Access::Singly, CHUNK_BYTES>(line, 0)
-                                      : ::load<Access::Aligned, CHUNK_BYTES>(line, 0);
-    write_shared(to, {loaded.words[0], loaded.words[1], loaded.words[2], loaded.words[3]});
-#endif
   }
 };

@@ -83,7 +83,8 @@ struct alignas(16) ScaleTable {
         if constexpr (!SAME<typename Operand::Scales::Element, float32>) {
           write_shared(to, operand.scales.load(block, /*tensor_scale=*/1));
         } else if constexpr (COPIES_VECTORS) {
-          copy_async(to, operand.scales.data + operand.scales.offset(block), CHUNK_BYTES);
+          copy_async</*THROUGH_L1=*/false>(to, operand.scales.data + operand.scales.offset(block),
+                                           CHUNK_BYTES);
         } else {
           copy_word_async(to, operand.scales.data + operand.scales.offset(block));
         }

@@ -4,8 +4,8 @@
 // rows of a, so a lane has [FRAGMENTS][N] accumulators. A step's constructor starts loading its scales from
 // global memory, and `multiply_panels` follows once its panels have landed.
 #pragma once
-#include "common/ptx_mma.cuh"
 #include "matmul/decoder.cuh"
+#include "matmul/tensor_cores.cuh"
 
 // Adds the products of two chunks of each row to a warp's accumulators. `lhs(f)` gives fragment f of the lhs,
 // and the rhs is read here. `mma(c, lhs, rhs)` multiplies 16 rows by 8.
@@ -74,28 +74,6 @@ struct DecodingStep {
   }
 };
 
-// Widens FP8 codes to float16, for tensor cores that take no FP8. The results are GAIN times too small.
-template <class Code>
-struct Float8AsFloat16 {
-  // The exponent is moved and not adjusted, and E4M3's bias is 7 where float16's is 15.
-  static constexpr float GAIN = SAME<Code, float8_e4m3fn> ? 256 : 1;
-
-  // Takes the codes in a word's bytes 1 and 3 to a pair.
-  static DEVICE u32 from_odd_bytes(u32 word) {
-    constexpr u32 SIGNS = 0x8000'8000, MAGNITUDES = 0x7f00'7f00, LAST_BITS = 0x0100'0100;
-    if constexpr (SAME<Code, float8_e5m2>) {
-      return word & (SIGNS | MAGNITUDES);  // E5M2 is the high byte of a float16
-    } else {
-      // E4M3's exponent is one bit shorter, so its magnitude moves down by one. Only NaN's magnitude is all
-      // ones, and carries when 1 is added. That carry fills the exponent's top bit, which makes a NaN of
-      // float16.
-      u32 magnitudes = word & MAGNITUDES;
-      u32 nan_bits = (magnitudes + LAST_BITS) & SIGNS;
-      return (word & SIGNS) | (magnitudes | nan_bits) >> 1;
-    }
-  }
-};
-
 // For operands that need no decoder. NATIVE_MMA says that the tensor cores take their type. If they do not,
 // FP8 is widened to float16, and wider floats are multiplied with no tensor core.
 template <class A, class B, bool NATIVE_MMA, int FRAGMENTS, int N>
@@ -103,6 +81,7 @@ struct DirectStep {
   using LhsType = B::MmaType;
   using RhsType = A::MmaType;
   using Partial = Either<SAME<LhsType, int8>, int, float>;
+  using TensorCores = ::TensorCores<LhsType, RhsType, NATIVE_MMA>;
   static constexpr bool EIGHT_BITS = sizeof(LhsType) == 1;
 
   LhsScales<B> lhs_scales[FRAGMENTS];
@@ -127,10 +106,9 @@ struct DirectStep {
       multiply_unscaled(partials, b_panel, b_row, a_panels[0], a_row);
       UNROLL
       for (int f = 0; f < FRAGMENTS; f++) {
-        if constexpr (!NATIVE_MMA) {
-          constexpr float GAIN = Float8AsFloat16<LhsType>::GAIN * Float8AsFloat16<RhsType>::GAIN;
+        if constexpr (TensorCores::GAIN != 1) {
           UNROLL
-          for (int i = 0; i < N; i++) partials[f][i] = multiply(partials[f][i], GAIN);
+          for (int i = 0; i < N; i++) partials[f][i] = multiply(partials[f][i], TensorCores::GAIN);
         }
         promote(accumulators[f], partials[f], lhs_scales[f], rhs_scales);
       }
@@ -149,27 +127,13 @@ struct DirectStep {
         for (int f = 0; f < FRAGMENTS; f++)
           load_fragment(fragments[f], b_panel, b_row + FRAGMENT_ROWS * f, chunk);
         auto lhs = [&](int f) -> auto& { return fragments[f]; };
-        auto mma = [](auto& c, auto& x, auto& y) { multiply_on_tensor_cores(c, x, y); };
+        auto mma = [](auto& c, auto& x, auto& y) { TensorCores::multiply(c, x, y); };
         multiply_fragments(results, lhs, a_panel, a_row, chunk, mma);
       }
     } else {
       ROLLED
       for (int chunk = 0; chunk < STEP_CHUNKS; chunk++)
         multiply_by_lanes(results, b_panel, b_row, a_panel, a_row, chunk);
-    }
-  }
-
-  static DEVICE void multiply_on_tensor_cores(Partial (&c)[4], const u32 (&lhs)[4], const u32 (&rhs)[2]) {
-    if constexpr (NATIVE_MMA) {
-      warp_mma<LhsType, RhsType>(c, lhs, rhs);
-    } else {
-      // One MMA of float16 takes the odd columns of both operands, and another takes the even ones.
-      UNROLL
-      for (int shift = 0; shift <= 8; shift += 8) {
-        auto x = [&](int i) { return Float8AsFloat16<LhsType>::from_odd_bytes(lhs[i] << shift); };
-        auto y = [&](int i) { return Float8AsFloat16<RhsType>::from_odd_bytes(rhs[i] << shift); };
-        warp_mma<float16, float16>(c, {x(0), x(1), x(2), x(3)}, {y(0), y(1)});
-      }
     }
   }
 

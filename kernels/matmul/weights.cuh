@@ -16,6 +16,7 @@ struct Weights {
   using MmaType = Config::MmaType;  // what the codes are decoded to
   using Scales = Config::Scales;
   using Scale = Scales::Element;
+  using ScaleRow = ::ScaleRow<Scales>;
   static constexpr int TILE_ROWS = Config::TILE_ROWS;
   static constexpr int STEP_COLS = 8 * STEP_BYTES / BITS_OF<Code>;
   static constexpr int A_PANELS = STEP_COLS / PANEL_COLS;
@@ -28,7 +29,7 @@ struct Weights {
   static constexpr bool OUTER_SCALES = !DECODER_SCALES || Scales::TWO_LEVELS;
 
   // The decoder takes a block that is wider than a step as several, one for each step, with the same scale.
-  // The kernels count a row's blocks in this way, and only `block_index` goes back to those in memory.
+  // The kernels count a row's blocks in this way, and only `block_col` goes back to those in memory.
   static constexpr int BLOCK_WIDTH = smaller<i64>(BLOCK_COLS<Scales>, STEP_COLS);
   static constexpr int STEP_BLOCKS = STEP_COLS / BLOCK_WIDTH;
   static_assert(BLOCK_WIDTH >= MMA_COLS, "one MMA's columns share their scale");
@@ -43,10 +44,13 @@ struct Weights {
 
   // A row beyond the last gets the last one's block. Its results are never stored.
   DEVICE Coord block_index(int batch, int row, u32 block) const {
-    constexpr u64 REPEATS = BLOCK_COLS<Scales> / BLOCK_WIDTH;
     u64 clipped_row = u32(smaller(row, rows - 1));
-    return {own_batch(batch), i64(clipped_row / BLOCK_ROWS<Scales>), i64(block / REPEATS)};
+    return {own_batch(batch), i64(clipped_row / BLOCK_ROWS<Scales>), block_col(block)};
   }
+
+  static DEVICE i64 block_col(u32 block) { return block / u64(BLOCK_COLS<Scales> / BLOCK_WIDTH); }
+
+  DEVICE ScaleRow scale_row(int own_batch, int row) const { return ScaleRow::of(scales, own_batch, row); }
 
   DEVICE float outer_scale(int batch, int row) const {
     if constexpr (DECODER_SCALES) {
@@ -65,32 +69,33 @@ struct Weights {
 
   // Blocks beyond the row's end get zeros.
   template <int N>
-  DEVICE BlockScales<N> load_scales(int batch, int row, int first_block) const {
+  DEVICE BlockScales<N> load_scales(ScaleRow row, int first_block) const {
     constexpr bool EVENLY_SPACED =
         Scales::ADDRESSING == Addressing::Strided && BLOCK_COLS<Scales> == BLOCK_WIDTH;
-    const auto& zero_points = scales.zero_points;
     BlockScales<N> loaded = {};
-    if constexpr (EVENLY_SPACED && N > 1) {
-      auto row_of = [&]<class T>(const T* data, Strides strides) {
-        return Line<const T>{data + strides.offset(block_index(batch, row, 0)), strides.col, row_scales};
-      };
-      loaded.scales = load_runs<Config::SCALE_RUN, N>(row_of(scales.data, scales.strides), first_block);
+    if constexpr (EVENLY_SPACED) {
+      Line<const Scale> line = {row.scales, scales.strides.col, row_scales};
+      loaded.scales = load_runs<Config::SCALE_RUN, N>(line, first_block);
       if constexpr (HAS_ZERO_POINTS) {
-        auto line = row_of(zero_points.data, zero_points.strides);
-        loaded.zero_points = load_runs<Config::ZERO_POINT_RUN, N>(line, first_block);
+        Line<const u8> zero_points = {row.zero_points, scales.zero_points.strides.col, row_scales};
+        loaded.zero_points = load_runs<Config::ZERO_POINT_RUN, N>(zero_points, first_block);
       }
     } else {
       UNROLL
       for (int i = 0; i < N; i++) {
-        Coord at = block_index(batch, row, first_block + i);
+        Coord at = {0, 0, block_col(first_block + i)};
         if (at.col >= row_scales) break;
-        loaded.scales.put(i, read_element(scales.data + scales.offset(at)));
-        if constexpr (HAS_ZERO_POINTS) {
-          loaded.zero_points.put(i, read_element(zero_points.data + zero_points.strides.offset(at)));
-        }
+        loaded.scales.put(i, read_element(row.scales + scales.offset(at)));
+        if constexpr (HAS_ZERO_POINTS)
+          loaded.zero_points.put(i, read_element(row.zero_points + scales.zero_points.strides.offset(at)));
       }
     }
     return loaded;
+  }
+
+  template <int N>
+  DEVICE BlockScales<N> load_scales(int batch, int row, int first_block) const {
+    return load_scales<N>(scale_row(own_batch(batch), smaller(row, rows - 1)), first_block);
   }
 
   // Brings a block's scale and zero point into L2, and with them their neighbours in memory.

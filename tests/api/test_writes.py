@@ -151,3 +151,43 @@ def test_a_slice_with_scales_of_its_own_can_be_written():
     ]:
         quantize(x[index], q.scheme, out=q[index], **options)
         assert_same_bits(values(quantize(x[index], q.scheme, **options)), values(q)[index])
+
+
+def test_nothing_writes_to_frozen_memory(put):
+    x, rows = put(normal((4, 128))), put(np.int32([1]))
+    q = quantize(x, "int4")
+    earlier, before = q[:2], values(q)
+    assert q.freeze() is q
+    for frozen in q, earlier, q[2:], q.T.T, copy.copy(q):
+        for write in (
+            lambda out: quantize(-x[: len(out)], "int4", out=out),
+            lambda out: rms_norm(x[: len(out)], scheme="int4", out=out),
+            lambda out: write_rows(out, rows, x[:1]),
+        ):
+            with pytest.raises(ValueError, match="is frozen"):
+                write(frozen)
+    assert_same_bits(before, values(q))
+
+
+def test_freezing_a_view_freezes_its_source(put):
+    x = put(normal((4, 128)))
+    q = quantize(x)
+    q[:2].freeze()
+    with pytest.raises(ValueError, match="is frozen"):
+        quantize(x, out=q)
+
+
+def test_copies_of_a_frozen_array_are_not_frozen(put):
+    x = put(normal((4, 128)))
+    q = quantize(x).freeze()
+    before = values(q)
+    for free in copy.deepcopy(q), pickle.loads(pickle.dumps(q)), stack([q, q])[0]:
+        assert_same_bits(values(quantize(-x)), values(quantize(-x, out=free)))
+    assert_same_bits(before, values(q))
+
+
+def test_freezing_does_nothing_in_jax():
+    jax = pytest.importorskip("jax")
+    q = quantize(jax.numpy.asarray(normal((4, 128))))
+    assert q.freeze() is q
+    assert_same_bits(values(q), values(jax.jit(lambda q: q.freeze())(q)))

@@ -147,9 +147,12 @@ def covering_launches(gpu):
         yield from launches(gpu, Hadamard(Transform(order, 0), 1.0), dense((4, width), dtype))
     yield from product(gpu, Scheme("e5m2"), "fp8_block", 4096)
     yield from product(gpu, "int8_row", "int8_row", 64)
-    yield from product(gpu, None, None, 16)
+    yield from product(gpu, None, None, 32)
+    yield from product(gpu, "fp8", Scheme("e5m2"), 1, k=1001)
+    yield from product(gpu, None, "uint4", 8, k=2880)
+    yield from product(gpu, None, "mxfp4", 4, k=2880, batches=((), (128,)), grouping=GROUPED)
     yield from product(gpu, None, "nvfp4", 4096, dtype=FLOAT16)
-    yield from product(gpu, None, "int8", 16)
+    yield from product(gpu, None, "int8", 32)
     yield from product(gpu, None, None, 16, dtype=FLOAT32)
     yield from product(gpu, "fp8", "fp8_block", 256, batches=((8,), (8,)), grouping=MASKED)
     yield from product(gpu, None, "mxfp4", 64, k=2880, batches=((), (32,)), grouping=GROUPED)
@@ -179,7 +182,13 @@ def test_nvrtc_compiles_without_a_warning(arch):
 
 
 @pytest.mark.parametrize(
-    ("left", "right", "m"), [("fp8", "fp8_block", 4096), (None, "int4", 16), (None, "nvfp4", 4096)]
+    ("left", "right", "m"),
+    [
+        ("fp8", "fp8_block", 1),
+        ("fp8", "fp8_block", 4096),
+        *((None, "int4", m) for m in (1, 16, 32)),
+        (None, "nvfp4", 4096),
+    ],
 )
 def test_nvrtc_neither_spills_nor_serializes_a_product(left, right, m):
     need_nvrtc()
@@ -252,10 +261,10 @@ def test_a_producer_is_one_kernel_for_all_row_counts(arch, width):
 @pytest.mark.parametrize(("n", "k"), [(576, 7168), (4096, 7168), (28672, 4096), (50257, 768)])
 @pytest.mark.parametrize("pair", [("fp8", "fp8_block"), (None, "int4")], ids=str)
 def test_a_layer_has_a_handful_of_kernels_for_all_row_counts(arch, n, k, pair):
-    counts = [*range(1, 300, 7), *range(300, 20_000, 397)]
+    counts = [5, *range(1, 300, 7), *range(300, 20_000, 397)]
     plans = [product(gpu_of(arch), *pair, m, n, k, FLOAT16) for m in counts]
     assert all(len(plan) == 1 and plan[0].shared_bytes <= gpu_of(arch).shared_bytes for plan in plans)
-    assert len({plan[0].kernel for plan in plans}) <= 5
+    assert len({plan[0].kernel for plan in plans}) <= 8
 
 
 @pytest.mark.parametrize("batches", [((64, 8), (1, 8)), ((4, 8, 2), (4, 8, 1)), ((8,), (64, 8))], ids=str)

@@ -67,17 +67,29 @@ FAULTS = {
         HOPPER,
         "if (!panels_are_full) panels.await_full();",
         "",
-        product(9, 128, 256),
+        product(20, 128, 256),
     ),
-    "no wait for the tensor cores": (HOPPER, "await_wgmmas<0>();", "", product(9, 128, 256)),
-    "panels refilled early": (HOPPER, "empty_barrier().await(phase ^ 1);", "", product(9, 128, 8192)),
+    "no wait for the tensor cores": (HOPPER, "await_wgmmas<0>();", "", product(20, 128, 256)),
+    "panels refilled early": (HOPPER, "empty_barrier().await(phase ^ 1);", "", product(20, 384, 4096)),
     "a box refilled early": (
         HOPPER,
         "if (Out::USES_TMA && is_elected()) await_tma_stores<0>();",
         "",
         product(512, 512, 128),
     ),
-    "no wait for cp.async": (ADA, "await_copies<STAGES - 2>();", "", product(9, 32, 2048)),
+    "no wait for cp.async": (ADA, "await_copies<STAGES - 2>();", "", product(20, 32, 2048)),
+    "an early read of weights that are not frozen": (
+        HOPPER,
+        "CONSTANT_B = false",
+        "CONSTANT_B = true",
+        product(1, 16, 128),
+    ),
+    "rows of a overwritten while a team reads them": (
+        HOPPER,
+        "sync_team();  // before",
+        "// before",
+        product(9, 96, 4096),
+    ),
 }
 
 

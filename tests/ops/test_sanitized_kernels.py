@@ -115,11 +115,11 @@ def run_products(tool):
         ragged = 1120 if (name, tool) == ("gpu89", ComputeSanitizerTool.INITCHECK) else 1100
         with get(name).active() as target:
             for left, right, m, n, k in [
-                ("fp8", "fp8_block", 3, 200, ragged),
+                ("fp8", "fp8_block", 20, 200, ragged),
                 ("fp8_row", "fp8_row", 40, 129, 1024),
                 ("int8_row", "int8_row", 300, 264, 1024),
                 ("fp8", "fp8", 1100, 4200, 256),
-                (None, "uint4", 9, 200, 2304),
+                (None, "uint4", 19, 200, 2304),
                 (None, "nvfp4", 140, 136, ragged),
             ]:
                 a, b = operand(target, (m, k), left), operand(target, (n, k), right)
@@ -134,7 +134,29 @@ def run_products(tool):
             check_ranges(target, "fp8", "fp8", n=201)  # whose result TMA does not store
 
 
+def run_products_of_few_rows(tool):
+    gpu, ragged = get("gpu"), 1120 if tool == ComputeSanitizerTool.INITCHECK else 1101
+    for left, right, m, n, k in [
+        ("fp8", "fp8_block", 3, 200, ragged),
+        (None, None, 1, 2300, 4096),
+        (None, "int4", 1, 20_000, 1024),
+        (None, "uint4", 7, 5000, 5120),
+        (None, "nvfp4", 13, 2300, ragged),
+    ]:
+        a, b = operand(gpu, (m, k), left), operand(gpu, (n, k), right)
+        check_product(a, b.T, bias=gpu.put(normal(n)))
+        if right:
+            check_product(a, b.freeze().T)
+    w = operand(gpu, (40, 72, 320), "mxfp4")
+    check_groups(gpu, operand(gpu, (20, 320), None), w, [0, 11, 1] + [0] * 36 + [2], bias=normal((40, 72)))
+    check_masked(
+        gpu, operand(gpu, (40, 12, 320), None), w, np.arange(40) % 13, out=gpu.put(normal((40, 12, 72)))
+    )
+
+
 @pytest.mark.parametrize("tool", ComputeSanitizerTool)
-@pytest.mark.parametrize("run", [run_casts_and_rotations, run_producers, run_products])
+@pytest.mark.parametrize(
+    "run", [run_casts_and_rotations, run_producers, run_products, run_products_of_few_rows]
+)
 def test_the_kernels_are_clean(cupy, run, tool, request):
     compute_sanitizer(tools_to_check=[tool])(run)(tool, request=request)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from cuquant import Quantized, dequantize, matmul, quantize, to_numpy
-from cuquant._ops.matmul import tilings
+from cuquant._ops.matmul import few_rows, tilings
 
 from . import targets
 from .checks import BF16, normal
@@ -41,7 +41,11 @@ def mT(x):
 
 @contextmanager
 def tiled(place, tiling):
-    with targets.get(place).active() as target, mock.patch.object(tilings, "choose", return_value=tiling):
+    with (
+        targets.get(place).active() as target,
+        mock.patch.object(tilings, "choose", return_value=tiling),
+        mock.patch.object(few_rows, "takes", return_value=False),
+    ):
         if target.backend.gpu.arch != 90:
             pytest.skip("not Hopper")
         target.backend._program.cache_clear()

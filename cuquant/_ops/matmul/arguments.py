@@ -3,11 +3,11 @@
 from math import ceil
 from typing import Any, NamedTuple
 
-from ..._formats.dtypes import FLOAT32
+from ..._formats.dtypes import BFLOAT16, FLOAT32
 from ..._formats.elements import Element
 from ..._formats.schemes import scales_shape
 from ..._integers import align, ceil_div
-from ..._launch import Buffer, Part, Plan, TensorMap, reads, writes
+from ..._launch import Buffer, Gpu, Part, Plan, TensorMap, reads, writes
 from ..._launch.views import View
 from ..._spec import VECTOR_BYTES, DType
 from ..common import blocks
@@ -152,6 +152,7 @@ class Product(NamedTuple):
     decoding: Decoding | None  # if the tensor cores cannot take b's codes as they are
     counts: Counts | None  # if the batches are experts
     ranges: Buffer | None  # if each batch sums its own range of K
+    constant_b: bool  # nothing writes b's codes or scales, so they may be read at any time
 
     @property
     def grouped(self) -> bool:
@@ -269,6 +270,17 @@ class Product(NamedTuple):
         if uses_tma:
             return Part(part.config, {**part.arguments, "map": tensor_map(self.out, _OUTPUT_BOX_ROWS)})
         return part
+
+
+def has_mma(gpu: Gpu, dtype: DType) -> bool:
+    """Whether mma.sync takes operands of this dtype."""
+    if dtype.kind == "i":
+        return True
+    if dtype.itemsize == 1:  # FP8
+        return gpu.arch >= 89 and gpu.cuda >= 12040
+    if dtype == BFLOAT16:
+        return gpu.arch >= 80
+    return dtype.itemsize == 2
 
 
 def is_mappable(view: View) -> bool:

@@ -60,7 +60,7 @@ class _Folded(NamedTuple):
 
 @contextmanager
 def arranged(
-    plan: Plan, a: Operand, b: Operand, buffers: Buffers, working: DType, grouping: Grouping
+    plan: Plan, a: Operand, b: Operand, buffers: Buffers, working: DType, grouping: Grouping, frozen_b: bool
 ) -> Iterator[Product]:
     """Launch whatever copies the operands need. Launch the kernel inside the block."""
     out = buffers["out"]
@@ -85,14 +85,17 @@ def arranged(
         decoding = None
         if b.scheme and path is paths.DECODED:
             decoding = Decoding(element_of(b.scheme), folded_b.views.get("tensor_scale"))
+        a_side, b_side = _side(plan, folded_a, a.reader, working), _side(plan, folded_b, b.reader, working)
+        b_is_copied = any(plan.is_temporary(view.slot) for view in (b_side.view, *folded_b.views.values()))
         yield Product(
-            a=_side(plan, folded_a, a.reader, working),
-            b=_side(plan, folded_b, b.reader, working),
+            a=a_side,
+            b=b_side,
             bias=Side(folded_bias.views["codes"], folded_bias.repeats) if folded_bias else None,
             out=joined["out"],
             decoding=decoding,
             counts=counts,
             ranges=buffers[RANGED.counts] if grouping is RANGED else None,
+            constant_b=frozen_b and not b_is_copied,
         )
 
 

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from ..._formats.dtypes import BFLOAT16
 from ..._integers import ceil_div
 from ..._launch import Gpu, Plan
-from ..._spec import DType
-from .arguments import STEP_BYTES, Product
+from .arguments import STEP_BYTES, Product, has_mma
 
 _WARPS = 8
 _THREADS = 32 * _WARPS
@@ -74,7 +72,7 @@ def launch(plan: Plan, product: Product) -> None:
         "N_WARPS": layout.n_warps,
         "M_WARPS": layout.m_warps,
         "STAGES": stages,
-        "NATIVE_MMA": _has_mma(gpu, product.a.view.dtype),
+        "NATIVE_MMA": has_mma(gpu, product.a.view.dtype),
     }
     arguments = {
         "a": product.a_part(layout.rows),
@@ -99,14 +97,3 @@ def _choose_layout(gpu: Gpu, product: Product) -> TileLayout:
         if lightest.rows > layout.rows / 2 and tiles >= _LEAST_BUSY * gpu.multiprocessors:
             return layout
     return fitting[-1]
-
-
-def _has_mma(gpu: Gpu, dtype: DType) -> bool:
-    """Whether mma.sync takes operands of this dtype."""
-    if dtype.kind == "i":
-        return True
-    if dtype.itemsize == 1:  # FP8
-        return gpu.arch >= 89 and gpu.cuda >= 12040
-    if dtype == BFLOAT16:
-        return gpu.arch >= 80
-    return dtype.itemsize == 2

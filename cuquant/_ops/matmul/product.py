@@ -11,12 +11,12 @@ from ..._launch import Plan
 from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
 from ..base import Axes, Buffers, Operation, Partitioning, Shard, Stack, Tracing
 from ..cast.dequantize import Dequantize
-from . import hopper, portable
+from . import few_rows, hopper, portable
 from .groupings import DENSE, GROUPED, MASKED, RANGED, Grouping
 from .inputs import OperandInputs
 from .operands import MOST_ROWS, Operand, arranged
 
-KERNELS = hopper, portable  # a product goes to the first that takes it
+KERNELS = few_rows, hopper, portable  # a product goes to the first that takes it
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Matmul(Operation):
     working: DType  # what the kernels round operands to, unless they multiply codes
     dtype: DType
     grouping: Grouping = DENSE
+    frozen_b: bool = False  # no launch, queued or to come, writes to b
 
     @property
     def sides(self) -> tuple[OperandInputs, OperandInputs]:
@@ -58,7 +59,7 @@ class Matmul(Operation):
         if operands["out"].spec.size == 0:
             return
         a, b = (Operand(side.among(operands), side.reader) for side in self.sides)
-        with arranged(plan, a, b, operands, self.working, self.grouping) as product:
+        with arranged(plan, a, b, operands, self.working, self.grouping, self.frozen_b) as product:
             next(kernel for kernel in KERNELS if kernel.takes(plan.gpu, product)).launch(plan, product)
 
     def partitioning(self, inputs: Specs) -> Partitioning:

@@ -22,6 +22,7 @@ from cuquant.testing._emulator import launch as runtime
 from cuquant.testing._emulator.launch import ONE_GRID, READABLE, WRITABLE
 
 HERE = Path(__file__).parent
+CONSTANT = 4  # the right to read a byte before the previous kernel has ended
 _HEADER = (HERE / "twin.hpp").read_text()
 
 
@@ -86,6 +87,9 @@ class Emulator(Device):
     def run(self, operation, inputs, outs):
         written = operation.results(self.specs(inputs))
         self.regions = [Region(a, READABLE | WRITABLE * (name in written)) for name, a in inputs.items()]
+        for name, region in zip(inputs, self.regions, strict=True):
+            if name.startswith("b.") and operation.frozen_b:
+                region.elements |= CONSTANT
         self.regions += [Region(a, WRITABLE) for a in outs.values()]
         self.names = [*{**inputs, **written}]
         results = self.run_on(None, operation, inputs, outs)

@@ -172,6 +172,16 @@ const auto VALUES = [] {
   return values;
 }();
 
+// Whether it lies in an array that no kernel writes. __init__.py gives those bytes this right.
+bool is_constant(const void* address) {
+  constexpr unsigned char CONSTANT = 4;
+  return std::any_of(emulator::launch->regions, emulator::launch->regions + emulator::launch->region_count,
+                     [&](auto& region) {
+                       size_t offset = static_cast<const char*>(address) - region.start;
+                       return offset < region.size && region.rights[offset] & CONSTANT;
+                     });
+}
+
 }  // namespace
 
 void note_wait() { current().waited = true; }
@@ -187,7 +197,8 @@ const Offer* swap_words(const unsigned* words, int count) {
 }
 
 void check_access(const void* address, unsigned size, bool writing) {
-  if (!current().waited) fail("an access before the previous kernel has ended");
+  if (!current().waited && (writing || !is_constant(address)))
+    fail("an access before the previous kernel has ended");
   check_address(address, size, writing);
 }
 
@@ -237,6 +248,15 @@ void send_later(void* to, const void* bytes, unsigned size, void* barrier) {
     kept.copy(static_cast<char*>(to), size);
     landed.bytes -= size;
   });
+}
+
+void meet_at_numbered_barrier(unsigned number, unsigned threads) {
+  static char names[emulator::MOST_CTAS][16];
+  if (number == 0 || number >= 16) fail("a numbered barrier that is not one of 1 to 15");
+  Barrier& barrier = barriers.try_emplace(&names[rank][number], threads, threads).first->second;
+  unsigned parity = barrier.phase % 2;
+  barrier.arrive();
+  barrier.await(parity);
 }
 
 void init_barrier(void* barrier, unsigned arrivals) { barriers[barrier] = {arrivals, arrivals}; }

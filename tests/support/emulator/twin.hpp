@@ -33,6 +33,7 @@ void commit(Queue queue);
 void finish(Queue queue, unsigned pending);
 void copy_later(void* to, const void* from, unsigned size, unsigned from_size);
 
+void meet_at_numbered_barrier(unsigned number, unsigned threads);
 void init_barrier(void* barrier, unsigned arrivals);
 void arrive_at_barrier(void* barrier, unsigned expected_bytes);
 bool test_barrier(void* barrier, unsigned parity);

@@ -68,6 +68,8 @@ inline u32 max_u16x2(u32 a, u32 b) { return larger<u16>(a, b) | larger(a >> 16, 
 
 inline u32 and_xor(u32 a, u32 mask, u32 b) { return (a & mask) ^ b; }
 inline u32 held(u32 constant) { return constant; }
+inline auto pinned(auto value) { return value; }
+inline u16 half_of_word(u32 word, bool high) { return word >> 16 * high; }
 inline u32 both_halves(u32 pair, bool high) { return (pair >> 16 * high & 0xffff) * 0x10001; }
 
 inline u32 permute(u32 low, u32 high, u32 choices) {
@@ -112,6 +114,11 @@ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel(bool = true) { note_wait(); }
 
+template <int THREADS>
+void sync_threads(u32 barrier) {
+  meet_at_numbered_barrier(barrier, THREADS);
+}
+
 template <class V>
 V read(const void* address) {
   check_access(address, sizeof(V), false);
@@ -124,6 +131,7 @@ void write(void* address, V value) {
   *static_cast<V*>(address) = value;
 }
 
+inline Vector<4> read_once(const void* address) { return read<Vector<4>>(address); }
 inline Vector<4> read_widely(const void* address) { return read<Vector<4>>(address); }
 
 inline void prefetch(const void* address) { check_address(address, 1, false); }

@@ -3,7 +3,10 @@
 #include "common/entry.cuh"
 #include "common/ptx.cuh"
 
-inline void copy_async(void* to, const void* from, int bytes) { copy_later(to, from, 16, bytes); }
+template <bool THROUGH_L1>
+void copy_async(void* to, const void* from, int bytes) {
+  copy_later(to, from, 16, bytes);
+}
 inline void copy_word_async(void* to, const void* from) { copy_later(to, from, 4, 4); }
 inline void commit_copies() { commit(Queue::Copies); }
 

@@ -1,0 +1,193 @@
+"""Plans kernels/matmul/few_rows.cu, the product that streams b through registers.
+
+A grid does best if it just fills the GPU, with the same work for every multiprocessor. With room to spare,
+the CTAs that move in beside the previous kernel's pile up on some multiprocessors. With too little, a second
+wave leaves most of them idle. So the rule counts a multiprocessor's fragments of b, and then gives each as
+many warps along K as there is room for.
+"""
+
+from typing import Any, NamedTuple
+
+from ..._integers import align, ceil_div
+from ..._launch import Gpu, Plan, reads
+from ..._launch.entry import fast_divmod
+from ..._spec import VECTOR_BYTES
+from . import hopper
+from .arguments import STEP_BYTES, Product, has_mma
+from .cost_model import LHS_ROWS
+
+_OCTET = 8  # an MMA takes so many rows of a
+_FRAGMENT_ROWS = 16  # and so many of b
+_MOST_ROWS = 2 * _OCTET
+_MOST_EXPERTS = 512  # a lane holds a 32nd of the group sizes in registers
+
+_REGISTER_FILE = 64 * 1024
+_MOST_CTAS = 16  # every GPU's multiprocessors can hold so many
+_HEADER_BYTES = 768  # of shared memory, for what comes before the slots
+_SHARE_OF_SHARED = 0.66  # the rest of it is the L1 cache, which holds the loads that are in flight
+
+_LEAST_K_WARPS = 4  # with room for no more than these, warps that work alone do better in several waves
+_MOST_K_WARPS = 16
+_MOST_EXPERT_K_WARPS = 8  # an expert's CTAs load nothing until they have found it, so more must overlap
+_MOST_TEAMS = 15  # each has a numbered barrier
+_USUAL_TEAM, _LARGEST_TEAM = 4, 5  # in warps. The larger is for a multiprocessor's only CTA
+
+
+class Pipeline(NamedTuple):
+    """What one warp holds."""
+
+    rows: int  # of a
+    stages: int  # steps in flight
+    registers: int  # that a thread needs for those
+
+    def slot_bytes(self, product: Product) -> int:
+        """A team has so much shared memory for each row of a."""
+        return self.stages * product.a_panels * STEP_BYTES
+
+    def resident_warps(self, gpu: Gpu, product: Product, team: int) -> int:
+        """Count the warps that a multiprocessor has room for."""
+        by_registers = _REGISTER_FILE // (32 * self.registers) // 4 * 4  # each scheduler has a quarter
+        teams = int(_SHARE_OF_SHARED * gpu.shared_bytes) // (self.rows * self.slot_bytes(product))
+        return min(by_registers, teams * team)
+
+
+# A warp that works alone waits for no other, so one stage is enough.
+_ALONE = Pipeline(_OCTET, stages=1, registers=64)
+_IN_TEAMS = Pipeline(_OCTET, stages=2, registers=96)
+_TWO_OCTETS_IN_TEAMS = Pipeline(2 * _OCTET, stages=2, registers=128)
+
+
+class Layout(NamedTuple):
+    """How the CTAs divide a product, and their warps a tile."""
+
+    pipeline: Pipeline
+    cols: int  # of the result, in a tile
+    k_warps: int
+
+    @property
+    def n_warps(self) -> int:
+        return ceil_div(self.cols, _FRAGMENT_ROWS)
+
+    @property
+    def warps(self) -> int:
+        return self.n_warps * self.k_warps
+
+    def shared_bytes(self, product: Product, rows: int) -> int:
+        """The size of the kernel's `Shared`, with only so many rows of a."""
+        partial_sums = align(4 * self.n_warps * _FRAGMENT_ROWS, STEP_BYTES)
+        return _HEADER_BYTES + rows * self.k_warps * max(self.pipeline.slot_bytes(product), partial_sums)
+
+
+def takes(gpu: Gpu, product: Product) -> bool:
+    """Whether the tensor cores take the product's type, and it has few enough rows for this to be fastest."""
+    dtype, rows = product.a.view.dtype, product.a.rows
+    has_work = product.steps > 0 and product.batches > 0
+    if not has_work or product.ranges or not (dtype.itemsize == 1 or has_mma(gpu, dtype)):
+        return False
+    has_rival = hopper.takes(gpu, product)
+    if product.grouped:
+        # Every row has CTAs, and those of all but a group's first are wasted.
+        most_rows_per_expert = 0.5 if has_rival else 2
+        return product.batches <= _MOST_EXPERTS and rows <= most_rows_per_expert * product.batches
+    if has_rival and _OCTET < rows <= _MOST_ROWS:
+        # Hopper's kernel keeps up once its tiles fill the GPU, which takes two waves if it must decode.
+        waves = _fragments_per_multiprocessor(gpu, product) * _FRAGMENT_ROWS / LHS_ROWS
+        return waves <= (2 if product.decoding else 1)
+    return rows <= _MOST_ROWS
+
+
+def launch(plan: Plan, product: Product) -> None:
+    """Add the kernel's launch to the plan."""
+    gpu, counts, dtype = plan.gpu, product.counts, product.a.view.dtype
+    layout = choose_layout(gpu, product)
+    pipeline = layout.pipeline
+    tiles_across = ceil_div(product.b.rows, layout.cols)
+    widens_anyway = gpu.arch == 90 and dtype.itemsize == 1 and dtype.kind != "i"  # FP8, and more slowly
+
+    config = {
+        "STAGES": pipeline.stages,
+        "CONSTANT_B": product.constant_b and not counts,
+        "NATIVE_MMA": has_mma(gpu, dtype) and not widens_anyway,
+        "ROW_END": _row_end(product),
+        "ONE_BATCH": product.batches == 1 and not product.grouped,
+        "GROUPED": product.grouped,
+        "LANE_BATCHES": ceil_div(product.batches, 32) if product.grouped else 0,
+        "SHARED_BYTES": layout.shared_bytes(product, pipeline.rows),
+    }
+    arguments: dict[str, Any] = {
+        "a": product.a_part(pipeline.rows),
+        "b": product.b_part(layout.n_warps * _FRAGMENT_ROWS),
+        "mask": counts.as_mask() if counts else None,
+        "batches": product.batches,
+        "steps": product.steps,
+        "tiles_across": fast_divmod(tiles_across),
+        "tile_cols": layout.cols,
+    }
+    if counts and counts.first_row:
+        arguments["first_row"] = reads(counts.first_row.slot)
+    product.launch(
+        plan,
+        "few_rows",
+        config,
+        arguments,
+        ctas=tiles_across * (product.a.rows if product.grouped else product.batches),
+        threads=32 * layout.warps,
+        shared_bytes=layout.shared_bytes(product, min(product.a.rows, pipeline.rows)),
+        min_ctas=min(pipeline.resident_warps(gpu, product, layout.n_warps) // layout.warps, _MOST_CTAS),
+    )
+
+
+def choose_layout(gpu: Gpu, product: Product) -> Layout:
+    """Have warps share their rows of a, once those have more bytes in a step than a fragment of b has."""
+    rows = product.a.rows
+    if product.grouped:
+        return _in_waves(gpu, product, _MOST_EXPERT_K_WARPS)
+    if rows > _OCTET:
+        return _in_teams(gpu, product, _TWO_OCTETS_IN_TEAMS)
+    if rows * product.a_panels > _FRAGMENT_ROWS:
+        return _in_teams(gpu, product, _IN_TEAMS)
+
+    fragments = _fragments_per_multiprocessor(gpu, product)
+    k_warps = _ALONE.resident_warps(gpu, product, team=1) // fragments
+    if k_warps <= _LEAST_K_WARPS:
+        return _in_waves(gpu, product, _MOST_K_WARPS)
+    cols = _even_cols(gpu, product, team=1, ctas_per_multiprocessor=fragments)
+    return Layout(_ALONE, cols, min(k_warps, _MOST_K_WARPS, product.steps))
+
+
+def _in_waves(gpu: Gpu, product: Product, most_k_warps: int) -> Layout:
+    """Short waves even out best, so a warp takes about two steps."""
+    resident = _ALONE.resident_warps(gpu, product, team=1)
+    wanted = min(max(ceil_div(product.steps, 2), _LEAST_K_WARPS), most_k_warps, resident)
+    filling = resident // (resident // wanted)
+    return Layout(_ALONE, _FRAGMENT_ROWS, min(filling, _MOST_K_WARPS, product.steps))
+
+
+def _in_teams(gpu: Gpu, product: Product, pipeline: Pipeline) -> Layout:
+    fragments = _fragments_per_multiprocessor(gpu, product)
+    ctas = 1 if fragments <= _LARGEST_TEAM else ceil_div(fragments, _USUAL_TEAM)
+    cols = _even_cols(gpu, product, ceil_div(fragments, ctas), ctas)
+    team = ceil_div(cols, _FRAGMENT_ROWS)
+    resident_teams = pipeline.resident_warps(gpu, product, team) // team
+    k_warps = resident_teams // ctas or min(resident_teams, 2)  # the second is for several waves
+    return Layout(pipeline, cols, min(k_warps, _MOST_TEAMS if team > 1 else _MOST_K_WARPS, product.steps))
+
+
+def _fragments_per_multiprocessor(gpu: Gpu, product: Product) -> int:
+    return ceil_div(product.batches * ceil_div(product.b.rows, _FRAGMENT_ROWS), gpu.multiprocessors)
+
+
+def _even_cols(gpu: Gpu, product: Product, team: int, ctas_per_multiprocessor: int) -> int:
+    """Narrow a team's tile until the GPU has so many, unless each fragment has its own multiprocessor."""
+    if team * ctas_per_multiprocessor == 1:
+        return _FRAGMENT_ROWS
+    tiles_across = max(ctas_per_multiprocessor * gpu.multiprocessors // product.batches, 1)
+    return min(ceil_div(product.b.rows, tiles_across), team * _FRAGMENT_ROWS)
+
+
+def _row_end(product: Product) -> str:
+    """Name the `RowEnd` of kernels/matmul/streamed_row.cuh."""
+    if product.b.row_bytes % VECTOR_BYTES:
+        return "RowEnd::Anywhere"
+    is_whole = product.a.row_bytes == product.steps * product.a_panels * STEP_BYTES
+    return "RowEnd::WithStep" if is_whole else "RowEnd::WithChunk"

@@ -1,0 +1,100 @@
+// The few rows of a, as a team of WARPS keeps them in shared memory: for each stage, the columns that meet
+// one step of b. Those are A_PANELS lines of 128 bytes of each row.
+//
+// Read straight from global memory, they would take more registers than b does. The copies go through the L1
+// cache, where the multiprocessor's other CTAs find them.
+//
+// Lane 4g + t reads row g of each 8, and there the chunks that meet its own chunks of b (streamed_row.cuh).
+#pragma once
+#include "matmul/accumulator.cuh"
+#include "matmul/streamed_row.cuh"
+
+// In shared memory, the rows lie ROW_PITCH bytes apart.
+template <class A, int A_PANELS, int WARPS, int ROW_PITCH, RowEnd ROW_END>
+struct StagedRows {
+  static constexpr int OCTETS = A::TILE_ROWS / 8;
+  static constexpr int ROW_CHUNKS = STEP_CHUNKS * A_PANELS;  // in a stage
+  static constexpr int STAGE_BYTES = ROW_CHUNKS * CHUNK_BYTES;
+  static constexpr int COPY_ROWS =
+      32 * WARPS / ROW_CHUNKS;  // the team copies so many at a time, a chunk to a lane
+
+  using Scales = RhsScales<A, A::TILE_ROWS / 2>;
+
+  u8* slots;
+  u32 slot_offset;         // of this team's, in each row
+  const u8* first_source;  // of this lane's copies
+  int live_rows;
+  u32 read_offsets[OCTETS];  // of this lane's first chunk in each of its rows
+  A::ScaleRow scale_rows[Scales::COUNT];
+
+  DEVICE StagedRows(const A& a, int own_batch, int first_row, int live_rows, void* slots, u32 slot_offset)
+      : slots(static_cast<u8*>(slots)), slot_offset(slot_offset), live_rows(live_rows) {
+    i64 offset = a.strides.offset(own_batch, first_row + first_copied_row()) + copied_chunk() * CHUNK_BYTES;
+    first_source = pinned(a.data + offset);
+    UNROLL
+    for (int octet = 0; octet < OCTETS; octet++) {
+      u32 row = smaller(8 * octet + lhs_row(0), live_rows - 1);  // a row beyond the last stands for the last
+      read_offsets[octet] = pinned(slot_offset + offset_of(row, threadIdx.x % SPAN_CHUNKS * A_PANELS));
+    }
+    UNROLL
+    for (int i = 0; i < Scales::COUNT; i++)
+      scale_rows[i] = a.scale_row(own_batch, first_row + smaller(Scales::row_of(i), live_rows - 1)).pinned();
+  }
+
+  static DEVICE int first_copied_row() { return threadIdx.x % (32 * WARPS) / ROW_CHUNKS; }
+  static DEVICE int copied_chunk() { return threadIdx.x % ROW_CHUNKS; }
+
+  // Eight lanes read at a time: from two rows, and in each from four chunks that lie A_PANELS apart. The
+  // swizzle sends them to eight different places in their lines, so that they meet every bank.
+  static DEVICE u32 offset_of(u32 row, u32 index) {
+    u32 of_row = row % 2 * (A_PANELS == 1 ? 4 : A_PANELS / 2);
+    u32 of_line = A_PANELS == 4 ? index / STEP_CHUNKS % 2 : 0;
+    return row * ROW_PITCH + (index ^ (of_row | of_line)) * CHUNK_BYTES;
+  }
+
+  DEVICE Chunk* chunk(int stage, u32 offset) const {
+    return reinterpret_cast<Chunk*>(slots + offset + stage * STAGE_BYTES);
+  }
+
+  // Starts copying a step into a stage, and loading its inner scales. Beyond a row's end, the stage gets
+  // zeros.
+  DEVICE void load(int stage, Scales& scales, const A& a, u32 step) const {
+    int bytes_left = a.row_bytes - (step * STAGE_BYTES + copied_chunk() * CHUNK_BYTES);
+    int bytes = ROW_END == RowEnd::WithStep ? CHUNK_BYTES : larger(smaller(bytes_left, CHUNK_BYTES), 0);
+    // Even a copy of no bytes must name a valid address.
+    const u8* from = bytes ? first_source + step * STAGE_BYTES : first_source - copied_chunk() * CHUNK_BYTES;
+    ROLLED
+    for (int row = first_copied_row(); row < live_rows; row += COPY_ROWS, from += COPY_ROWS * a.strides.row)
+      copy_chunk</*THROUGH_L1=*/true>(chunk(stage, slot_offset + offset_of(row, copied_chunk())), from,
+                                      bytes);
+
+    if constexpr (A::INNER_SCALES) {
+      UNROLL
+      for (int i = 0; i < Scales::COUNT; i++) scales.values[i] = a.scale(scale_rows[i], step);
+    }
+  }
+
+  // Ends a stage's copies, even if there are none.
+  static DEVICE void commit() {
+#if __CUDA_ARCH__ >= 800
+    commit_copies();
+#endif
+  }
+
+  // Waits until at most PENDING stages of this lane's copies are still in flight.
+  template <int PENDING>
+  static DEVICE void await() {
+#if __CUDA_ARCH__ >= 800
+    await_copies<PENDING>();
+#endif
+  }
+
+  // Reads what meets one part of this lane's chunk of a span.
+  DEVICE void read(Chunk (&to)[OCTETS], int stage, int span, int part) const {
+    u32 bytes = (span * SPAN_CHUNKS * A_PANELS + part) * CHUNK_BYTES;
+    u32 in_line = bytes % STEP_BYTES;
+    UNROLL
+    for (int octet = 0; octet < OCTETS; octet++)
+      to[octet] = read_shared(chunk(stage, read_offsets[octet] ^ in_line) + (bytes - in_line) / CHUNK_BYTES);
+  }
+};
