@@ -7,12 +7,12 @@ from typing import Any as _Any
 from ._api.caches import write_rows
 from ._api.joins import concatenate, stack
 from ._api.matmul import matmul
-from ._api.models import convert, load_model
 from ._api.norm import rms_norm
 from ._api.quantize import dequantize, fake_quantize, quantize
 from ._api.quantized import Quantized
 from ._api.rotate import hadamard_matrix, rotate
 from ._backends import to_numpy
+from ._checkpoints.api import convert, load_model
 from ._compat.deepgemm import (
     ceil_to_ue8m0,
     per_block_cast_to_fp8,

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import quantize, to_numpy
+from .._api.quantize import quantize
+from .._backends import to_numpy
 from .._formats.dtypes import BFLOAT16, FLOAT32
 from .._formats.schemes import rule_of
 from .._measure.cost import is_tiny, sum_of_squared_errors, sum_of_squares, tensor_scale_of

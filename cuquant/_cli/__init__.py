@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 
 from .._checkpoints.errors import ModelError
+from .._checkpoints.signals import Stopped
 from .._measure import MeasureError
 from . import convert, report
 from .arguments import parse
-from .signals import Stopped
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 

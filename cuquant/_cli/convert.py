@@ -5,10 +5,10 @@ from pathlib import Path
 from .._checkpoints.contents import is_weights
 from .._checkpoints.conversion import Conversion, Options, prepare
 from .._checkpoints.destination import check_destination, creating, size_text
+from .._checkpoints.signals import signals_raising
 from .._checkpoints.write import write_model
 from .._formats.schemes import SCHEMES, Scheme
 from .._measure.hardware import Device, choose_device
-from .signals import signals_raising
 from .stderr import progress, warn
 from .text import by_reason, computed_by, count, paragraphs, table
 

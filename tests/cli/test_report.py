@@ -225,10 +225,11 @@ def test_progress_goes_to_a_terminal_on_stderr(report, saved, monkeypatch):
     assert "/512" in terminal.getvalue()
 
 
-def test_importing_the_library_leaves_out_the_command_and_cupy():
+def test_importing_the_library_leaves_out_the_command_and_the_extras():
     modules = python("-c", "import sys, cuquant; print(*sys.modules)").stdout.split()
     assert "cuquant" in modules
-    assert not {"cupy", "jax", "matplotlib", "torch", "cuquant._checkpoints", "cuquant._cli"} & set(modules)
+    extras = {"cupy", "jax", "matplotlib", "torch", "safetensors", "huggingface_hub", "tqdm"}
+    assert not {"cuquant._cli", *extras} & set(modules)
 
 
 def test_without_the_extras(tmp_path, saved, monkeypatch, capsys):

@@ -3,18 +3,20 @@
 import os
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._backends.moves import name_of
 from .._formats.schemes import Scheme
+from .._measure.hardware import choose_device
+from .conversion import Options, prepare
+from .destination import check_destination, creating
+from .loaded import LoadedModel
+from .write import write_model
 
-if TYPE_CHECKING:
-    from .._checkpoints.loaded import LoadedModel
 
-
-def load_model(source: str | os.PathLike[str], namespace: Any = np) -> "LoadedModel":
+def load_model(source: str | os.PathLike[str], namespace: Any = np) -> LoadedModel:
     """Open a Hugging Face model, quantized or not, under the names and shapes of the unquantized one.
 
     Parameters
@@ -40,8 +42,6 @@ def load_model(source: str | os.PathLike[str], namespace: Any = np) -> "LoadedMo
     >>> model = cuquant.load_model("RedHatAI/Qwen3-8B-FP8-dynamic", cupy)  # doctest: +SKIP
     >>> y = x @ model["model.layers.0.mlp.down_proj.weight"].T  # doctest: +SKIP
     """
-    from .._checkpoints.loaded import LoadedModel
-
     name_of(namespace)
     return LoadedModel(_text(source, "source"), namespace, _warn)
 
@@ -82,11 +82,6 @@ def convert(
     --------
     >>> errors = cuquant.convert("HuggingFaceTB/SmolLM2-135M-Instruct", "small", "nvfp4")  # doctest: +SKIP
     """
-    from .._checkpoints.conversion import Options, prepare
-    from .._checkpoints.destination import check_destination, creating
-    from .._checkpoints.write import write_model
-    from .._measure.hardware import choose_device
-
     options = Options(scheme, _patterns(skip, "skip"), _patterns(include, "include"), search, requantize)
     path = check_destination(_text(destination, "destination"))  # before any download
     plan = prepare(_text(source, "source"), options, _warn)
