@@ -1,5 +1,6 @@
 """Whole models: loading the quantized ones that people have, and writing those that servers read."""
 
+import inspect
 import os
 import warnings
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from .._measure.hardware import choose_device
 from .conversion import Options, prepare
 from .destination import check_destination, creating
 from .loaded import LoadedModel
+from .signals import fatal_signals_deferred
 from .write import write_model
 
 
@@ -88,7 +90,7 @@ def convert(
     plan.require_work()
     if plan.advice:
         _warn(f"{plan.source.name}: {plan.advice}")
-    with creating(path, plan.size) as draft:
+    with fatal_signals_deferred(), creating(path, plan.size) as draft:
         return write_model(plan, choose_device(), draft, lambda done: None)
 
 
@@ -106,4 +108,8 @@ def _patterns(patterns: Sequence[str], name: str) -> list[str]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+    """Blame the nearest caller outside this package, however deep within it the warning arose."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("cuquant."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

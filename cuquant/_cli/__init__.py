@@ -35,5 +35,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Stopped as stopped:
-        return 128 + int(stopped.args[0])
+        return 128 + stopped.number
     return 0
