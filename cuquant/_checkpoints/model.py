@@ -10,8 +10,10 @@ import numpy as np
 
 from .._measure.dataset import slab_shapes
 from .._spec import Array, Shape
+from .._storage import metadata
 from .._storage.arrays import read_array
-from .._storage.files import Stored, read_bytes, reading
+from .._storage.checksums import CheckedTensor
+from .._storage.files import Readable, Stored, read_bytes, reading
 from .contents import INDEX, choose_files, files_within, read_index
 from .errors import ModelError, import_extra
 
@@ -23,6 +25,7 @@ class Model:
         self.tensors: dict[str, Stored] = {}
         self.files: dict[Path, dict[str, str]] = {}  # with their metadata
         self.index: Path | None = None
+        self._checksums: dict[str, int] = {}  # of the tensors in files that `save` wrote
         files = [path]
         if path.is_dir():
             files = [path / name for name in choose_files(str(path), files_within(path), path.joinpath)]
@@ -65,20 +68,26 @@ class Model:
     def _in_turn(self, name: str, xp: Any, shapes: Iterable[Shape], dtype: Any = None) -> Iterator[Array]:
         stored = self.tensors[name]
         start, count = stored.start, max(math.prod(stored.shape), 1)
-        with _blaming(stored.file), stored.file.open("rb") as stream:
+        with self._opened(name) as stream:
             for shape in shapes:
                 size = stored.size * math.prod(shape) // count
-                yield read_array(
-                    stream, name, stored._replace(shape=shape, start=start, size=size), xp, dtype
-                )
+                piece = stored._replace(shape=shape, start=start, size=size)
+                yield read_array(stream, name, piece, xp, dtype)
                 start += size
 
     def pieces(self, name: str, most: int) -> Iterator[Array]:
         """A tensor's bytes, `most` at a time."""
         stored = self.tensors[name]
-        with _blaming(stored.file), stored.file.open("rb") as stream:
+        with self._opened(name) as stream:
             for done in range(0, stored.size, most):
                 yield read_bytes(stream, name, stored.start + done, min(most, stored.size - done))
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Readable]:
+        """Open a tensor's file, to read that tensor from start to end."""
+        stored, checksum = self.tensors[name], self._checksums.get(name)
+        with _blaming(stored.file), stored.file.open("rb") as stream:
+            yield stream if checksum is None else CheckedTensor(stream, name, stored, checksum)
 
     def _add_shards(self, index: Path) -> None:
         self.index = index
@@ -95,6 +104,8 @@ class Model:
         import_extra("safetensors", f"{file}: reading it")
         with _blaming(file), reading(file) as opened:
             self.files[file] = opened.metadata
+            _, checksums = metadata.decoded(opened.metadata, opened.tensors)
+        self._checksums |= checksums
         for name, stored in opened.tensors.items():
             if name in self.tensors:
                 raise ModelError(f"{file}: {name} is also in {self.tensors[name].file.name}; give one file")

@@ -15,6 +15,7 @@ from .._backends.moves import moved, name_of
 from .._spec import Array
 from . import files, metadata, records
 from .arrays import held_by
+from .checksums import CheckedTensor
 from .metadata import KEY as KEY
 from .replace import replacing
 
@@ -130,9 +131,8 @@ def _read(file: files.Opened, namespace: Any) -> dict[str, Quantized | Array]:
             raise ValueError(f"is damaged: it lacks the tensor {key!r}")
         unread.remove(key)
         stored = file.tensors[key]
-        data = files.read_bytes(file.stream, key, stored.start, stored.size)
-        if key in sums and zlib.crc32(data) != sums[key]:
-            raise ValueError(f"is damaged: the bytes of {key!r} do not match their checksum")
+        stream = CheckedTensor(file.stream, key, stored, sums[key]) if key in sums else file.stream
+        data = files.read_bytes(stream, key, stored.start, stored.size)
         return held_by(namespace, files.decoded(key, stored, data), key)
 
     # One at a time, so that the host never holds more than one of a GPU's arrays.

@@ -1,18 +1,18 @@
 """Tensors of a file as arrays of NumPy, CuPy or JAX."""
 
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from .._backends import backend_of
 from .._backends.moves import moved, name_of
 from .._spec import Array
-from .files import DTYPES, Stored, decoded, read_bytes, read_into
+from .files import DTYPES, Readable, Stored, decoded, read_bytes, read_into
 
 _CHUNK = 1 << 22  # bytes: they are still in the host's cache when the GPU fetches them
 
 
-def read_array(stream: BinaryIO, name: str, stored: Stored, namespace: Any, dtype: Any = None) -> Array:
+def read_array(stream: Readable, name: str, stored: Stored, namespace: Any, dtype: Any = None) -> Array:
     """With a `dtype`, the same bytes as that."""
     if name_of(namespace) == "cupy" and stored.size and stored.dtype in DTYPES.keys() - {"F4"}:
         data = _uploaded(stream, name, stored)
@@ -27,7 +27,7 @@ def read_array(stream: BinaryIO, name: str, stored: Stored, namespace: Any, dtyp
     return jax.device_put(array)  # nobody else has it, so it can be on its way while the next is read
 
 
-def _uploaded(stream: BinaryIO, name: str, stored: Stored) -> Array:
+def _uploaded(stream: Readable, name: str, stored: Stored) -> Array:
     """Each chunk is on its way while the next is read."""
     import cupy
     import cupyx

@@ -10,8 +10,9 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import ml_dtypes  # noqa: F401  (gives NumPy the names below)
 import numpy as np
@@ -119,7 +120,7 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
 
 
 class Opened(NamedTuple):
-    stream: BinaryIO
+    stream: BufferedReader
     metadata: dict[str, str]
     tensors: dict[str, Stored]  # in the order of their bytes
 
@@ -178,12 +179,20 @@ def _stored(path: Path, start: int, name: str, entry: Any) -> Stored:
     raise ValueError(f"is damaged: the header's entry for {name!r} does not name a dtype, shape and offsets")
 
 
-def read_bytes(stream: BinaryIO, name: str, start: int, size: int) -> Array:
+class Readable(Protocol):
+    """What reading a tensor needs of a file."""
+
+    def seek(self, offset: int, /) -> int: ...
+
+    def readinto(self, data: Any, /) -> int: ...
+
+
+def read_bytes(stream: Readable, name: str, start: int, size: int) -> Array:
     return read_into(np.empty(size, np.uint8), stream, name, start)
 
 
-def read_into(data: Array, stream: BinaryIO, name: str, start: int) -> Array:
+def read_into(data: Array, stream: Readable, name: str, start: int) -> Array:
     stream.seek(start)
-    if stream.readinto(data) != data.size:  # type: ignore[attr-defined]
+    if stream.readinto(data) != data.size:
         raise ValueError(f"is cut short in {name!r}")
     return data
