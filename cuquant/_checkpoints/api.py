@@ -18,7 +18,9 @@ from .signals import fatal_signals_deferred
 from .write import write_model
 
 
-def load_model(source: str | os.PathLike[str], namespace: Any = np) -> LoadedModel:
+def load_model(
+    source: str | os.PathLike[str], namespace: Any = np, *, revision: str | None = None
+) -> LoadedModel:
     """Open a Hugging Face model, quantized or not, under the names and shapes of the unquantized one.
 
     Parameters
@@ -28,6 +30,8 @@ def load_model(source: str | os.PathLike[str], namespace: Any = np) -> LoadedMod
         ModelOpt's FP8 or NVFP4, or 4-bit GPTQ or AWQ.
     namespace : {numpy, cupy, jax.numpy}
         The library of the tensors. They are on its current device.
+    revision : str, optional
+        A branch, tag or commit of a model on Hugging Face. All files come from one commit in any case.
 
     Returns
     -------
@@ -45,7 +49,7 @@ def load_model(source: str | os.PathLike[str], namespace: Any = np) -> LoadedMod
     >>> y = x @ model["model.layers.0.mlp.down_proj.weight"].T  # doctest: +SKIP
     """
     name_of(namespace)
-    return LoadedModel(_text(source, "source"), namespace, _warn)
+    return LoadedModel(_text(source, "source"), _revision(revision), namespace, _warn)
 
 
 def convert(
@@ -57,6 +61,7 @@ def convert(
     include: Sequence[str] = (),
     search: bool = False,
     requantize: bool = False,
+    revision: str | None = None,
 ) -> dict[str, float]:
     """Write a model with its linear layers in a format that servers read. It appears whole or not at all.
 
@@ -74,6 +79,8 @@ def convert(
         As in `quantize`.
     requantize : bool
         Take a source that is quantized already, and round its weights a second time.
+    revision : str, optional
+        As for `load_model`.
 
     Returns
     -------
@@ -84,7 +91,14 @@ def convert(
     --------
     >>> errors = cuquant.convert("HuggingFaceTB/SmolLM2-135M-Instruct", "small", "nvfp4")  # doctest: +SKIP
     """
-    options = Options(scheme, _patterns(skip, "skip"), _patterns(include, "include"), search, requantize)
+    options = Options(
+        scheme,
+        _patterns(skip, "skip"),
+        _patterns(include, "include"),
+        search,
+        requantize,
+        _revision(revision),
+    )
     path = check_destination(_text(destination, "destination"))  # before any download
     plan = prepare(_text(source, "source"), options, _warn)
     plan.require_work()
@@ -98,6 +112,12 @@ def _text(path: str | os.PathLike[str], name: str) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a string or a path, got {type(path).__name__}")
     return os.fspath(path)
+
+
+def _revision(revision: str | None) -> str | None:
+    if not isinstance(revision, str | None):
+        raise TypeError(f"revision must be a string or None, got {type(revision).__name__}")
+    return revision
 
 
 def _patterns(patterns: Sequence[str], name: str) -> list[str]:

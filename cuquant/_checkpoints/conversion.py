@@ -21,6 +21,7 @@ class Options(NamedTuple):
     include: Sequence[str] = ()
     search: bool = False
     requantize: bool = False
+    revision: str | None = None
 
     def writer(self) -> Writer | None:
         """None for bfloat16. This checks the options."""
@@ -92,7 +93,7 @@ class Conversion(NamedTuple):
 
 def prepare(name: str, options: Options, warn: Warn) -> Conversion:
     writer = options.writer()
-    source = open_source(name, options.requantize or writer is None, warn)
+    source = open_source(name, options.revision, options.requantize or writer is None, warn)
     tensors, config = source.tensors, _plain_config(source.checkpoint.config, writer is None)
     aside = {key for key, stored in tensors.items() if stored.file in source.side_files}
     chosen = partial(choose, tensors, config, options.skip, include=options.include, aside=aside)

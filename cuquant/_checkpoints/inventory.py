@@ -17,8 +17,10 @@ from .locate import folder_of, locate
 from .model import Model
 
 
-def open_dataset(name: str, warn: Warn) -> Dataset:
-    path = locate(name, warn, lambda folder: reader_in(folder, _config(folder, lambda text: None))).path
+def open_dataset(name: str, revision: str | None, warn: Warn) -> Dataset:
+    path = locate(
+        name, revision, warn, lambda folder: reader_in(folder, _config(folder, lambda text: None))
+    ).path
     if path.is_dir() or path.name.endswith((WEIGHTS, INDEX)):
         checkpoint = _checkpoint(path, warn)
         others = sorted(set(path.glob(f"*{WEIGHTS}")) - set(checkpoint.model.files))

@@ -15,8 +15,8 @@ from .model import Model
 class LoadedModel(Mapping[str, Quantized | Array]):
     """A model's tensors by name, each read when it is asked for, and its `config`."""
 
-    def __init__(self, source: str, namespace: Any, warn: Warn) -> None:
-        path = locate_model(source, warn, reader_in).path
+    def __init__(self, source: str, revision: str | None, namespace: Any, warn: Warn) -> None:
+        path = locate_model(source, revision, warn, reader_in).path
         model, folder = Model(path), folder_of(path)
         config = read_config(folder)
         self._checkpoint = Checkpoint(model, config, reader_in(folder, config))

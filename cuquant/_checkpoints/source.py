@@ -57,9 +57,9 @@ class Source(NamedTuple):
         return shards
 
 
-def open_source(name: str, may_be_quantized: bool, warn: Warn) -> Source:
+def open_source(name: str, revision: str | None, may_be_quantized: bool, warn: Warn) -> Source:
     check = partial(_check_settings, name, may_be_quantized)
-    path, remote_files = locate_model(name, warn, check, with_companions=True)
+    path, remote_files = locate_model(name, revision, warn, check, with_companions=True)
     folder, model = folder_of(path), Model(path)
     check(folder)
     side_files = _adopt_side_files(model, folder) if path.is_dir() else []

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "convert":
             text = convert.run(arguments.source, arguments.destination, arguments.options, arguments.dry_run)
         else:
-            text = report.run(arguments.source, arguments.schemes, arguments.json)
+            text = report.run(arguments.source, arguments.revision, arguments.schemes, arguments.json)
         print(text, flush=True)
     except BrokenPipeError:
         # Python flushes stdout again as it exits, and would complain then.

@@ -10,6 +10,8 @@ from .._checkpoints.conversion import Options
 from .._checkpoints.formats import WRITTEN_NAMES
 from .._formats.schemes import BLOCK_SIDES, SCHEMES, element_of
 
+_REVISION_HELP = "a branch, tag or commit of a Hugging Face name (default: main)"
+
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -18,13 +20,32 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"cuquant {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
-
     report = commands.add_parser(
         "report",
-        usage="cuquant report [SOURCE] [--scheme NAME ...] [--json]",
+        usage="cuquant report [SOURCE] [--scheme NAME ...] [--revision REV] [--json]",
         help="show what each format costs your tensors",
         description="For each scheme: bits per value, relative error, SNR, throughput and the worst tensors.",
     )
+    _add_report_arguments(report)
+    convert = commands.add_parser(
+        "convert",
+        help="write a model in a format that servers read",
+        description="Writes a model with its linear layers quantized, as block FP8 or compressed-tensors.",
+    )
+    _add_convert_arguments(convert)
+
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0].startswith(("--scheme", "--json")):
+        words.insert(0, "report")
+    arguments = parser.parse_args(words)
+    if arguments.command == "convert":
+        arguments.options = _convert_options(arguments, convert)
+    else:
+        _settle_report(arguments, report)
+    return arguments
+
+
+def _add_report_arguments(report: argparse.ArgumentParser) -> None:
     report.add_argument(
         "source",
         nargs="?",
@@ -39,13 +60,24 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         metavar="NAME",
         help=f"one or more of {', '.join(SCHEMES)} (default: all)",
     )
+    report.add_argument("--revision", metavar="REV", help=_REVISION_HELP)
     report.add_argument("--json", action="store_true", help="print JSON, with the figures of every tensor")
 
-    convert = commands.add_parser(
-        "convert",
-        help="write a model in a format that servers read",
-        description="Writes a model with its linear layers quantized, as block FP8 or compressed-tensors.",
-    )
+
+def _settle_report(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    names = arguments.schemes or []
+    ends_in_path = len(names) > 1 and any(sign in names[-1] for sign in "./\\")
+    if arguments.source is None and ends_in_path:
+        arguments.source = names.pop()  # --scheme takes every word after it
+    for name in names:
+        if name not in SCHEMES:
+            parser.error(f"--scheme must be among {', '.join(SCHEMES)}, got {name!r}")
+    if arguments.source is None and arguments.revision is not None:
+        parser.error("--revision needs a Hugging Face name as SOURCE")
+    arguments.schemes = list(dict.fromkeys(names or SCHEMES))
+
+
+def _add_convert_arguments(convert: argparse.ArgumentParser) -> None:
     convert.add_argument("source", metavar="SOURCE", help="a model folder or a Hugging Face name")
     convert.add_argument("destination", metavar="DESTINATION", help="a folder that does not exist yet")
     convert.add_argument(
@@ -64,6 +96,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     convert.add_argument("--search", action="store_true", help="try several scales for each block of 4 bits")
     convert.add_argument("--requantize", action="store_true", help="take a source that is quantized already")
+    convert.add_argument("--revision", metavar="REV", help=_REVISION_HELP)
     convert.add_argument("--s", dest="skip", action="append", help=argparse.SUPPRESS)  # once short for --skip
     convert.add_argument(
         "--skip",
@@ -81,29 +114,21 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     convert.add_argument("--dry-run", action="store_true", help="list what would happen, and write nothing")
 
-    words = list(sys.argv[1:] if argv is None else argv)
-    if not words or words[0].startswith(("--scheme", "--json")):
-        words.insert(0, "report")
-    arguments = parser.parse_args(words)
-    if arguments.command == "convert":
-        arguments.options = _options(arguments, convert)
-        return arguments
-    names = arguments.schemes or []
-    if arguments.source is None and len(names) > 1 and set(names[-1]) & set("./\\"):
-        arguments.source = names.pop()  # --scheme takes every word after it
-    if unknown := [name for name in names if name not in SCHEMES]:
-        report.error(f"--scheme must be among {', '.join(SCHEMES)}, got {unknown[0]!r}")
-    arguments.schemes = list(dict.fromkeys(arguments.schemes or SCHEMES))
-    return arguments
 
-
-def _options(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Options:
-    scheme, name = arguments.scheme, arguments.scheme
+def _convert_options(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> Options:
+    scheme = name = arguments.scheme
     element = element_of(SCHEMES[name]) if name in SCHEMES else None
     if arguments.search and not (element and element.search):
         parser.error(f"--search needs a --scheme of 4 bits, got {name}")
     if arguments.group_size:
-        if not (element and element.is_integer and element.per_byte == 2):
+        if name not in ("int4", "uint4"):
             parser.error(f"--group-size needs --scheme int4 or uint4, got {name}")
         scheme = replace(SCHEMES[name], block=(1, arguments.group_size))
-    return Options(scheme, arguments.skip or (), arguments.include, arguments.search, arguments.requantize)
+    return Options(
+        scheme,
+        skip=arguments.skip or (),
+        include=arguments.include,
+        search=arguments.search,
+        requantize=arguments.requantize,
+        revision=arguments.revision,
+    )

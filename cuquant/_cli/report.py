@@ -18,8 +18,8 @@ from .text import by_reason, computed_by, count, paragraphs, table
 _WORST = 3  # tensors listed for each scheme
 
 
-def run(source: str | None, schemes: Sequence[str], as_json: bool) -> str:
-    dataset = built_in_dataset() if source is None else open_dataset(source, warn)
+def run(source: str | None, revision: str | None, schemes: Sequence[str], as_json: bool) -> str:
+    dataset = built_in_dataset() if source is None else open_dataset(source, revision, warn)
     device = choose_device()
     with progress(sum(math.prod(tensor.shape) for tensor in dataset.tensors if not tensor.unfit)) as advance:
         report = survey(dataset, schemes, device, advance)

@@ -182,7 +182,7 @@ def test_a_name_brings_its_config_and_tokenizer(hub):  # noqa: F811
     make_model("remote")
     Path("remote/pytorch_model.bin").touch()
     assert _cli.main(["convert", "owner/model", "out"]) == 0
-    assert hub.downloaded == ["config.json", "tokenizer.json", INDEX, *SHARDS]
+    assert hub.downloaded == ["config.json", INDEX, "tokenizer.json", *SHARDS]
     assert sorted(contents("out")) == sorted(hub.downloaded)
     assert not any(file.is_symlink() for file in Path("out").iterdir())
 

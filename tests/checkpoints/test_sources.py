@@ -6,7 +6,7 @@ import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
 
-import huggingface_hub
+import huggingface_hub.errors
 import ml_dtypes
 import numpy as np
 import pytest
@@ -22,31 +22,53 @@ SHARDS = {"a": "model-00001-of-00002.safetensors", "b": "model-00002-of-00002.sa
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    """Works in an empty folder, beside a hub whose one repository, owner/model, is the folder `remote`."""
+    """Works in an empty folder, beside a hub whose one repository is owner/model.
+
+    Each commit is a folder, and the main branch is at `remote`.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CUQUANT_INTERPRET", "1")
-    state = SimpleNamespace(asked=[], downloaded=[], reachable=True)
+    state = SimpleNamespace(asked=[], downloaded=[], reachable=True, branches={"main": "remote"})
+    state.before_download = lambda: None
 
-    def list_repo_files(name):
+    def commit_of(revision):
+        return state.branches.get(revision or "main", revision)
+
+    def snapshot_of(revision):
+        return Path(commit_of(revision).replace("remote", "snapshot"))
+
+    def resolve_revision(name, revision):
         state.asked.append(name)
         if not state.reachable:
             raise ConnectionError("no route\nand more")
         if name != "owner/model":
-            raise type("NotFound", (OSError,), {"response": SimpleNamespace(status_code=401)})
-        return [path.relative_to("remote").as_posix() for path in Path("remote").rglob("*.*")]
+            raise hub_error(huggingface_hub.errors.RepositoryNotFoundError, 401)
+        if not Path(commit_of(revision)).is_dir():
+            raise hub_error(huggingface_hub.errors.RevisionNotFoundError, 404)
+        return SimpleNamespace(resolved=commit_of(revision))
 
-    def hf_hub_download(name, file):
+    def list_repo_files(name, revision=None):
+        commit = Path(commit_of(revision))
+        return [path.relative_to(commit).as_posix() for path in commit.rglob("*.*")]
+
+    def hf_hub_download(name, file, revision=None):
+        state.before_download()
         state.downloaded.append(file)
-        Path("snapshot").mkdir(exist_ok=True)
-        Path("snapshot", file).symlink_to(tmp_path / "remote" / file)
-        return f"snapshot/{file}"
+        link = snapshot_of(revision) / file
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(tmp_path / commit_of(revision) / file)
+        return str(link)
 
-    def snapshot_download(name, allow_patterns, local_files_only):
-        return Path("snapshot").resolve(strict=True)
+    def snapshot_download(name, revision, allow_patterns, local_files_only):
+        return snapshot_of(revision).resolve(strict=True)
 
-    for function in list_repo_files, hf_hub_download, snapshot_download:
+    for function in resolve_revision, list_repo_files, hf_hub_download, snapshot_download:
         monkeypatch.setattr(huggingface_hub, function.__name__, function)
     return state
+
+
+def hub_error(kind, status, message="Client Error"):
+    return kind(message, response=SimpleNamespace(status_code=status, headers={}, request=None))
 
 
 @pytest.fixture
