@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from .._formats.schemes import Scheme, element_of, rule_of, widest_side
 from .._storage.files import Stored
-from .formats.block_fp8 import BlockFP8
+from .formats import block_fp8
 
 
 def on_shapes(scheme: Scheme, unfit: Collection[Stored]) -> str | None:
@@ -27,6 +27,6 @@ def on_experts(scheme: Scheme, converted: Collection[str], left: Collection[str]
     needs_more = element.has_zero_point or rule_of(scheme).two_levels or scheme.element == "int8"
     if needs_more and any(".experts." in name for name in converted):
         return "transformers 5.27 misreads experts in this scheme; it reads fp8_row, int4 and mxfp4"
-    if scheme != BlockFP8.scheme and any(".experts." in name for name in left):
+    if scheme not in block_fp8.WRITTEN and any(".experts." in name for name in left):
         return "transformers 5.27 may refuse this format while experts are left plain"
     return None

@@ -10,6 +10,7 @@ from .._storage.files import Entry
 from . import advice, contents, formats
 from .contents import WEIGHTS
 from .errors import ModelError, Warn
+from .formats import declarations
 from .formats.base import Writer, entry
 from .layers import choose, matching
 from .source import Source, open_source
@@ -131,7 +132,7 @@ def _plain_config(config: Mapping[str, Any], as_bfloat16: bool, depth: int = 1) 
     """transformers_weights names a file, and the new ones have the usual names."""
     plain = {}
     for key, value in config.items():
-        if key != "transformers_weights" and not (key in formats.KEYS and value):
+        if key != "transformers_weights" and not (key in declarations.KEYS and value):
             value = _plain_config(value, as_bfloat16, 0) if depth and isinstance(value, dict) else value
             plain[key] = "bfloat16" if as_bfloat16 and key in ("dtype", "torch_dtype") else value
     return plain

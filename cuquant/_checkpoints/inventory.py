@@ -10,17 +10,17 @@ import numpy as np
 from .._measure.dataset import Dataset, Tensor, slab_shapes
 from .._spec import Array, Shape
 from .._storage.files import Stored
-from .checkpoint import Checkpoint, read_config, reader_in
+from .checkpoint import Checkpoint
+from .config import read_config
 from .contents import INDEX, NO_PICKLES, PICKLES, WEIGHTS
 from .errors import ModelError, Warn
+from .formats import format_in
 from .locate import folder_of, locate
 from .model import Model
 
 
 def open_dataset(name: str, revision: str | None, warn: Warn) -> Dataset:
-    path = locate(
-        name, revision, warn, lambda folder: reader_in(folder, _config(folder, lambda text: None))
-    ).path
+    path = locate(name, revision, warn, _check_settings).path
     if path.is_dir() or path.name.endswith((WEIGHTS, INDEX)):
         checkpoint = _checkpoint(path, warn)
         others = sorted(set(path.glob(f"*{WEIGHTS}")) - set(checkpoint.model.files))
@@ -31,6 +31,10 @@ def open_dataset(name: str, revision: str | None, warn: Warn) -> Dataset:
     if path.suffix in PICKLES:
         raise ModelError(f"{name}: is named like a pickle: {NO_PICKLES}")
     raise ModelError(f"{name}: is not a {WEIGHTS} or .npy file")
+
+
+def _check_settings(folder: Path) -> None:
+    format_in(folder, _config(folder, lambda text: None))  # the warning comes when the model is opened
 
 
 def _config(folder: Path, warn: Warn) -> dict[str, Any]:
@@ -45,8 +49,8 @@ def _config(folder: Path, warn: Warn) -> dict[str, Any]:
 def _checkpoint(path: Path, warn: Warn) -> Checkpoint:
     model, config = Model(path), _config(folder_of(path), warn)
     try:
-        checkpoint = Checkpoint(model, config, reader_in(folder_of(path), config))
-        if checkpoint.method:
+        checkpoint = Checkpoint(model, config, format_in(folder_of(path), config))
+        if checkpoint.format:
             checkpoint.refuse_strays()
     except ModelError as error:
         if path.is_dir() or model.index:
@@ -54,6 +58,7 @@ def _checkpoint(path: Path, warn: Warn) -> Checkpoint:
         # One file may be a shard, or have nothing to do with the settings beside it.
         warn(f"{error}; measuring the plain tensors alone")
         return Checkpoint(model, {}, None)
+    checkpoint.warn_of_unknowns(warn)
     return checkpoint
 
 

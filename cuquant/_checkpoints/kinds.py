@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection
 
+from .structure import TOKEN_EMBEDDING
+
 # Each is searched for in a module's name. Loaders have no FP8 layer for these,
 _NOT_LINEAR = {
     "embedding": r"emb(?!ed_out$)[^.]*(\.\d+)?$|(^|\.)(wte|wpe|shared|relative_attention_bias|bias_values)$",
@@ -51,9 +53,16 @@ _RENAMED = {"model.projector.layers": "model.multi_modal_projector"}
 
 
 def not_linear(module: str, types: set[str]) -> str | None:
-    if types & _CONV1D_MODELS and re.search(_CONV1D, module):
-        return "transposed Conv1D"
-    return _first_found(_NOT_LINEAR, module)
+    return "transposed Conv1D" if _is_conv1d(module, types) else _first_found(_NOT_LINEAR, module)
+
+
+def is_stored_by_inputs(module: str, types: set[str]) -> bool:
+    """Tell whether the unquantized model has this matrix as (in, out), where a token is an input."""
+    return _is_conv1d(module, types) or bool(TOKEN_EMBEDDING.search(module.rpartition(".")[2]))
+
+
+def _is_conv1d(module: str, types: set[str]) -> bool:
+    return bool(types & _CONV1D_MODELS and re.search(_CONV1D, module))
 
 
 def kept_plain(module: str, tensors: Collection[str]) -> str | None:

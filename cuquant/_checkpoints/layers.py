@@ -7,6 +7,7 @@ from typing import Any
 
 from .._storage.files import Stored
 from . import kinds
+from .config import model_types, values_of
 from .errors import ModelError
 from .fused import experts_of, fused_sets, stacked_experts
 from .structure import block_and_towers, outside_main_blocks, stack_of
@@ -25,7 +26,7 @@ def choose(
     `multiples` must divide a weight's rows and its columns.
     `aside` holds the tensors of files that lay beside the model's own.
     """
-    types, vocabularies = set(_settings(config, "model_type")), set(_settings(config, "vocab_size"))
+    types, vocabularies = model_types(config), set(values_of(config, "vocab_size"))
     heads = kinds.tied_heads(tensors, types)
     skipped = _matches("--skip", skip, [*tensors, *heads])
     included = _matches("--include", include, tensors)
@@ -68,15 +69,6 @@ def _matches(flag: str, patterns: Sequence[str], names: Collection[str]) -> dict
 
 def _ends_alike(pattern: str, name: str) -> bool:
     return _module(pattern.strip(".")).split(".")[-1] == _module(name).split(".")[-1]
-
-
-def _settings(config: dict[str, Any], key: str) -> Iterator[Any]:
-    """From the configurations of a model's parts too."""
-    for name, value in config.items():
-        if isinstance(value, dict):
-            yield from _settings(value, key)
-        elif name == key and isinstance(value, str | int):
-            yield value
 
 
 def _not_linear(name: str, stored: Stored, types: set[str]) -> str | None:

@@ -6,8 +6,10 @@ from typing import Any
 from .._api.quantized import Quantized
 from .._spec import Array
 from . import assembly
-from .checkpoint import Checkpoint, read_config, reader_in
+from .checkpoint import Checkpoint, check_settings
+from .config import read_config
 from .errors import Warn
+from .formats import format_in
 from .locate import folder_of, locate_model
 from .model import Model
 
@@ -16,12 +18,16 @@ class LoadedModel(Mapping[str, Quantized | Array]):
     """A model's tensors by name, each read when it is asked for, and its `config`."""
 
     def __init__(self, source: str, revision: str | None, namespace: Any, warn: Warn) -> None:
-        path = locate_model(source, revision, warn, reader_in).path
+        path = locate_model(source, revision, warn, check_settings).path
         model, folder = Model(path), folder_of(path)
         config = read_config(folder)
-        self._checkpoint = Checkpoint(model, config, reader_in(folder, config))
+        self._checkpoint = Checkpoint(model, config, format_in(folder, config))
         self._checkpoint.refuse_strays()
-        self._source, self._namespace, self._warn, self._warned = source, namespace, warn, False
+        self._checkpoint.warn_of_unknowns(warn)
+        self._source = source
+        self._namespace = namespace
+        self._warn = warn
+        self._warned = False  # of weights that come back dequantized
 
     @property
     def config(self) -> dict[str, Any]:
@@ -38,7 +44,7 @@ class LoadedModel(Mapping[str, Quantized | Array]):
             self._warned = True
             self._warn(
                 f"{self._source}: {name} and any like it come back dequantized, as no Quantized holds "
-                "reordered columns, 8-bit zero points, or groups that are no multiple of 16"
+                "reordered or rescaled columns, 8-bit zero points, or groups that are no multiple of 16"
             )
         return weight
 

@@ -6,19 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._storage.files import Stored
-from . import contents, formats
-from .checkpoint import Checkpoint, read_config, reader_in
+from . import contents
+from .checkpoint import Checkpoint
+from .config import read_config
 from .contents import CONFIG, SETTINGS_FILES
 from .errors import ModelError, Warn
+from .formats import declarations, format_in
 from .locate import folder_of, locate_model
 from .model import Model
+from .side_tensors import is_of_activations
 
-# A quantized model's scales of activations and caches, which a new format does not declare.
-_CALIBRATED = tuple(
-    f".{what}_{part}"
-    for what in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
-    for part in ("scale", "global_scale", "zero_point")
-)
+_OF_THE_OLD_FORMAT = (*SETTINGS_FILES, "quantization_config.json", "quant_config.json")
 
 
 class Source(NamedTuple):
@@ -44,7 +42,8 @@ class Source(NamedTuple):
 
     @property
     def copied(self) -> list[str]:
-        return [name for name in self.others if contents.is_companion(name) and name not in SETTINGS_FILES]
+        companions = filter(contents.is_companion, self.others)
+        return [name for name in companions if name not in _OF_THE_OLD_FORMAT]
 
     @property
     def not_copied(self) -> list[str]:
@@ -64,10 +63,13 @@ def open_source(name: str, revision: str | None, may_be_quantized: bool, warn: W
     check(folder)
     side_files = _adopt_side_files(model, folder) if path.is_dir() else []
     config = read_config(folder)
-    checkpoint = Checkpoint(model, config, reader_in(folder, config))
+    checkpoint = Checkpoint(model, config, format_in(folder, config))
     _check_tensors(name, may_be_quantized, checkpoint)
-    dropped = _CALIBRATED if checkpoint.weights else ()
-    if not (tensors := {key: x for key, x in checkpoint.tensors.items() if not key.endswith(dropped)}):
+    checkpoint.warn_of_unknowns(warn)
+    tensors = checkpoint.tensors
+    if checkpoint.format:  # the new format would not declare the old one's scales of activations
+        tensors = {key: stored for key, stored in tensors.items() if not is_of_activations(key)}
+    if not tensors:
         raise ModelError(f"{name}: nothing to convert (it has no tensors)")
     return Source(name, folder, checkpoint, tensors, side_files, _other_files(model, folder, remote_files))
 
@@ -76,13 +78,14 @@ def _check_settings(name: str, may_be_quantized: bool, folder: Path) -> None:
     if not (folder / CONFIG).is_file():
         raise ModelError(f"{name}: has no {CONFIG}, which is where loaders learn the format")
     config = read_config(folder)
-    if not may_be_quantized and (keys := [key for _, key in formats.mentions(config)]):
+    keys = [key for key, _ in declarations.mentions(config)]
+    if keys and not may_be_quantized:
         raise _already_quantized(name, f"its {CONFIG} has {keys[0]}")
-    reader_in(folder, config)
+    format_in(folder, config)
 
 
 def _check_tensors(name: str, may_be_quantized: bool, checkpoint: Checkpoint) -> None:
-    if checkpoint.weights and may_be_quantized:
+    if checkpoint.format and may_be_quantized:
         checkpoint.refuse_strays()
         return
     suspects = {*checkpoint.strays, *checkpoint.weights}

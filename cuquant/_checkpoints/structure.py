@@ -9,7 +9,9 @@ from .._spec import Shape
 
 _BLOCK = re.compile(r"(|.*?\.)\d+\.")
 _EMBEDDING = re.compile(r"emb|\bshared\b")
-_TOKEN_EMBEDDING = re.compile(r"\b(embed_tokens|wte|word_embeddings?|tok_embeddings|token_embedding)\b")
+TOKEN_EMBEDDING = re.compile(
+    r"\b(embed_tokens|embed_in|wte|word_embeddings?|tok_embeddings|token_embedding)\b"
+)
 _TOWER = re.compile(
     r"vision|visual|image|video|audio|speech|(\b|_)(vit|vpm)(\b|_)"
     r"|tower|projector|resampler|connector|merger|qformer"
@@ -48,7 +50,7 @@ def outside_main_blocks(weights: Mapping[str, Shape], vocabularies: Collection[i
 
 
 def _embeds_tokens(name: str, shape: Shape, vocabularies: Collection[int]) -> bool:
-    return bool(_TOKEN_EMBEDDING.search(name) or (shape[0] in vocabularies and _EMBEDDING.search(name)))
+    return bool(TOKEN_EMBEDDING.search(name) or (shape[0] in vocabularies and _EMBEDDING.search(name)))
 
 
 def _parent(name: str) -> str:

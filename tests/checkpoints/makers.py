@@ -11,7 +11,8 @@ import cuquant
 
 MODULE = "model.layers.0.mlp.down_proj"
 WEIGHT = f"{MODULE}.weight"
-BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
+STACK = "model.layers.0.mlp.experts.down_proj"
+BF16, E4M3, E8M0 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 ROWS, COLS = 520, 384  # three slabs of the least height, the last with a partial block
 
@@ -22,7 +23,13 @@ class Made(NamedTuple):
     values: np.ndarray  # float64
     name: str = WEIGHT
 
-    def save(self, folder="m", dtype="bfloat16"):
+    def declaring(self, **settings):
+        return self._replace(settings=self.settings | settings)
+
+    def adding(self, tensors):
+        return self._replace(tensors=self.tensors | tensors)
+
+    def save(self, folder="m", dtype="bfloat16", **config):
         """Every tensor has a shard of its own."""
         Path(folder).mkdir()
         tensors = self.tensors | {"model.norm.weight": np.ones(4, BF16)}
@@ -30,7 +37,7 @@ class Made(NamedTuple):
         for name, shard in shard_of.items():
             cuquant.save(Path(folder, shard), {name: tensors[name]})
         Path(folder, "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
-        config = {"dtype": dtype} | ({"quantization_config": self.settings} if self.settings else {})
+        config |= {"dtype": dtype} | ({"quantization_config": self.settings} if self.settings else {})
         Path(folder, "config.json").write_text(json.dumps(config))
         return self
 
@@ -123,30 +130,96 @@ def mxfp4(shape):
     if len(shape) == 2:
         tensors = {f"{WEIGHT}_packed": codes, f"{WEIGHT}_scale": scales}
         return Made(compressed("float", 4, "group", group_size=32), tensors, values)
-    name = "model.layers.0.mlp.experts.down_proj"
-    tensors = {f"{name}_blocks": codes.reshape(*scales.shape, 16), f"{name}_scales": scales}
-    return Made({"quant_method": "mxfp4"}, tensors, values.swapaxes(1, 2), name)
+    tensors = {f"{STACK}_blocks": codes.reshape(*scales.shape, 16), f"{STACK}_scales": scales}
+    return Made({"quant_method": "mxfp4"}, tensors, values.mT, STACK)
 
 
-def gptq(group=128, symmetric=False, version="gptq", reordered=False):
-    size = COLS if group == -1 else group
-    codes, (scales, each) = integers(0, 16, (ROWS, COLS)), scales_for((1, size), np.float16)
-    points = np.full(scales.shape, 8) if symmetric else integers(0, 16, scales.shape, 2)
+def gptq(group=128, symmetric=False, version="gptq", reordered=False, bits=4, stored_zero=None):
+    """`stored_zero` fills a symmetric layer's qzeros, whatever the version."""
+    size, ones = COLS if group == -1 else group, words(np.ones((1, 8), int), bits)[0, 0]
+    codes, (scales, each) = integers(0, 1 << bits, (ROWS, COLS)), scales_for((1, size), np.float16)
+    points = np.full(scales.shape, 1 << bits - 1) if symmetric else integers(0, 1 << bits, scales.shape, 2)
     order = np.random.default_rng(3).permutation(COLS) if reordered else np.arange(COLS)
-    zeros = words(points.T) - np.int32(0x11111111 * (version == "gptq"))
-    parts = {"qweight": words(codes).T, "qzeros": zeros, "scales": scales.T, "g_idx": np.int32(order // size)}
-    settings = {"quant_method": "gptq", "bits": 4, "group_size": group, "checkpoint_format": version}
+    zeros = words(points.T, bits) - ones * np.int32(version == "gptq")
+    if stored_zero is not None:
+        zeros = words(np.full(points.T.shape, stored_zero), bits)
+    parts = {"qweight": words(codes, bits).T, "qzeros": zeros, "scales": scales.T}
+    parts["g_idx"] = np.int32(order // size)
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": group, "checkpoint_format": version}
+    settings |= {"desc_act": reordered, "sym": symmetric}
     values = (codes - spread(points, (1, size))[:, order]) * each[:, order]
-    return Made(settings | {"desc_act": reordered}, {f"{MODULE}.{k}": v for k, v in parts.items()}, values)
+    return Made(settings, {f"{MODULE}.{k}": v for k, v in parts.items()}, values)
 
 
-def awq(group=128):
-    codes, (scales, each) = integers(0, 16, (ROWS, COLS)), scales_for((1, group), np.float16)
-    points, order = integers(0, 16, scales.shape, 2), [0, 2, 4, 6, 1, 3, 5, 7]
-    parts = {"qweight": words(codes.T, 4, order), "qzeros": words(points.T, 4, order), "scales": scales.T}
+def awq(group=128, order=(0, 2, 4, 6, 1, 3, 5, 7), zero_points=(0, 16), signed=False):
+    """Signed codes are in two's complement, and so are their `zero_points`."""
+    codes, (scales, each) = integers(0, 16, (ROWS, COLS)) - 8 * signed, scales_for((1, group), np.float16)
+    points = integers(*zero_points, scales.shape, 2)
+    parts = {"qweight": words(codes.T & 15, 4, order), "qzeros": words(points.T & 15, 4, order)}
+    parts["scales"] = scales.T
     settings = {"quant_method": "awq", "bits": 4, "group_size": group, "version": "GEMM"}
     values = (codes - spread(points, (1, group))) * each
     return Made(settings, {f"{MODULE}.{k}": v for k, v in parts.items()}, values)
+
+
+def auto_round(made, packing):
+    settings = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": False}
+    return made._replace(settings=settings | {"packing_format": packing, "data_type": "int"})
+
+
+def dividing_fp8(method, block, scale_shape=None):
+    """GPTQModel's. The scales are powers of two, whose reciprocals are exact."""
+    codes, (like, _) = integers(-128, 128, (ROWS, COLS)).astype(E4M3), scales_for(block, np.float32)
+    divisors = np.float32(2.0 ** integers(3, 12, like.shape))
+    sides = [side or n for side, n in zip(block, codes.shape, strict=True)]
+    settings = {"quant_method": "fp8", "weight_scale_method": method, "weight_scale_semantics": "inverse"}
+    settings |= {"weight_block_size": list(block)} if method == "block" else {}
+    stored = divisors if scale_shape is None else divisors.reshape(scale_shape)
+    values = codes.astype(np.float64) / spread(divisors, sides)
+    return Made(settings, {WEIGHT: codes, f"{WEIGHT}_scale_inv": stored}, values)
+
+
+def deepseek_v4(part):
+    if part == "attention":
+        made = block_fp8(dtype=E8M0)
+        codes, scales = made.tensors.values()
+        return made._replace(tensors={WEIGHT: codes, f"{MODULE}.scale": scales})
+    made, module = mxfp4((ROWS, COLS)), "layers.0.ffn.experts.0.w1"
+    codes, scales = made.tensors.values()
+    tensors = {f"{module}.weight": codes.view(np.int8), f"{module}.scale": scales.view(E8M0)}
+    return Made(block_fp8().settings | {"scale_fmt": "ue8m0"}, tensors, made.values, f"{module}.weight")
+
+
+def modelopt(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm}
+
+
+def swapped_nibbles():
+    made = nvfp4(modelopt=True).declaring(swap_weight_nibbles=True)
+    low, high = made.tensors[WEIGHT] % 16, made.tensors[WEIGHT] // 16
+    return made._replace(tensors=made.tensors | {WEIGHT: 16 * low + high})
+
+
+def llama4_stack(algorithm, tensor_scale=0.125):
+    """As ModelOpt stores it, and as the model has it: (experts, in, out)."""
+    shape = 3, 40, 96
+    if algorithm == "NVFP4":
+        (codes, values), (scales, each) = fp4(shape), scales_for((1, 16), E4M3, shape)
+        whole = np.array(tensor_scale, np.float32)
+        parts = {"_weight_scale": scales.mT, "_weight_scale_2": whole}
+        values = values * each * whole[..., None, None]
+    else:
+        codes = integers(-128, 128, shape).astype(E4M3)
+        scales = np.array(0.25, np.float32) if algorithm == "FP8" else scales_for(ROW, "f4", shape)[0][..., 0]
+        parts, values = {"_weight_scale": scales}, codes.astype(np.float64) * scales[..., None]
+    parts = {"": codes.mT, **parts, "_input_scale": np.array(3, np.float32)}
+    return Made(modelopt(algorithm), {STACK + suffix: x for suffix, x in parts.items()}, values.mT, STACK)
+
+
+def with_scaled_inputs(made, name, divides=False):
+    factors = 2.0 ** integers(-3, 4, COLS)
+    tensors = made.tensors | {name: factors.astype(np.float16)}
+    return made._replace(tensors=tensors, values=made.values * factors ** (-1 if divides else 1))
 
 
 WHOLE, ROW = (None, None), (1, None)
@@ -154,8 +227,13 @@ WHOLE, ROW = (None, None), (1, None)
 HELD = {
     "block FP8": (block_fp8, "fp8_block"),
     "block FP8, other blocks": (lambda: block_fp8((48, 96), dtype=BF16), cuquant.Scheme(block=(16, 32))),
-    "block FP8, exponents": (lambda: block_fp8(dtype=ml_dtypes.float8_e8m0fnu), "fp8_block"),
+    "block FP8, exponents": (lambda: block_fp8(dtype=E8M0), "fp8_block"),
     "block FP8, experts": (lambda: block_fp8(shape=(3, 130, 200)), "fp8_block"),
+    "DeepSeek V4, attention": (lambda: deepseek_v4("attention"), "fp8_block"),
+    "DeepSeek V4, experts": (lambda: deepseek_v4("experts"), "mxfp4"),
+    "GPTQModel FP8 by tensor": (lambda: dividing_fp8("tensor", WHOLE, ()), "fp8_tensor"),
+    "GPTQModel FP8 by row": (lambda: dividing_fp8("row", ROW, (ROWS,)), "fp8_row"),
+    "GPTQModel FP8 by block": (lambda: dividing_fp8("block", (128, 128)), "fp8_block"),
     "FP8 by tensor": (
         lambda: eight_bits({"quant_method": "fp8"}, "_scale", WHOLE, scale_shape=()),
         "fp8_tensor",
@@ -191,16 +269,47 @@ HELD = {
         "fp8_tensor",
     ),
     "ModelOpt NVFP4": (lambda: nvfp4(modelopt=True), "nvfp4"),
+    "ModelOpt FP8 by block": (
+        lambda: eight_bits(modelopt("FP8_PB_WO"), "_scale", (128, 128), scale_shape=(5, 1, 3, 1)),
+        "fp8_block",
+    ),
+    "ModelOpt MXFP8": (lambda: eight_bits(modelopt("MXFP8"), "_scale", (1, 32), E8M0), "mxfp8"),
+    "ModelOpt INT8": (
+        lambda: eight_bits(modelopt("W8A16"), "_scale", ROW, scale_shape=(ROWS,), element=np.int8),
+        "int8_row",
+    ),
+    "ModelOpt NVFP4, swapped nibbles": (swapped_nibbles, "nvfp4"),
+    "ModelOpt stack, NVFP4": (lambda: llama4_stack("NVFP4"), "nvfp4"),
+    "ModelOpt stack, a tensor scale each": (lambda: llama4_stack("NVFP4", [0.5, 2, 4]), "nvfp4"),
+    "ModelOpt stack, FP8": (lambda: llama4_stack("FP8"), "fp8_tensor"),
+    "ModelOpt stack, FP8 by row": (lambda: llama4_stack("FP8_PER_CHANNEL_PER_TOKEN"), "fp8_row"),
+    "GPTQ, 8 bits": (lambda: gptq(bits=8, symmetric=True), "int8"),
     "GPTQ": (gptq, cuquant.Scheme("uint4", (1, 128), "float16")),
     "GPTQ, symmetric": (lambda: gptq(32, symmetric=True), cuquant.Scheme("int4", (1, 32), "float16")),
     "GPTQ 2, by row": (lambda: gptq(-1, version="gptq_v2"), cuquant.Scheme("uint4", ROW, "float16")),
     "AWQ": (awq, cuquant.Scheme("uint4", (1, 128), "float16")),
+    "Quark, plain order": (
+        lambda: awq(order=None, zero_points=(5, 11)).declaring(pack_method="order"),
+        cuquant.Scheme("uint4", (1, 128), "float16"),
+    ),
+    "Quark, signed": (
+        lambda: awq(zero_points=(0, 1), signed=True).declaring(pack_method="reorder", zero_point=False),
+        cuquant.Scheme("int4", (1, 128), "float16"),
+    ),
     "AWQ, other groups": (lambda: awq(192), cuquant.Scheme("uint4", (1, 64), "float16")),
 }
 DEQUANTIZED = {
     "GPTQ, reordered": lambda: gptq(reordered=True),
     "compressed INT4, reordered": lambda: compressed_integers(reordered=True),
     "compressed INT8, zeros": lambda: compressed_integers(8, None, zeros="packed"),
+    "GPTQ, 8 bits with zeros": lambda: gptq(bits=8),
+    "ModelOpt FP8, scaled inputs": lambda: with_scaled_inputs(
+        eight_bits(modelopt("FP8"), "_scale", WHOLE, scale_shape=()), f"{MODULE}.pre_quant_scale"
+    ),
+    "ModelOpt NVFP4, scaled inputs": lambda: with_scaled_inputs(
+        nvfp4(modelopt=True).declaring(quant_algo="NVFP4_AWQ"), f"{MODULE}.pre_quant_scale"
+    ),
+    "AWQ, a scaled activation": lambda: with_scaled_inputs(awq(), "model.layers.0.mlp.act.scales", True),
     "AWQ, narrow groups": lambda: awq(8),
 }
 ALL = {name: make for name, (make, _) in HELD.items()} | DEQUANTIZED

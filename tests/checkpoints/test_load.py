@@ -33,6 +33,7 @@ def namespace(with_kernels, library, monkeypatch):
     return import_module(package if package in ("numpy", "cupy") else "jax.numpy")
 
 
+@pytest.mark.sampled("jax")
 @pytest.mark.parametrize("format", HELD)
 def test_a_weight_keeps_the_files_own_values(namespace, format):
     make, scheme = HELD[format]
@@ -45,6 +46,7 @@ def test_a_weight_keeps_the_files_own_values(namespace, format):
     assert (to_numpy(dequantize(q, np.float32)) == made.values).all()
 
 
+@pytest.mark.sampled("jax")
 @pytest.mark.parametrize("format", DEQUANTIZED)
 def test_what_no_quantized_holds_is_dequantized_with_one_warning(namespace, format, monkeypatch):
     monkeypatch.setattr(assembly, "_SLAB", 1)
@@ -100,12 +102,13 @@ def test_older_tools_declare_the_format_in_a_file_of_their_own(format, encoding)
 @pytest.mark.parametrize("format", ALL)
 def test_every_missing_or_misshapen_part_is_named(format):
     made = ALL[format]()
-    needed = [name for name in made.tensors if not name.endswith(("input_scale", "g_idx"))]
+    optional = "input_scale", "g_idx", "pre_quant_scale", "act.scales"
+    needed = [name for name in made.tensors if not name.endswith(optional)]
     for number, name in enumerate(needed):
         others = {key: x for key, x in made.tensors.items() if key != name}
         grown = np.concatenate([np.atleast_1d(made.tensors[name])] * 9)
         for kind, tensors in ("missing", others), ("misshapen", others | {name: grown}):
-            if kind == "misshapen" and name == WEIGHT and made.tensors[needed[1]].size == 1:
+            if kind == "misshapen" and name == made.name and made.tensors[needed[1]].size == 1:
                 continue  # one scale fits any codes
             made._replace(tensors=tensors).save(folder := f"{kind}{number}")
             is_codes = made.tensors[name].size > made.values.size // 16 and "scale" not in name
@@ -118,17 +121,17 @@ def test_every_missing_or_misshapen_part_is_named(format):
     [
         ("AWQ", {"quant_method": "aqlm"}, "quantization_config.quant_method must be 'fp8' or .*, got 'aqlm'"),
         ("AWQ", {"version": "gemv"}, "version must be 'gemm', got 'gemv'"),
-        ("GPTQ", {"bits": 3}, "bits must be 4, got 3"),
+        ("GPTQ", {"bits": 3}, "bits must be 4 or 8, got 3"),
         ("GPTQ", {"checkpoint_format": "marlin"}, "checkpoint_format must be"),
         ("GPTQ", {"group_size": 0}, "group_size must be a positive integer"),
         ("block FP8", {"weight_block_size": [128]}, "weight_block_size must be two positive integers"),
-        ("ModelOpt NVFP4", {"quant_algo": "NVFP4_AWQ"}, "quant_algo must be"),
+        ("ModelOpt NVFP4", {"quant_algo": "NVFP4_SVD"}, "quant_algo must be"),
         (
             "compressed INT4",
             makers.compressed("int", 3, "channel"),
             "config_groups.g.weights.num_bits must be",
         ),
-        ("compressed INT4", {"config_groups": {}}, "none of the config_groups has it"),
+        ("compressed INT4", {"config_groups": {}}, "but the config quantizes no weights"),
         ("compressed INT4", {"config_groups": ["g"]}, "config_groups must be an object"),
         ("compressed INT4", {"format": "marlin-24"}, "format must be"),
         ("compressed INT4", {"transform_config": {"config_groups": {}}}, "transform_config must be empty"),

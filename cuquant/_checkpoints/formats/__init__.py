@@ -1,60 +1,51 @@
 """The formats of quantized checkpoints: which one a model declares, and which one a scheme is written in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..._checks import check_choice
 from ..._formats.schemes import SCHEMES, Scheme
-from ..contents import CONFIG, SETTINGS_FILES, read_json
-from .awq import Awq
-from .base import Reader, Settings, Writer
-from .block_fp8 import BlockFP8
-from .compressed_groups import Group
-from .compressed_tensors import WRITTEN, CompressedTensors
-from .gpt_oss import GptOss
-from .gptq import Gptq
-from .modelopt import ModelOpt
+from . import auto_round, awq, block_fp8, compressed_tensors, compressed_writer, gpt_oss, gptq, modelopt
+from .base import Format, Writer
+from .declarations import declared, method_of
+from .settings import Settings
 
-_READERS: list[type[Reader]] = [BlockFP8, CompressedTensors, GptOss, ModelOpt, Gptq, Awq]
+# By quant_method.
+_READERS: dict[str, Callable[[Settings], Format]] = {
+    "fp8": block_fp8.read_format,
+    "compressed-tensors": compressed_tensors.read_format,
+    "mxfp4": gpt_oss.read_format,
+    "modelopt": modelopt.read_format,
+    "gptq": gptq.read_format,
+    "awq": awq.read_format,
+    "auto-round": auto_round.read_format,
+}
 WRITTEN_NAMES = "fp8_block", "fp8_row", "int8_row", "int4", "uint4", "nvfp4", "mxfp4", "bfloat16"
-KEYS = "quantization_config", "compression_config", "quantization"
 
 
-def mentions(config: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each key that speaks of quantization, with the settings of the model or part that has it."""
-    parts = (part for part in (config, *config.values()) if isinstance(part, dict))
-    return ((part, key) for part in parts for key in KEYS if part.get(key))
-
-
-def declared(folder: Path, config: dict[str, Any]) -> Settings | None:
-    """In the configuration, or else in a file that only one tool writes."""
-    for part, key in mentions(config):
-        if isinstance(part[key], dict) and part[key].keys() & {"quant_method", "quant_algo"}:
-            return Settings(f"{folder / CONFIG}: {key}.", part[key])
-    for name, method in SETTINGS_FILES.items():
-        if (folder / name).is_file():
-            return Settings(f"{folder / name}: ", {"quant_method": method} | read_json(folder / name))
-    return None
-
-
-def reader_for(settings: Settings) -> Reader:
-    readers = {reader.METHOD: reader for reader in _READERS}
-    method = settings.choice("quant_method", readers, "modelopt" if "quant_algo" in settings.values else None)
-    return readers[method].of(settings)
+def format_in(folder: Path, config: dict[str, Any]) -> Format | None:
+    """Read the format that a model declares, and refuse it if its settings cannot be honoured."""
+    settings = declared(folder, config)
+    if settings is None:
+        return None
+    method = settings.choice("quant_method", _READERS, method_of(settings))
+    format = _READERS[method](settings)
+    return format._replace(method=method, unknown_keys=list(settings.unknown.values()))
 
 
 def writer_for(scheme: str | Scheme) -> Writer | None:
-    """None for bfloat16."""
+    """Choose the format of a scheme. Plain bfloat16 needs none."""
     if not isinstance(scheme, Scheme):
         check_choice("scheme, unless it is a Scheme,", scheme, WRITTEN_NAMES)
-        if scheme not in SCHEMES:
+        if scheme == "bfloat16":
             return None
         scheme = SCHEMES[scheme]
-    if scheme == BlockFP8.scheme:
-        return BlockFP8()
-    if scheme not in WRITTEN:
-        raise ValueError(
-            f"scheme must be among {WRITTEN_NAMES}, or int4 or uint4 in other groups, got {scheme}"
-        )
-    return CompressedTensors([Group.for_scheme(scheme)])
+    if scheme in block_fp8.WRITTEN:
+        return block_fp8.BlockFP8Writer(scheme)
+    if scheme in compressed_writer.WRITTEN:
+        return compressed_writer.CompressedWriter(scheme)
+    raise ValueError(
+        f"scheme must be among {WRITTEN_NAMES}, int4 or uint4 in other groups, "
+        f"or fp8_block with scale='pow2', got {scheme}"
+    )

@@ -1,8 +1,8 @@
 """What a checkpoint format must say, to be read and to be written."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,10 +25,11 @@ class Scaling(NamedTuple):
     zero_points: Array | None = None  # shaped as the scales
     tensor_scale: Array | None = None
     groups: np.ndarray[Any, Any] | None = None  # each column's, where the file lists them
+    column_factors: Array | None = None  # float32, where the layer scales its inputs before the product
 
 
 class Weight(NamedTuple):
-    """Known from the headers alone. Its functions read into the namespace that they are given."""
+    """A quantized weight, known from the headers alone. Its functions read into a given namespace."""
 
     shape: Shape  # (..., out, in)
     scaling: Callable[[Any], Scaling]
@@ -64,13 +65,15 @@ class Parts:
     """Hands out the tensors of one weight, and notes which it did."""
 
     def __init__(self, model: Model, codes: str) -> None:
-        self.model, self.codes, self.taken = model, codes, set[str]()
+        self.model = model
+        self.codes = codes  # the name of the tensor that holds them
+        self.taken: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self.model.tensors
 
     def take(self, name: str, dtypes: Collection[str], *shapes: tuple[int | None, ...]) -> Part:
-        """It must have one of the `shapes`, in which None is any length but 0."""
+        """Require a tensor in one of the `shapes`, in which None is any length but 0."""
         if name not in self:
             raise self.refuse(f"needs {name}, which is missing")
         stored = self.model.tensors[name]
@@ -82,11 +85,18 @@ class Parts:
         self.taken.add(name)
         return part
 
-    def refuse(self, problem: str) -> ModelError:
-        return self.model.refuse(self.codes, problem)
-
     def optional(self, name: str, dtypes: Collection[str], *shapes: Shape) -> Part | None:
         return self.take(name, dtypes, *shapes) if name in self else None
+
+    def first_present(self, *names: str) -> str:
+        """Choose among the names that tools give one part."""
+        for name in names:
+            if name in self:
+                return name
+        raise self.refuse(f"needs {' or '.join(names)}, which is missing")
+
+    def refuse(self, problem: str) -> ModelError:
+        return self.model.refuse(self.codes, problem)
 
 
 def _fits(shape: Shape, pattern: tuple[int | None, ...]) -> bool:
@@ -94,51 +104,24 @@ def _fits(shape: Shape, pattern: tuple[int | None, ...]) -> bool:
     return len(shape) == len(pattern) and all(n > 0 and wanted in (None, n) for n, wanted in pairs)
 
 
-class Settings(NamedTuple):
-    """A JSON object, whose errors name the file and the key."""
+class Variant(Protocol):
+    """One way in which a config says that some of its layers are stored."""
 
-    where: str
-    values: Mapping[str, Any]
+    @property
+    def block(self) -> Block: ...
 
-    def refuse(self, key: str, wanted: str) -> ModelError:
-        return ModelError(f"{self.where}{key} must be {wanted}, got {self.values.get(key)!r}")
-
-    def choice(self, key: str, choices: Collection[Any], default: Any = None) -> Any:
-        """Names are taken in either case."""
-        value = default if self.values.get(key) is None else self.values[key]
-        for choice in choices:
-            if str(choice).lower() == str(value).lower():
-                return choice
-        raise self.refuse(key, " or ".join(map(repr, choices)))
-
-    def group(self, key: str) -> int | None:
-        """None for a whole row."""
-        if type(size := self.values.get(key)) is not int or (size < 1 and size != -1):
-            raise self.refuse(key, "a positive integer or -1")
-        return None if size == -1 else size
-
-    def block(self, key: str) -> tuple[int, int]:
-        match self.values.get(key):
-            case [int(rows), int(cols)] if rows > 0 and cols > 0:
-                return rows, cols
-        raise self.refuse(key, "two positive integers")
-
-    def within(self, key: str) -> "Settings":
-        if not isinstance(values := self.values.get(key) or {}, dict):
-            raise self.refuse(key, "an object")
-        return Settings(f"{self.where}{key}.", values)
+    def weight(self, name: str, parts: Parts) -> Weight:
+        """Take the tensors of a weight, or raise a `ModelError` if they are not of this variant."""
 
 
-class Reader(Protocol):
-    METHOD: ClassVar[str]  # its quant_method
-
-    @classmethod
-    def of(cls, settings: Settings) -> Self: ...
-
-    def owner(self, name: str, stored: Stored) -> str | None:
-        """The weight whose codes this tensor holds, as the unquantized model names it."""
-
-    def weight(self, name: str, parts: Parts) -> Weight: ...
+class Format(NamedTuple):
+    # For a tensor that holds codes, the weight's name in the unquantized model.
+    owner: Callable[[str, Stored], str | None]
+    variants: Sequence[Variant]
+    # Whether codes are (in, out) even for layers that the unquantized model does not store as (out, in).
+    is_by_inputs: bool = False
+    method: str = ""
+    unknown_keys: Sequence[str] = ()  # each with its file
 
 
 class Writer(Protocol):
@@ -150,18 +133,21 @@ class Writer(Protocol):
         """What must divide a weight's rows and its columns."""
 
     def entries(self, name: str, shape: Shape) -> dict[str, Entry]:
-        """What a weight becomes."""
+        """Describe the tensors that a weight becomes."""
 
     def pieces(self, name: str, q: Quantized, shape: Shape, is_first: bool) -> dict[str, Array]:
-        """What some of its rows, on the host, add to those entries."""
+        """Give what some of its rows, on the host, add to those tensors."""
 
     def settings(self, modules_left: list[str], matrices: Collection[str]) -> dict[str, Any]:
-        """The `quantization_config`. Of the modules that are left, those not among `matrices` hold others."""
+        """Make the `quantization_config`. A module that is left and not among `matrices` holds others."""
 
 
 def groups_of(part: Part | None, count: int) -> np.ndarray[Any, Any] | None:
-    """Each column's. compressed-tensors writes -1 for the usual order."""
-    if part is None or ((groups := part.read()) == -1).all():
+    """Read each column's group. compressed-tensors writes -1 for the usual order."""
+    if part is None:
+        return None
+    groups = part.read()
+    if (groups == -1).all():
         return None
     if groups.min() < 0 or groups.max() >= count:
         raise part.refuse(f"must name groups from 0 to {count - 1}, got {groups.min()} to {groups.max()}")

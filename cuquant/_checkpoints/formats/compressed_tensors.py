@@ -1,177 +1,144 @@
-"""compressed-tensors, the format of llm-compressor and vLLM."""
+"""Reads compressed-tensors, the format of llm-compressor and vLLM."""
 
-import re
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ..._api.quantized import Quantized
 from ..._backends.moves import moved
-from ..._formats.schemes import BLOCK_SIDES, SCHEMES, Scheme, rule_of, scales_shape
+from ..._formats.schemes import Block
 from ..._integers import ceil_div
-from ..._spec import Array, Shape
-from ..._storage.files import CODES, Entry, Stored
+from ..._spec import Array
+from ..._storage.files import Stored
 from . import scaled
-from .base import FLOATS, Parts, Scaling, Settings, Weight, entry, groups_of
-from .compressed_groups import FORMATS, Group
-from .nibbles import packed
+from .base import FLOATS, Format, Part, Parts, Scaling, Variant, Weight, groups_of
+from .nibbles import WORD_BITS, signed_bytes
+from .scaled import MATRIX, ROW
+from .settings import Settings
 
-WRITTEN = [SCHEMES[name] for name in ("fp8_row", "int8_row", "nvfp4", "mxfp4")] + [
-    replace(SCHEMES[name], block=(1, size)) for name in ("int4", "uint4") for size in BLOCK_SIDES[1:]
+NVFP4 = scaled.Nvfp4("_global_scale", divides=True)
+_FORMATS = ["dense", "mixed-precision"] + [
+    f"{kind}-quantized" for kind in ("naive", "float", "int", "pack", "mxfp8", "nvfp4-pack", "mxfp4-pack")
 ]
+_KEYS = "config_groups", "format", "sparsity_config", "quantization_status", "version"
+_GROUP_KEYS = "targets", "weights", "format"
+_WEIGHT_KEYS = (
+    *("type", "num_bits", "symmetric", "strategy", "group_size", "block_structure", "actorder"),
+    "dynamic",  # such weights have no stored scales, and are refused for that
+)
+
+
+def read_format(settings: Settings) -> Format:
+    settings.check_keys(_KEYS)
+    settings.choice("format", _FORMATS, "dense")
+    settings.within("sparsity_config").choice("format", ["dense"], "dense")
+    variants = []
+    for group in settings.entries("config_groups"):
+        group.check_keys(_GROUP_KEYS)
+        group.choice("format", _FORMATS, "dense")
+        if group.values.get("weights"):
+            variants.append(_variant(group.within("weights")))
+    # A symmetric variant would take a layer's zero points too, and then refuse them unless they are zeros.
+    variants.sort(key=lambda variant: not isinstance(variant, Codes) or variant.is_symmetric)
+    return Format(owner, list(dict.fromkeys(variants)))
+
+
+def _variant(weights: Settings) -> Variant:
+    weights.check_keys(_WEIGHT_KEYS)
+    is_float = weights.choice("type", ["int", "float"], "int") == "float"
+    bits = weights.choice("num_bits", [4, 8])
+    is_symmetric = weights.choice("symmetric", [True] if is_float else [True, False], True)
+    if is_float and bits == 4:
+        is_nvfp4 = weights.choice("group_size", [16, 32]) == 16
+        return NVFP4 if is_nvfp4 else scaled.Mxfp4()
+    order = weights.choice("actorder", [False, "weight", "static", True, "group", "dynamic"], False)
+    return Codes(is_float, bits, _block(weights), is_symmetric, order in (True, "group", "dynamic"))
+
+
+def _block(weights: Settings) -> Block:
+    implied = "group" if weights.values.get("group_size") else "tensor"
+    match weights.choice("strategy", ["tensor", "channel", "group", "tensor_group", "block"], implied):
+        case "tensor":
+            return None
+        case "channel":
+            return ROW
+        case "block":
+            return weights.block("block_structure")
+    return 1, weights.group("group_size")
+
+
+def owner(name: str, stored: Stored) -> str | None:
+    is_unpacked = name.endswith(".weight") and stored.dtype in ("I8", "F8_E4M3")
+    return name.removesuffix("_packed") if is_unpacked or name.endswith(".weight_packed") else None
 
 
 @dataclass(frozen=True)
-class CompressedTensors:
-    METHOD: ClassVar[str] = "compressed-tensors"
+class Codes:
+    """FP8, or integers that have a byte each or are packed into words."""
 
-    groups: list[Group]
-
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        settings.choice("format", FORMATS, "dense")
-        settings.within("sparsity_config").choice("format", ["dense"], "dense")
-        if settings.values.get("transform_config"):
-            raise settings.refuse("transform_config", "empty, as rotated weights are not those of the model")
-        named = settings.within("config_groups")
-        return cls(
-            [Group.of(named.within(key)) for key in named.values if named.within(key).values.get("weights")]
-        )
-
-    def owner(self, name: str, stored: Stored) -> str | None:
-        holds_codes = name.endswith(".weight") and stored.dtype in ("I8", "F8_E4M3")
-        return name.removesuffix("_packed") if holds_codes or name.endswith(".weight_packed") else None
+    is_float: bool
+    bits: int
+    block: Block
+    is_symmetric: bool
+    is_reordered: bool
 
     def weight(self, name: str, parts: Parts) -> Weight:
-        module = name.removesuffix(".weight")
-        group = max(self.groups, key=lambda group: group.rank(module), default=None)
-        if group is None or not group.rank(module):
-            raise parts.refuse("holds codes, but none of the config_groups has it among its targets")
-        if group.is_float and group.bits == 4:
-            return _fp4(name, parts, group)
-        if group.is_float:
-            codes = parts.take(name, ["F8_E4M3"], (None, None))
-            weight = scaled.eight_bits(parts, "e4m3", codes, f"{name}_scale", group.block)
-        elif parts.codes == name:
-            weight = scaled.eight_bits(
-                parts, "int8", parts.take(name, ["I8"], (None, None)), f"{name}_scale", group.block
-            )
+        if self.is_float or parts.codes == name:
+            element, dtype = ("e4m3", "F8_E4M3") if self.is_float else ("int8", "I8")
+            codes = parts.take(name, [dtype], MATRIX)
+            bare = scaled.eight_bits(parts, element, codes, f"{name}_scale", self.block)
         else:
-            weight = _packed_integers(name, parts, group)
-        return _with_zeros_and_groups(weight, name, parts, group)
+            bare = self._packed(name, parts)
+        shapes = scaled.scale_shapes(bare.shape, self.block)
+        rows, count = shapes[0] or (1, 1)
+        take_groups = parts.take if self.is_reordered else parts.optional
+        groups = take_groups(f"{name}_g_idx", ["I32", "I64"], bare.shape[1:])
+        zeros_name = f"{name}_zero_point"
+        if self.is_symmetric:  # older versions wrote zeros
+            zeros = parts.optional(zeros_name, ["I8", "F8_E4M3", *FLOATS], *shapes)
+        elif zeros_name in parts and parts.model.tensors[zeros_name].dtype == "I32":
+            zeros = parts.take(zeros_name, ["I32"], (ceil_div(rows * self.bits, WORD_BITS), count))
+        else:
+            zeros = parts.take(zeros_name, ["I8"], *shapes)
 
-    # What is written has one group.
+        def scaling(xp: Any) -> Scaling:
+            own = bare.scaling(xp)._replace(groups=groups_of(groups, count))
+            if zeros is None or self.is_symmetric:
+                if zeros and zeros.read().any():
+                    raise zeros.refuse("must be zeros, as its group is symmetric")
+                return own
+            points = self._signed_zero_points(zeros, rows).reshape(shapes[0])
+            if own.element == "int4":
+                own, points = own._replace(element="uint4"), np.asarray(points + 8).view(np.uint8)
+            return own._replace(zero_points=moved(points, xp))
 
-    @property
-    def scheme(self) -> Scheme:
-        return next(scheme for scheme in WRITTEN if [Group.for_scheme(scheme)] == self.groups)
+        return bare._replace(scaling=scaling)
 
-    @property
-    def multiples(self) -> tuple[int, int]:
-        return 1, (self.groups[0].block or (1, 1))[1] or 1
+    def _packed(self, name: str, parts: Parts) -> Weight:
+        """Take codes that count from the lowest value, along the rows of words."""
+        shape = rows, cols = tuple(parts.take(f"{name}_shape", ["I64", "I32"], (2,)).read().tolist())
+        words = parts.take(parts.codes, ["I32"], (rows, ceil_div(cols * self.bits, WORD_BITS)))
+        shapes = scaled.scale_shapes(shape, self.block)
+        scales = parts.take(f"{name}_scale", FLOATS, *shapes)
 
-    def entries(self, name: str, shape: Shape) -> dict[str, Entry]:
-        (group,), (rows, cols) = self.groups, shape
-        scales, dtype = scales_shape(shape, group.block), CODES[rule_of(self.scheme).dtype.name]
-        entries = {f"{name}_scale": entry("U8" if dtype == "F8_E8M0" else dtype, *scales)}
-        if group.bits == 8:
-            return entries | {name: entry("F8_E4M3" if group.is_float else "I8", *shape)}
-        if group.is_float:
-            entries[f"{name}_packed"] = entry("U8", rows, cols // 2)
-            return entries | ({f"{name}_global_scale": entry("F32", 1)} if group.is_nvfp4 else {})
-        entries |= {f"{name}_packed": entry("I32", rows, cols // 8), f"{name}_shape": entry("I64", 2)}
-        zero_points = entry("I32", ceil_div(rows, 8), scales[1])
-        return entries | ({} if group.symmetric else {f"{name}_zero_point": zero_points})
+        def scaling(xp: Any) -> Scaling:
+            return Scaling(f"int{self.bits}", self.block, scales.read(xp).reshape(shapes[0]))
 
-    def pieces(self, name: str, q: Quantized, shape: Shape, is_first: bool) -> dict[str, Array]:
-        (group,) = self.groups
-        codes = q.codes ^ 0x88 if q.scheme.element == "int4" else q.codes
-        pieces = {name if group.bits == 8 else f"{name}_packed": codes, f"{name}_scale": q.scales}
-        if q.zero_points is not None:
-            pieces[f"{name}_zero_point"] = packed(q.zero_points.T).T
-        if is_first and q.tensor_scale is not None:
-            pieces[f"{name}_global_scale"] = 1 / q.tensor_scale
-        if is_first and group.format == "pack-quantized":
-            pieces[f"{name}_shape"] = np.array(shape, np.int64)
-        return pieces
+        def codes(xp: Any, step: int) -> Iterator[Array]:
+            for slab in words.slabs(xp, step, np.uint8):
+                data = slab[:, : ceil_div(cols * self.bits, 8)]
+                yield signed_bytes(data) if self.bits == 8 else data
 
-    def settings(self, modules_left: list[str], matrices: Collection[str]) -> dict[str, Any]:
-        names = sorted({*modules_left, *_renamed(modules_left, matrices)})
-        # A name matches only itself. A pattern reaches into a tower, or after what a loader moves.
-        loose = [
-            name
-            for name in modules_left
-            if name != "lm_head" and not (name in matrices and name.startswith("model."))
-        ]
-        return {
-            "quant_method": self.METHOD,
-            "quantization_status": "compressed",
-            "format": self.groups[0].format,
-            "config_groups": {"group_0": self.groups[0].settings()},
-            "ignore": names + [rf"re:(.*\.)?{re.escape(module)}(\..*)?$" for module in loose],
-        }
+        return Weight(shape, scaling, codes)
 
-
-def _renamed(modules: Collection[str], matrices: Collection[str]) -> list[str]:
-    """As transformers names the layers of a language model that has a tower beside it."""
-    has_tower = any(name.startswith(("visual.", "language_model.")) for name in matrices)
-    old = re.compile(r"^(language_model\.)?model\.(?=layers\.)")
-    return [old.sub("model.language_model.", name) for name in modules if has_tower]
-
-
-def _fp4(name: str, parts: Parts, group: Group) -> Weight:
-    if group.is_nvfp4:
-        return scaled.nvfp4(parts, name, f"{name}_global_scale", divides=True)
-    codes = parts.take(parts.codes, ["U8"], (None, None))
-    return scaled.mxfp4(parts, (codes.shape[0], 2 * codes.shape[1]), codes, f"{name}_scale")
-
-
-def _packed_integers(name: str, parts: Parts, group: Group) -> Weight:
-    """They count from the lowest."""
-    shape = rows, cols = tuple(parts.take(f"{name}_shape", ["I64", "I32"], (2,)).read().tolist())
-    words = parts.take(parts.codes, ["I32"], (rows, ceil_div(cols * group.bits, 32)))
-    shapes = scaled.scale_shapes(shape, group.block)
-    scales = parts.take(f"{name}_scale", FLOATS, *shapes)
-
-    def codes(slab: Array) -> Array:
-        data = slab[:, : ceil_div(cols * group.bits, 8)]
-        return data if group.bits == 4 else (data ^ 0x80).view(np.int8)
-
-    return Weight(
-        shape,
-        lambda xp: Scaling(f"int{group.bits}", group.block, scales.read(xp).reshape(shapes[0])),
-        lambda xp, step: map(codes, words.slabs(xp, step, np.uint8)),
-    )
-
-
-def _with_zeros_and_groups(weight: Weight, name: str, parts: Parts, group: Group) -> Weight:
-    """Zero points are signed bytes or, beside packed codes, may be packed down the rows."""
-    shapes = scaled.scale_shapes(weight.shape, group.block)
-    rows, count = shapes[0] or (1, 1)
-    groups = parts.optional(f"{name}_g_idx", ["I32", "I64"], weight.shape[1:])
-    if group.symmetric:  # older versions wrote zeros
-        unused = parts.optional(f"{name}_zero_point", ["I8", "F8_E4M3", *FLOATS], *shapes)
-
-        def symmetric(xp: Any) -> Scaling:
-            if unused and unused.read().any():
-                raise unused.refuse("must be zeros, as its group is symmetric")
-            return weight.scaling(xp)._replace(groups=groups_of(groups, count))
-
-        return weight._replace(scaling=symmetric)
-    in_words = ceil_div(rows * group.bits, 32), count
-    zeros = parts.take(f"{name}_zero_point", ["I8", "I32"], in_words, *shapes)
-    parts.take(zeros.name, [zeros.dtype], *([in_words] if zeros.dtype == "I32" else shapes))
-
-    def scaling(xp: Any) -> Scaling:
-        own, points = weight.scaling(xp), zeros.read()  # too few to be worth a GPU's launches
-        if zeros.dtype == "I32":
-            shifts = np.arange(0, 32, group.bits, dtype=np.int32)[:, None]
-            counted = (points[:, None] >> shifts).astype(np.uint8) & (1 << group.bits) - 1
-            points = (counted.reshape(-1, count)[:rows] - (1 << group.bits - 1)).view(np.int8)
-        if own.element == "int4":
-            own, points = own._replace(element="uint4"), (points + 8).view(np.uint8)
-        return own._replace(zero_points=moved(points.reshape(shapes[0]), xp), groups=groups_of(groups, count))
-
-    return weight._replace(scaling=scaling)
+    def _signed_zero_points(self, zeros: Part, rows: int) -> Array:
+        """Read them on the host, as they are too few to be worth a GPU's launches."""
+        stored = zeros.read()
+        if zeros.dtype == "I8":
+            return stored
+        # They are packed down the rows, and count from the lowest value.
+        shifts = np.arange(0, WORD_BITS, self.bits, dtype=np.int32)[:, None]
+        highest, middle = (1 << self.bits) - 1, 1 << self.bits - 1
+        fields = (stored[:, None] >> shifts).astype(np.uint8) & highest
+        return (fields.reshape(-1, stored.shape[1])[:rows] - middle).view(np.int8)
