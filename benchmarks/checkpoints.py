@@ -27,9 +27,7 @@ import cuquant
 
 PASSAGES, WINDOW = 64, 512
 SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Its width is 576.
-INT4, UINT4 = (cuquant.Scheme(element, (1, 64), "bfloat16") for element in ("int4", "uint4"))
-WRITTEN = {name: name for name in ("fp8_row", "int8_row", "nvfp4", "mxfp4")} | {"int4": INT4, "uint4": UINT4}
+WRITTEN = "fp8_row", "int8_row", "nvfp4", "mxfp4", "int4", "uint4"  # its width, 576, gets groups of 64
 # A child's ru_maxrss starts from its parent's, and VmHWM does not.
 MEASURED = """import sys; from cuquant._cli import main
 status = main(); print(open("/proc/self/status").read()); sys.exit(status)"""
@@ -107,17 +105,17 @@ def compare_weights(name, scratch):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).bfloat16().save_pretrained(
         scratch / "tiny"
     )
-    jobs = [(name, *item) for item in WRITTEN.items()]
-    jobs += [(scratch / "tiny", scheme, scheme) for scheme in ("fp8_block", "int4", "uint4")]
+    jobs = [(name, scheme) for scheme in WRITTEN]
+    jobs += [(scratch / "tiny", scheme) for scheme in ("fp8_block", "int4", "uint4")]
     print("| model | scheme | layers | loaded as | largest relative difference |\n|---|---|---|---|---|")
-    for number, (source, label, scheme) in enumerate(jobs):
+    for number, (source, scheme) in enumerate(jobs):
         layers = len(cuquant.convert(source, folder := scratch / str(number), scheme))
         cuquant.convert(folder, back := scratch / f"{number}-back", "bfloat16")
         assert largest_difference(back, "bfloat16") == 0
         # compressed-tensors decodes FP4 to bfloat16 whatever the model's dtype.
-        for dtype in ["float32", "bfloat16"][label in ("nvfp4", "mxfp4") :]:
+        for dtype in ["float32", "bfloat16"][scheme in ("nvfp4", "mxfp4") :]:
             worst = largest_difference(folder, dtype)
-            print(f"| {Path(source).name} | {label} | {layers} | {dtype} | {worst:.2g} |", flush=True)
+            print(f"| {Path(source).name} | {scheme} | {layers} | {dtype} | {worst:.2g} |", flush=True)
             assert worst <= (2**-7 if dtype == "bfloat16" else 0)
 
 
@@ -164,10 +162,11 @@ def compare_perplexities(name, scratch):
     assert abs(row("bfloat16", name) / theirs - 1) < 0.01
     row("fp8_block", name, "fp8_block")  # convert would refuse its partial blocks
     row("fp8_block, and its head", name, "fp8_block", head="fp8_block")
-    for label, scheme in WRITTEN.items():
-        for search in [False, True][: 1 + ("4" in label)]:
-            cuquant.convert(name, folder := scratch / f"{label}{search}", scheme, search=search)
-            row(label + ", search" * search, folder)
+    for scheme in WRITTEN:
+        for search in [False, True] if "4" in scheme else [False]:
+            folder = scratch / f"{scheme}{search}"
+            cuquant.convert(name, folder, scheme, search=search)
+            row(scheme + ", search" * search, folder)
     for cache in "fp8_row", "int8_row", "uint4":
         row("bfloat16", name, cache=cache)
 

@@ -11,9 +11,10 @@ import numpy as np
 from .._backends.moves import name_of
 from .._formats.schemes import Scheme
 from .._measure.hardware import choose_device
-from .conversion import Options, prepare
 from .destination import check_destination, creating
 from .loaded import LoadedModel
+from .options import Options
+from .planning import prepare
 from .signals import fatal_signals_deferred
 from .write import write_model
 
@@ -27,7 +28,7 @@ def load_model(
     ----------
     source : str or path
         A folder, or a name on Hugging Face. The format is block FP8, compressed-tensors, gpt-oss's MXFP4,
-        ModelOpt's FP8 or NVFP4, or 4-bit GPTQ or AWQ.
+        ModelOpt, GPTQ, AWQ or AutoRound.
     namespace : {numpy, cupy, jax.numpy}
         The library of the tensors. They are on its current device.
     revision : str, optional
@@ -62,6 +63,7 @@ def convert(
     search: bool = False,
     requantize: bool = False,
     revision: str | None = None,
+    loader: str | None = None,
 ) -> dict[str, float]:
     """Write a model with its linear layers in a format that servers read. It appears whole or not at all.
 
@@ -72,7 +74,9 @@ def convert(
     destination : str or path
         A folder that does not exist yet.
     scheme : {"fp8_block", "fp8_row", "int8_row", "int4", "uint4", "nvfp4", "mxfp4", "bfloat16"} or Scheme
-        "bfloat16" dequantizes. For other groups, give one such as ``Scheme("int4", (1, 64), "bfloat16")``.
+        "bfloat16" dequantizes. "int4" and "uint4" take the largest group of 128, 64 and 32 that fits the
+        layers, and one such as ``Scheme("int4", (1, 64), "bfloat16")`` sets it.
+        ``Scheme("e4m3", (128, 128), "pow2")`` is block FP8 with scales that are powers of two.
     skip, include : sequence of str
         Patterns for more layers to leave, and to convert.
     search : bool
@@ -81,11 +85,18 @@ def convert(
         Take a source that is quantized already, and round its weights a second time.
     revision : str, optional
         As for `load_model`.
+    loader : {"transformers", "vllm", "sglang", "cuquant"}, optional
+        What will load the model. By default none of these may give wrong values for it.
 
     Returns
     -------
     dict of str to float
         The relative error of each weight that was converted.
+
+    Raises
+    ------
+    ValueError
+        If the source cannot be read, nothing would convert, or a loader would give wrong values.
 
     Examples
     --------
@@ -93,17 +104,18 @@ def convert(
     """
     options = Options(
         scheme,
-        _patterns(skip, "skip"),
-        _patterns(include, "include"),
-        search,
-        requantize,
-        _revision(revision),
+        skip=_patterns(skip, "skip"),
+        include=_patterns(include, "include"),
+        search=search,
+        requantize=requantize,
+        revision=_revision(revision),
+        loader=loader,
     )
     path = check_destination(_text(destination, "destination"))  # before any download
     plan = prepare(_text(source, "source"), options, _warn)
     plan.require_work()
-    if plan.advice:
-        _warn(f"{plan.source.name}: {plan.advice}")
+    for remark in (*plan.advice, *plan.heeded_limits):
+        _warn(f"{plan.source.name}: {remark}")
     with fatal_signals_deferred(), creating(path, plan.size) as draft:
         return write_model(plan, choose_device(), draft, lambda done: None)
 

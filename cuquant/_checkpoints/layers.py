@@ -20,16 +20,18 @@ def choose(
     multiples: tuple[int, int],
     include: Sequence[str] = (),
     aside: Collection[str] = (),
+    stacks: Mapping[str, str] | None = None,
 ) -> tuple[dict[str, str], list[str]]:
-    """The reason for each tensor that is left, and the `modules_to_not_convert` that says so to loaders.
+    """Give the reason for each tensor that is left, and the modules that loaders must be told to leave.
 
     `multiples` must divide a weight's rows and its columns.
     `aside` holds the tensors of files that lay beside the model's own.
+    `stacks` has the stack that each expert's matrix was cut from, by whose name a pattern finds it too.
     """
     types, vocabularies = model_types(config), set(values_of(config, "vocab_size"))
     heads = kinds.tied_heads(tensors, types)
-    skipped = _matches("--skip", skip, [*tensors, *heads])
-    included = _matches("--include", include, tensors)
+    skipped = _matches("--skip", skip, [*tensors, *heads], stacks or {})
+    included = _matches("--include", include, tensors, stacks or {})
     # A pattern for a whole tower must not take its routers along: those have to be asked for by name.
     named = {name for pattern in include for name in matching(pattern, tensors) if _ends_alike(pattern, name)}
 
@@ -57,11 +59,15 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
     return [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
 
 
-def _matches(flag: str, patterns: Sequence[str], names: Collection[str]) -> dict[str, str]:
-    """The argument that matches each name."""
+def _matches(
+    flag: str, patterns: Sequence[str], names: Collection[str], stacks: Mapping[str, str]
+) -> dict[str, str]:
+    """Find the argument that matches each name."""
     arguments: dict[str, str] = {}
     for pattern in patterns:
-        if not (found := matching(pattern, names)):
+        whole_stacks = set(matching(pattern, set(stacks.values())))
+        found = matching(pattern, names) + [name for name, stack in stacks.items() if stack in whole_stacks]
+        if not found:
             raise ModelError(f"{flag} {pattern}: matches no tensor; --dry-run without it lists their names")
         arguments |= dict.fromkeys(found, f"{flag} {pattern}")
     return arguments
@@ -137,7 +143,8 @@ def _modules(name: str, stored: Stored) -> Iterator[str]:
     yield from stacked_experts(name, stored.shape)
     if _is_matrix(name, stored):
         yield from kinds.aliases(_module(name))
-        if experts := experts_of(name):
+        experts = experts_of(name)
+        if experts:
             yield experts
 
 

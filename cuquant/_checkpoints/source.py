@@ -1,13 +1,14 @@
 """A model as a conversion takes it: its tensors by shard, and the files that go with them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from .._storage.files import Stored
 from . import contents
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, check_settings
 from .config import read_config
 from .contents import CONFIG, SETTINGS_FILES
 from .errors import ModelError, Warn
@@ -15,6 +16,7 @@ from .formats import declarations, format_in
 from .locate import folder_of, locate_model
 from .model import Model
 from .side_tensors import is_of_activations
+from .stacks import ExpertMatrix, expert_matrices
 
 _OF_THE_OLD_FORMAT = (*SETTINGS_FILES, "quantization_config.json", "quant_config.json")
 
@@ -23,9 +25,11 @@ class Source(NamedTuple):
     name: str
     folder: Path
     checkpoint: Checkpoint
-    tensors: dict[str, Stored]  # the checkpoint's, but for those that are dropped
+    tensors: dict[str, Stored]  # the checkpoint's, less those dropped, and with `experts` for their stacks
+    dropped: list[str]
     side_files: list[Path]  # of tensors, which lay beside the model's own
     others: list[str]  # all other files
+    experts: Mapping[str, ExpertMatrix]  # those that are cut from stacks
 
     @property
     def model(self) -> Model:
@@ -33,12 +37,8 @@ class Source(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Of its tensors, in bytes."""
+        """The size of its tensors, in bytes."""
         return sum(stored.size for stored in self.model.tensors.values())
-
-    @property
-    def dropped(self) -> list[str]:
-        return [name for name in self.checkpoint.tensors if name not in self.tensors]
 
     @property
     def copied(self) -> list[str]:
@@ -49,11 +49,24 @@ class Source(NamedTuple):
     def not_copied(self) -> list[str]:
         return sorted({*self.others} - {*self.copied})
 
+    def is_quantized(self, name: str) -> bool:
+        stored_name = self.experts[name].stack if name in self.experts else name
+        return stored_name in self.checkpoint.weights
+
     def shards(self) -> dict[Path, list[str]]:
-        shards: dict[Path, list[str]] = {}
+        """List the tensors in each file."""
+        shards = defaultdict(list)
         for name, stored in self.tensors.items():
-            shards.setdefault(stored.file, []).append(name)
-        return shards
+            shards[stored.file].append(name)
+        return dict(shards)
+
+    def with_stacks_split(self) -> "Source":
+        """Split all of them, as SGLang takes every expert for a stack once it has met one."""
+        experts = expert_matrices(self.tensors)
+        stacks = {matrix.stack for matrix in experts.values()}
+        tensors = {name: stored for name, stored in self.tensors.items() if name not in stacks}
+        tensors |= {name: matrix.stored for name, matrix in experts.items()}
+        return self._replace(tensors=tensors, experts=experts)
 
 
 def open_source(name: str, revision: str | None, may_be_quantized: bool, warn: Warn) -> Source:
@@ -66,22 +79,23 @@ def open_source(name: str, revision: str | None, may_be_quantized: bool, warn: W
     checkpoint = Checkpoint(model, config, format_in(folder, config))
     _check_tensors(name, may_be_quantized, checkpoint)
     checkpoint.warn_of_unknowns(warn)
-    tensors = checkpoint.tensors
-    if checkpoint.format:  # the new format would not declare the old one's scales of activations
-        tensors = {key: stored for key, stored in tensors.items() if not is_of_activations(key)}
+
+    # The new format would not declare the old one's scales of activations.
+    dropped = dict.fromkeys(filter(is_of_activations, checkpoint.tensors if checkpoint.format else ()))
+    tensors = {key: stored for key, stored in checkpoint.tensors.items() if key not in dropped}
     if not tensors:
         raise ModelError(f"{name}: nothing to convert (it has no tensors)")
-    return Source(name, folder, checkpoint, tensors, side_files, _other_files(model, folder, remote_files))
+    others = _other_files(model, folder, remote_files)
+    return Source(name, folder, checkpoint, tensors, list(dropped), side_files, others, experts={})
 
 
 def _check_settings(name: str, may_be_quantized: bool, folder: Path) -> None:
     if not (folder / CONFIG).is_file():
         raise ModelError(f"{name}: has no {CONFIG}, which is where loaders learn the format")
-    config = read_config(folder)
-    keys = [key for key, _ in declarations.mentions(config)]
+    keys = [key for key, _ in declarations.mentions(read_config(folder))]
     if keys and not may_be_quantized:
         raise _already_quantized(name, f"its {CONFIG} has {keys[0]}")
-    format_in(folder, config)
+    check_settings(folder)
 
 
 def _check_tensors(name: str, may_be_quantized: bool, checkpoint: Checkpoint) -> None:

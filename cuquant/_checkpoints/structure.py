@@ -12,7 +12,7 @@ _EMBEDDING = re.compile(r"emb|\bshared\b")
 TOKEN_EMBEDDING = re.compile(
     r"\b(embed_tokens|embed_in|wte|word_embeddings?|tok_embeddings|token_embedding)\b"
 )
-_TOWER = re.compile(
+TOWER = re.compile(
     r"vision|visual|image|video|audio|speech|(\b|_)(vit|vpm)(\b|_)"
     r"|tower|projector|resampler|connector|merger|qformer"
 )
@@ -28,7 +28,7 @@ def stack_of(name: str) -> str | None:
 def block_and_towers(name: str) -> list[str]:
     """What a tensor in a block lies in. Not a plain `model`, into which a loader may move everything else."""
     block = re.sub(r"(\.\d+)\..*", r"\1", name)
-    return [block, *filter(_TOWER.search, (block[: dot.start()] for dot in re.finditer(r"\.", block)))]
+    return [block, *filter(TOWER.search, (block[: dot.start()] for dot in re.finditer(r"\.", block)))]
 
 
 def outside_main_blocks(weights: Mapping[str, Shape], vocabularies: Collection[int]) -> dict[str, str]:
@@ -62,14 +62,14 @@ def _main_stacks(sizes: Mapping[str, int], homes: Collection[str]) -> set[str]:
     roots = {home.partition(".")[0] for home in homes}
 
     def rank(stack: str) -> tuple[bool, bool, int, bool]:
-        aside = _TOWER.search(stack) or _DRAFT.search(stack)
+        aside = TOWER.search(stack) or _DRAFT.search(stack)
         return bool(homes) and not aside, stack.partition(".")[0] in roots, sizes[stack], not aside
 
     first = max(sizes, key=rank)
     home = max(filter(first.startswith, homes), key=len, default=None)
 
     def is_main(stack: str) -> bool:
-        if homes and _TOWER.search(stack) and not _TOWER.search(first):
+        if homes and TOWER.search(stack) and not TOWER.search(first):
             return False
         is_peer = home is not None and stack.startswith(home) and stack.count(".") == first.count(".")
         return is_peer or _family(stack) == _family(first) or bool(_DRAFT.search(stack))

@@ -3,17 +3,18 @@
 import json
 import math
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._api.quantize import quantize
+from .._api.quantized import Quantized
 from .._backends import to_numpy
 from .._formats.dtypes import BFLOAT16, FLOAT32
-from .._formats.schemes import rule_of
-from .._measure.cost import is_tiny, sum_of_squared_errors, sum_of_squares, tensor_scale_of
+from .._formats.schemes import Scheme, rule_of
+from .._measure.cost import is_tiny, sum_of_squared_errors, tensor_scale_of
 from .._measure.hardware import Device
 from .._measure.spot_check import require_match
 from .._measure.sums import squared_distance
@@ -24,6 +25,7 @@ from .contents import CONFIG, INDEX
 from .conversion import Conversion
 from .errors import ModelError
 from .fused import joined_sets
+from .values import Values, not_finite
 
 _SLAB = 1 << 22  # values
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -31,13 +33,13 @@ Advance = Callable[[int], object]  # called with each count of bytes done, as `S
 
 
 def write_model(plan: Conversion, device: Device, folder: Path, advance: Advance) -> dict[str, float]:
-    """Returns the relative error of each converted tensor."""
+    """Fill a folder, and return the relative error of each converted tensor."""
     for name in *plan.source.copied, *map(plan.shard_name, plan.shards):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name in plan.source.copied:
         with (plan.source.folder / name).open("rb") as original, new_file(folder / name) as stream:
             shutil.copyfileobj(original, stream)
-    errors, scales = {}, _tensor_scales(plan, device)
+    tensors = _TensorWriter(plan, device, advance)
     for file, names in plan.shards.items():
         # Some versions of transformers refuse a file that names no format.
         metadata = {"format": "pt", **plan.source.model.files[file]}
@@ -45,80 +47,87 @@ def write_model(plan: Conversion, device: Device, folder: Path, advance: Advance
         with new_file(folder / plan.shard_name(file)) as stream:
             shard = Writer(stream, plan.entries(names), metadata)
             for name in names:
-                if name in plan.left and name not in plan.source.checkpoint.weights:
-                    _copy(plan, name, shard, advance)
-                else:
-                    errors[name] = _convert(plan, name, shard, advance, device, scales.get(name))
+                tensors.write(name, shard)
     if plan.is_sharded:
         _write_json(folder / f"model{INDEX}", plan.new_index())
     _write_json(folder / CONFIG, plan.config)  # last, so that what a power cut leaves is no model
-    return {name: errors[name] for name in plan.converted}
+    return {name: tensors.errors[name] for name in plan.converted}
 
 
-def _copy(plan: Conversion, name: str, shard: Writer, advance: Advance) -> None:
-    dtype = plan.source.model.tensors[name].dtype
-    is_weight = name.endswith(("weight", ".bias")) or ".experts." in name  # a mask may well hold infinity
-    for data in plan.source.model.pieces(name, 8 * _SLAB):
-        with np.errstate(invalid="ignore"):  # signalling NaNs
-            if dtype in _FLOATS and is_weight and not np.isfinite(data.view(DTYPES[dtype])).all():
-                raise _not_finite(plan, name)
-        shard.append(name, data)
-        advance(data.size)
+class _TensorWriter:
+    def __init__(self, plan: Conversion, device: Device, advance: Advance) -> None:
+        self.errors: dict[str, float] = {}  # relative, of each tensor that was not simply copied
+        self._plan = plan
+        self._device = device
+        self._advance = advance
+        self._values = Values(plan.source, device, _SLAB)
+        self._tensor_scales: dict[str, float] = {}
+        if plan.writer and rule_of(plan.writer.scheme).two_levels:
+            self._tensor_scales = _tensor_scales(plan.converted, self._values, plan.writer.scheme)
 
-
-def _convert(
-    plan: Conversion, name: str, shard: Writer, advance: Advance, device: Device, tensor_scale: float | None
-) -> float:
-    stored, signal, noise = plan.source.tensors[name], 0.0, 0.0
-    for number, (x, squares) in enumerate(_slabs(plan, name, device)):
-        if plan.writer and name not in plan.left:
-            scheme = plan.writer.scheme
-            q = quantize(x, scheme, tensor_scale=tensor_scale, search=plan.search)
-            if number == 0 and device.is_gpu:  # a search's near ties may fall either way
-                require_match(device, name, x, quantize(x, scheme) if plan.search else q, scheme)
-            pieces = plan.writer.pieces(name, q.to(np), stored.shape, number == 0)
-            noise += sum_of_squared_errors(x, q, squares)
+    def write(self, name: str, shard: Writer) -> None:
+        source = self._plan.source
+        if name in self._plan.left and name not in source.experts and not source.is_quantized(name):
+            self._copy(name, shard)
         else:
-            y = x.astype(plan.source.checkpoint.dtype if name in plan.left else BFLOAT16)
-            pieces = {name: to_numpy(y)}
-            noise += squared_distance(x, y, is_tiny(squares, x))
-        if not math.isfinite(noise):
-            raise ModelError(f"{plan.source.name}: {name} holds values too large for its new dtype")
-        for key, piece in pieces.items():
-            shard.append(key, piece)
-        signal += squares
-        advance(stored.size * x.size // math.prod(stored.shape))
-    return math.sqrt(noise / signal) if noise else 0.0
+            self.errors[name] = self._convert(name, shard)
+
+    def _copy(self, name: str, shard: Writer) -> None:
+        source = self._plan.source
+        dtype = source.tensors[name].dtype
+        is_weight = name.endswith(("weight", ".bias")) or ".experts." in name  # a mask may well hold infinity
+        for data in source.model.pieces(name, 8 * _SLAB):
+            with np.errstate(invalid="ignore"):  # signalling NaNs
+                if dtype in _FLOATS and is_weight and not np.isfinite(data.view(DTYPES[dtype])).all():
+                    raise not_finite(source, name)
+            shard.append(name, data)
+            self._advance(data.size)
+
+    def _convert(self, name: str, shard: Writer) -> float:
+        plan, stored = self._plan, self._plan.source.tensors[name]
+        writer = None if name in plan.left else plan.writer
+        # Only gpt-oss's format takes a whole stack, which the model has as (experts, in, out).
+        read = self._values.transposed_slabs if writer and len(stored.shape) == 3 else self._values.slabs
+        signal = noise = 0.0
+        for number, (x, squares) in enumerate(read(name)):
+            if writer:
+                q = self._quantize(name, x, writer.scheme, is_first=number == 0)
+                pieces = writer.pieces(name, q.to(np), stored.shape, is_first=number == 0)
+                noise += sum_of_squared_errors(x, q, squares)
+            else:
+                y = x.astype(DTYPES[stored.dtype] if name in plan.left else BFLOAT16)
+                pieces = {name: to_numpy(y)}
+                noise += squared_distance(x, y, is_tiny(squares, x))
+            if not math.isfinite(noise):
+                raise ModelError(f"{plan.source.name}: {name} holds values too large for its new dtype")
+            for key, piece in pieces.items():
+                shard.append(key, piece)
+            signal += squares
+            self._advance(stored.size * x.size // math.prod(stored.shape))
+        return math.sqrt(noise / signal) if noise else 0.0
+
+    def _quantize(self, name: str, x: Array, scheme: Scheme, is_first: bool) -> Quantized:
+        search = self._plan.options.search
+        q = quantize(x, scheme, tensor_scale=self._tensor_scales.get(name), search=search)
+        if is_first and self._device.is_gpu:  # a search's near ties may fall either way
+            require_match(self._device, name, x, quantize(x, scheme) if search else q, scheme)
+        return q
 
 
-def _slabs(plan: Conversion, name: str, device: Device) -> Iterator[tuple[Array, float]]:
-    """Each with the sum of its squares. Dequantizing to float32 rounds nothing."""
-    for x in plan.source.checkpoint.slabs(name, device.xp, _SLAB, FLOAT32):
-        if not math.isfinite(squares := sum_of_squares(x)):
-            raise _not_finite(plan, name)
-        yield x, squares
-
-
-def _tensor_scales(plan: Conversion, device: Device) -> dict[str, float]:
-    """Servers keep one for the layers that they join, and rescale nothing."""
-    if not (plan.writer and rule_of(scheme := plan.writer.scheme).two_levels):
-        return {}
+def _tensor_scales(names: list[str], values: Values, scheme: Scheme) -> dict[str, float]:
+    """Choose one scale for all the layers that servers join, as they keep one and rescale nothing."""
     scales = {}
-    for name in plan.converted:
-        largest = max(float(abs(x.astype(FLOAT32)).max()) for x, _ in _slabs(plan, name, device))
+    for name in names:
+        largest = max(float(abs(x.astype(FLOAT32)).max()) for x, _ in values.slabs(name))
         scales[name] = tensor_scale_of(quantize(np.full(1, largest, FLOAT32), scheme))
-    sets = [
-        [f"{m}.weight" for m in modules]
-        for modules in joined_sets([n.removesuffix(".weight") for n in scales])
-    ]
-    while unequal := [names for names in sets if len({scales[name] for name in names}) > 1]:
-        for names in unequal:
-            scales |= dict.fromkeys(names, max(scales[name] for name in names))
-    return scales
-
-
-def _not_finite(plan: Conversion, name: str) -> ModelError:
-    return ModelError(f"{plan.source.name}: {name} holds NaN or infinity")
+    modules = [name.removesuffix(".weight") for name in names]
+    sets = [[f"{module}.weight" for module in joined] for joined in joined_sets(modules)]
+    while True:  # sets overlap, so raising one's scale can unsettle another
+        unequal = [members for members in sets if len({scales[name] for name in members}) > 1]
+        if not unequal:
+            return scales
+        for members in unequal:
+            scales |= dict.fromkeys(members, max(scales[name] for name in members))
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:

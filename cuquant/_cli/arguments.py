@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .. import __version__
-from .._checkpoints.conversion import Options
 from .._checkpoints.formats import WRITTEN_NAMES
+from .._checkpoints.loaders import LOADERS
+from .._checkpoints.options import Options
 from .._formats.schemes import BLOCK_SIDES, SCHEMES, element_of
 
 _REVISION_HELP = "a branch, tag or commit of a Hugging Face name (default: main)"
@@ -92,7 +93,17 @@ def _add_convert_arguments(convert: argparse.ArgumentParser) -> None:
         type=int,
         choices=BLOCK_SIDES[1:],
         metavar="N",
-        help="how many values share a scale in int4 or uint4: 16, 32, 64, 128 (the default) or 256",
+        help="how many values share a scale in int4 or uint4: 16, 32, 64, 128 or 256 "
+        "(default: the largest of 128, 64 and 32 that fits the layers)",
+    )
+    convert.add_argument(
+        "--pow2-scales", action="store_true", help="round fp8_block's scales up to powers of two (ue8m0)"
+    )
+    convert.add_argument(
+        "--loader",
+        choices=LOADERS,
+        metavar="NAME",
+        help=f"what will load the model: one of {', '.join(LOADERS)} (default: none of them may misread it)",
     )
     convert.add_argument("--search", action="store_true", help="try several scales for each block of 4 bits")
     convert.add_argument("--requantize", action="store_true", help="take a source that is quantized already")
@@ -124,6 +135,10 @@ def _convert_options(arguments: argparse.Namespace, parser: argparse.ArgumentPar
         if name not in ("int4", "uint4"):
             parser.error(f"--group-size needs --scheme int4 or uint4, got {name}")
         scheme = replace(SCHEMES[name], block=(1, arguments.group_size))
+    if arguments.pow2_scales:
+        if name != "fp8_block":
+            parser.error(f"--pow2-scales needs --scheme fp8_block, got {name}")
+        scheme = replace(SCHEMES[name], scale="pow2")
     return Options(
         scheme,
         skip=arguments.skip or (),
@@ -131,4 +146,5 @@ def _convert_options(arguments: argparse.Namespace, parser: argparse.ArgumentPar
         search=arguments.search,
         requantize=arguments.requantize,
         revision=arguments.revision,
+        loader=arguments.loader,
     )

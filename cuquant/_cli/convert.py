@@ -3,11 +3,13 @@
 from pathlib import Path
 
 from .._checkpoints.contents import is_weights
-from .._checkpoints.conversion import Conversion, Options, prepare
+from .._checkpoints.conversion import Conversion
 from .._checkpoints.destination import check_destination, creating, size_text
+from .._checkpoints.options import Options
+from .._checkpoints.planning import prepare
 from .._checkpoints.signals import signals_raising
 from .._checkpoints.write import write_model
-from .._formats.schemes import SCHEMES, Scheme
+from .._formats.schemes import Scheme
 from .._measure.hardware import Device, choose_device
 from .stderr import progress, warn
 from .text import by_reason, computed_by, count, paragraphs, table
@@ -30,29 +32,32 @@ def run(source: str, destination: str, options: Options, dry_run: bool) -> str:
 def _listing(plan: Conversion, destination: Path) -> str:
     rows = []
     for name, stored in sorted(plan.source.tensors.items()):
-        action = (
-            "convert"
-            if name not in plan.left
-            else "dequantize"
-            if name in plan.source.checkpoint.weights
-            else "leave"
-        )
-        rows.append((action, name, stored.dtype, " x ".join(map(str, stored.shape)), plan.left.get(name, "")))
+        shape = " x ".join(map(str, stored.shape))
+        rows.append((_action(plan, name), name, stored.dtype, shape, plan.left.get(name, "")))
+    verdict = [f"Without {plan.loader_flag}, the command would fail."] if plan.misreadings else []
     return paragraphs(
         table(rows, "<<<><"),
-        [f"Would convert {_converted(plan)}"],
+        [f"Would convert {_converted(plan)}", *_split(plan)],
         _left(plan, "Would leave", "Would drop"),
         _files("Would copy", plan.source.copied) + _files("Would not copy", plan.source.not_copied),
+        _limits(plan) + verdict,
         [_sizes(plan), f"This was a dry run: {destination} was not written."],
     )
+
+
+def _action(plan: Conversion, name: str) -> str:
+    if name not in plan.left:
+        return "convert"
+    return "dequantize" if plan.source.is_quantized(name) else "leave"
 
 
 def _summary(plan: Conversion, destination: Path, device: Device, errors: dict[str, float]) -> str:
     worst = max(errors, key=errors.__getitem__)
     return paragraphs(
-        [f"Converted {_converted(plan)}", computed_by(device)],
+        [f"Converted {_converted(plan)}", *_split(plan), computed_by(device)],
         _left(plan, "Left", "Dropped"),
         _files("Copied", plan.source.copied) + _files("Did not copy", plan.source.not_copied),
+        _limits(plan),
         [_sizes(plan), f"Worst relative error: {errors[worst]:.2%}, in {worst}", f"Wrote {destination}"],
     )
 
@@ -62,25 +67,37 @@ def _converted(plan: Conversion) -> str:
     return f"{count(len(plan.converted), 'tensor')} of {plan.source.name} to {target}."
 
 
+def _split(plan: Conversion) -> list[str]:
+    stacks = {matrix.stack for matrix in plan.source.experts.values()}
+    sentence = f"The experts in {count(len(stacks), 'stack')} get a tensor for each of their matrices."
+    return [sentence] if stacks else []
+
+
 def _described(scheme: Scheme) -> str:
+    floats = {"e4m3": "FP8", "e2m1": "NVFP4" if scheme.scale == "nvfp4" else "MXFP4"}
+    element = floats.get(scheme.element, scheme.element.upper())
     rows, cols = scheme.block or (None, None)
-    element = {"e4m3": "FP8", "e2m1": "MXFP4" if scheme == SCHEMES["mxfp4"] else "NVFP4"}.get(scheme.element)
-    blocks = (
-        "by rows" if cols is None else f"in groups of {cols}" if rows == 1 else f"in {rows} x {cols} blocks"
-    )
-    return f"{element or scheme.element.upper()} {blocks}"
+    if cols is None:
+        return f"{element} by rows"
+    if rows == 1:
+        return f"{element} in groups of {cols}"
+    scales = ", with powers of two as scales" if scheme.scale == "pow2" else ""
+    return f"{element} in {rows} x {cols} blocks{scales}"
+
+
+def _limits(plan: Conversion) -> list[str]:
+    """Tell of every loader, since a model often outlives the one that it was made for."""
+    return [f"{limit}." for limit in plan.limits]
 
 
 def _left(plan: Conversion, leave: str, drop: str) -> list[str]:
-    dequantized = {
-        name: reason for name, reason in plan.left.items() if name in plan.source.checkpoint.weights
-    }
+    dequantized = {name: reason for name, reason in plan.left.items() if plan.source.is_quantized(name)}
     unchanged = {name: reason for name, reason in plan.left.items() if name not in dequantized}
     return [
         *by_reason(leave + " {} unchanged:", unchanged),
         *by_reason(leave + " {} dequantized:", dequantized),
         *by_reason(drop + " {}:", dict.fromkeys(plan.source.dropped, "for the old format's activations")),
-        *([f"{plan.advice}."] if plan.advice else []),
+        *(f"{advice}." for advice in plan.advice),
     ]
 
 

@@ -26,6 +26,7 @@ def chosen(shapes, skip=(), dtype="BF16", include=(), **config):
         ("model.layers.0.linear_attn.out_proj", None),
         ("backbone.layers.0.mixer.out_proj", "Mamba reads it without its scales"),
         ("model.layers.0.mamba.dt_proj", "Mamba reads it without its scales"),
+        ("model.layers.0.self_attn.kv_b_proj", "SGLang reads it directly"),
         ("model.layers.61.eh_proj", "servers keep it plain"),
         ("model.layers.0.self_attn.indexer.weights_proj", "transformers keeps it in float32"),
         ("embed_out", "output head"),

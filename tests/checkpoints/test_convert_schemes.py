@@ -15,7 +15,10 @@ from ..support.checks import BF16, assert_same_bits, normal
 from .makers import ALL, MODULE, WEIGHT, Made
 from .test_convert import CONVERTED, contents, convert, make_model, stored  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("convert")  # for its empty folder
+pytestmark = [
+    pytest.mark.usefixtures("convert"),  # for its empty folder
+    pytest.mark.filterwarnings("ignore:m. (vLLM|.* left for their shape)"),
+]
 SCHEMES = ["fp8_row", "int8_row", "int4", "uint4", "nvfp4", "mxfp4", Scheme("uint4", (1, 32), "bfloat16")]
 
 
@@ -68,41 +71,70 @@ def test_tensors_and_settings_are_as_loaders_want_them(scheme, format, parts):
     assert (group["input_activations"] or {}).get("dynamic") == ("" in parts or None)
 
 
+def is_ignored(module):
+    """As compressed-tensors matches."""
+    entries = settings()["ignore"]
+    return module in entries or any(re.match(entry[3:], module) for entry in entries if entry[:3] == "re:")
+
+
 def test_ignore_covers_exactly_the_layers_that_are_left():
     tower = "vision_tower.blocks.0.qkv"
     make_model(changes={f"{tower}.weight": normal((128, 128))})
     cuquant.convert("m", "out", "int4", skip="layers.1.self_attn.k_proj")
-
-    def is_ignored(module):
-        return any(
-            re.match(name[3:], module) if name[:3] == "re:" else name == module
-            for name in settings()["ignore"]
-        )
-
     assert all(map(is_ignored, ["lm_head", tower, f"model.{tower}", "model.vision_tower.blocks.0.renamed"]))
     left = [name for name in CONVERTED if is_ignored(name.removesuffix(".weight"))]
     assert left == [f"model.layers.1.self_attn.{part}_proj.weight" for part in "qkv"]
 
 
-@pytest.mark.parametrize(("stem", "tower"), [("language_model.model", "vision_tower"), ("model", "visual")])
-def test_ignore_has_the_names_that_transformers_gives_beside_a_tower(stem, tower):
-    names = [f"{stem}.layers.0.fc", f"{stem}.layers.1.fc", f"{stem}.embed_tokens", f"{tower}.blocks.0.fc"]
-    plain(**{f"{name}.weight": normal((8, 8)) for name in names})
-    cuquant.convert("m", "out", "fp8_row", skip="layers.1")
-    assert [name for name in settings()["ignore"] if name.startswith("model.language")] == [
-        "model.language_model.layers.1.fc"
-    ]
+@pytest.mark.parametrize(
+    ("stored_as", "loaded_as"),
+    [
+        ("language_model.model.layers.1.gate", "model.language_model.layers.1.gate"),
+        ("language_model.model.layers.1.attn.kv_b_proj", "model.layers.1.self_attn.kv_b_proj"),
+        ("language_model.model.layers.1.block_sparse_moe.gate", "model.layers.1.mlp.router"),
+        ("language_model.lm_head", "text_model.lm_head"),
+        ("vit.blocks.0.qkv", "model.vision_tower.layers.0.q_proj"),
+        ("output", "output"),
+    ],
+)
+def test_ignore_covers_a_layer_that_a_loader_renames(stored_as, loaded_as):
+    converted = [f"language_model.model.layers.{i}.output.dense" for i in (0, 1)]
+    modules = *converted, stored_as, "language_model.model.embed_tokens"
+    plain(**{f"{module}.weight": normal((8, 8)) for module in modules})
+    assert list(cuquant.convert("m", "out", "fp8_row")) == [f"{module}.weight" for module in converted]
+    assert is_ignored(loaded_as)
+    assert not any(map(is_ignored, [*converted, "model.language_model.layers.1.output.dense"]))
 
 
-@pytest.mark.parametrize(("scheme", "width"), [("nvfp4", 16), ("uint4", 128), ("int8_row", 8), ("mxfp4", 8)])
-def test_experts_that_transformers_cannot_load_come_with_a_warning(scheme, width):
-    plain(**{"layers.0.experts.0.w1.weight": normal((8, width)), "layers.0.fc.weight": normal((8, 128))})
-    with pytest.warns(UserWarning, match="m: ") as caught:
-        cuquant.convert("m", "out", scheme)
-    assert re.search("transformers .* experts", str(caught[0].message))
+@pytest.mark.parametrize(
+    ("widths", "scheme", "group", "count"),
+    [
+        ((256, 384), "int4", 128, 2),
+        ((576, 1536), "int4", 64, 2),
+        ((96, 128), "uint4", 32, 2),
+        ((100, 128), "int4", 128, 1),
+        ((576, 1536), cuquant.SCHEMES["int4"], 128, 1),
+    ],
+)
+def test_a_named_integer_scheme_takes_the_largest_group_that_fits(widths, scheme, group, count):
+    layers = {f"layers.{i}.fc.weight": normal((8, width)) for i, width in enumerate(widths)}
+    plain(**layers, **{"layers.0.router.weight": normal((8, 32))})
+    assert len(cuquant.convert("m", "out", scheme)) == count
+    assert load_model("out")["layers.1.fc.weight"].scheme.block == (1, group)
 
 
-@pytest.mark.filterwarnings("ignore:.*transformers")
+def test_scales_that_are_powers_of_two(convert):  # noqa: F811
+    x, scheme = normal((384, 256)), Scheme("e4m3", (128, 128), "pow2")
+    plain(**{WEIGHT: x})
+    convert("m", "out", "--pow2-scales")
+    cuquant.convert("m", "same", scheme)
+    assert contents("out") == contents("same")
+    assert settings()["scale_fmt"] == "ue8m0"
+    got, want = load_model("out")[WEIGHT], quantize(x, scheme)
+    assert_same_bits(got.codes, want.codes)
+    assert_same_bits(got.scales, want.scales)
+
+
 def test_layers_that_servers_join_share_a_tensor_scale():
     sets = [["attn.q_proj", "attn.k_proj", "attn.v_proj"], ["attn.o_proj"], ["experts.0.w2"]]
     sets += [[f"experts.{i}.w1", f"experts.{i}.w3"] for i in (0, 1)]
@@ -110,7 +142,7 @@ def test_layers_that_servers_join_share_a_tensor_scale():
     plain(
         **{f"layers.0.{m}.weight": np.full((4, 16), 2688 * 2**i, np.float32) for i, m in enumerate(modules)}
     )
-    cuquant.convert("m", "out", "nvfp4")
+    cuquant.convert("m", "out", "nvfp4", loader="vllm")
     model = load_model("out")
     for members in sets:
         found = [float(model[f"layers.0.{module}.weight"].tensor_scale) for module in members]
@@ -179,7 +211,7 @@ def test_a_quantized_source_needs_requantize(convert):  # noqa: F811
     ("scheme", "width", "flag"),
     [
         ("fp8_block", 576, "--scheme fp8_row"),
-        ("int4", 576, "--group-size 64"),
+        ("int4", 48, "--group-size 16"),
         ("uint4", 100, "--scheme fp8_row"),
         ("mxfp4", 48, "--scheme nvfp4"),
     ],
@@ -203,6 +235,7 @@ def test_a_width_that_is_left_comes_with_what_would_take_it(convert, scheme, wid
         ({"scheme": Scheme("e5m2")}, ValueError, "scheme must be among"),
         ({"search": True}, ValueError, "search=True needs a 4-bit"),
         ({"scheme": "bfloat16", "search": True}, ValueError, "search=True needs a 4-bit"),
+        ({"loader": "llama.cpp"}, ValueError, "loader must be one of"),
         ({"skip": [1]}, TypeError, "skip must hold strings"),
     ],
 )
@@ -212,7 +245,15 @@ def test_bad_arguments_come_before_any_file(options, error, message):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--search", "--group-size 64", "--scheme int4 --group-size 48", "--scheme fp8"]
+    "flags",
+    [
+        "--search",
+        "--group-size 64",
+        "--scheme int4 --group-size 48",
+        "--scheme fp8",
+        "--scheme int4 --pow2-scales",
+        "--loader tgi",
+    ],
 )
 def test_bad_flags(flags):
     with pytest.raises(SystemExit, match="2"):

@@ -138,8 +138,8 @@ class Writer(Protocol):
     def pieces(self, name: str, q: Quantized, shape: Shape, is_first: bool) -> dict[str, Array]:
         """Give what some of its rows, on the host, add to those tensors."""
 
-    def settings(self, modules_left: list[str], matrices: Collection[str]) -> dict[str, Any]:
-        """Make the `quantization_config`. A module that is left and not among `matrices` holds others."""
+    def settings(self, modules_left: list[str], converted: Collection[str]) -> dict[str, Any]:
+        """Make the `quantization_config`, from the modules that are left and those that convert."""
 
 
 def groups_of(part: Part | None, count: int) -> np.ndarray[Any, Any] | None:

@@ -94,7 +94,7 @@ class BlockFP8Writer:
     def pieces(self, name: str, q: Quantized, shape: Shape, is_first: bool) -> dict[str, Array]:
         return {name: q.codes, name + _SCALES: q.scales}
 
-    def settings(self, modules_left: list[str], matrices: Collection[str]) -> dict[str, Any]:
+    def settings(self, modules_left: list[str], converted: Collection[str]) -> dict[str, Any]:
         # Powers of two are stored as float32 too, as in DeepSeek V3.1.
         scale_format = {"scale_fmt": "ue8m0"} if self.scheme.scale == "pow2" else {}
         return {

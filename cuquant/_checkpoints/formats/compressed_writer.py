@@ -1,6 +1,5 @@
 """Writes compressed-tensors, with one group for all the layers that convert."""
 
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +12,7 @@ from ..._integers import ceil_div
 from ..._spec import Array, Shape
 from ..._storage.files import CODES, Entry
 from .base import entry
+from .ignore import ignore_list
 from .nibbles import SIGN_BITS, packed
 
 WRITTEN = [SCHEMES[name] for name in ("fp8_row", "int8_row", "nvfp4", "mxfp4")] + [
@@ -78,20 +78,13 @@ class CompressedWriter:
             pieces[f"{name}_shape"] = np.array(shape, np.int64)
         return pieces
 
-    def settings(self, modules_left: list[str], matrices: Collection[str]) -> dict[str, Any]:
-        names = sorted({*modules_left, *_renamed(modules_left, matrices)})
-        # A name matches only itself. A pattern reaches into a tower, or after what a loader moves.
-        loose = [
-            name
-            for name in modules_left
-            if name != "lm_head" and not (name in matrices and name.startswith("model."))
-        ]
+    def settings(self, modules_left: list[str], converted: Collection[str]) -> dict[str, Any]:
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": self._format,
             "config_groups": {"group_0": self._group()},
-            "ignore": names + [rf"re:(.*\.)?{re.escape(module)}(\..*)?$" for module in loose],
+            "ignore": ignore_list(modules_left, converted),
         }
 
     def _group(self) -> dict[str, Any]:
@@ -112,10 +105,3 @@ class CompressedWriter:
             "weights": kind | {"strategy": strategy, "group_size": self._group_size, "dynamic": False},
             "input_activations": activations,
         }
-
-
-def _renamed(modules: Collection[str], matrices: Collection[str]) -> list[str]:
-    """Name layers as transformers does in a language model that has a tower beside it."""
-    has_tower = any(name.startswith(("visual.", "language_model.")) for name in matrices)
-    old = re.compile(r"^(language_model\.)?model\.(?=layers\.)")
-    return [old.sub("model.language_model.", name) for name in modules if has_tower]
