@@ -14,7 +14,8 @@ def check_destination(name: str) -> Path:
     # realpath, because `missing/../model` names the model as soon as `missing` is made.
     if os.path.lexists(path) or os.path.lexists(os.path.realpath(path)):
         raise ModelError(f"{path}: already exists, and is never written over; name a new folder")
-    if not (parent := _existing_parent(path)).is_dir():
+    parent = _existing_parent(path)
+    if not parent.is_dir():
         raise ModelError(f"{path}: cannot be made, as {parent} is not a folder")
     return path
 
@@ -23,7 +24,8 @@ def check_destination(name: str) -> Path:
 def creating(path: Path, needed: int) -> Iterator[Path]:
     """A hidden folder to fill, on the same file system, which then becomes `path` or disappears."""
     parent = _existing_parent(path)
-    if (free := shutil.disk_usage(parent).free) < needed:
+    free = shutil.disk_usage(parent).free
+    if free < needed:
         raise ModelError(f"{path}: needs {size_text(needed)}, and its disk has {size_text(free)} free")
     draft = parent / f".cuquant-{os.urandom(4).hex()}.partial"
     try:
@@ -46,5 +48,7 @@ def _existing_parent(path: Path) -> Path:
 
 
 def size_text(nbytes: int) -> str:
-    unit, name = (1e9, "GB") if nbytes >= 1e9 else (1e6, "MB") if nbytes >= 1e6 else (1e3, "kB")
-    return f"{nbytes / unit:.1f} {name}"
+    for unit, name in (1e9, "GB"), (1e6, "MB"):
+        if nbytes >= unit:
+            return f"{nbytes / unit:.1f} {name}"
+    return f"{nbytes / 1e3:.1f} kB"

@@ -40,7 +40,8 @@ class Model:
         names = Model(file).tensors.keys()
         if names <= self.tensors.keys():
             return False
-        if shared := names & self.tensors.keys():
+        shared = names & self.tensors.keys()
+        if shared:
             raise ModelError(
                 f"{file}: has new tensors, but also the model's {min(shared)}; "
                 "to leave it behind, give the path of the model's own file or index"
