@@ -41,10 +41,12 @@ SMALL_MODELS = {
     "qwen3_moe": EXPERTS,
     "qwen3_5_moe_text": EXPERTS | {"layer_types": ["full_attention"] * 2},
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 128},
+    "gemma4_text": {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+    | {"moe_intermediate_size": 128, "hidden_size_per_layer_input": 0},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
 STORED_STACKED = {"qwen3_5_moe_text"}  # as its published weights are, though transformers saves it otherwise
-WORST_RIGHT_ERROR = 0.5  # of a random model's logits: 4 bits cost up to 0.32, and lost scales over 1
+WORST_RIGHT_ERROR = 0.5  # of the logits: rounding activations and experts costs less, and lost scales more
 MOST_LAYERS = MOST_EXPERTS = 8
 
 
@@ -55,18 +57,31 @@ def foreseen(plan):
     return FAILS if Effect.FAILS in effects else RIGHT
 
 
+def with_rounded_layers(original, folder):
+    """Copy a model with the converted values, as 4 bits alone move a random Gemma's logits by two thirds.
+
+    Experts that the checkpoint names otherwise keep their own values.
+    """
+    model, converted = copy.deepcopy(original), cuquant.load_model(folder)
+    for name, parameter in model.state_dict().items():
+        weight = converted.get(name)
+        if isinstance(weight, cuquant.Quantized):
+            parameter.copy_(torch.tensor(cuquant.dequantize(weight, "float32")))
+    return model
+
+
 def outcomes_by_logits(model_type, scratch):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **SIZES, **SMALL_MODELS[model_type])
     original = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
     original.save_pretrained(scratch / "plain", save_original_format=model_type not in STORED_STACKED)
     tokens = torch.arange(1, 17)[None]
-    want = original(tokens).logits.float()
     for label, scheme in SCHEMES.items():
         for skip in [], ["layers.0"], ["mlp" if model_type == "llama" else "experts"]:
             folder = scratch / f"{label} {skip}"
             cuquant.convert(scratch / "plain", folder, scheme, skip=skip, loader="cuquant")
             plan = prepare(str(scratch / "plain"), Options(scheme, skip, loader="cuquant"), print)
+            want = with_rounded_layers(original, folder)(tokens).logits.float()
             try:
                 model, problems = type(original).from_pretrained(folder, output_loading_info=True)
                 error = (model(tokens).logits.float() - want).norm() / want.norm()
@@ -142,7 +157,7 @@ def outcomes_by_names(model_type, scratch):
             )
         unmatched_when_plain = unmatched_names(model, save_headers(model, scratch))
     except Exception:
-        print(f"{model_type}: cannot be built from its default config")
+        print(f"{model_type}: cannot be built from its default config, once that is shrunk")
         return
     for scheme, device in ("fp8_block", "GPU"), ("fp8_block", "CPU"), ("fp8_row", "CPU"), ("mxfp4", "CPU"):
         plan = prepare(str(scratch), Options(scheme), print)
