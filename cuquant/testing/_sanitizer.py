@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ._target import TOOL_VARIABLE
+
 # Names the tool, in the child. It is read once, so that a test that edits the environment cannot recurse.
-TOOL_VARIABLE = "CUQUANT_SANITIZER_TOOL"
 _IN_CHILD = TOOL_VARIABLE in os.environ
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from .._backends.probe import why_no_gpu
-from ._sanitizer import TOOL_VARIABLE
 from ._sanitizer_child import PASSED, Job, names_of
+from ._target import TOOL_VARIABLE
 
 _USUAL_TOOLKIT = "/usr/local/cuda"
 _OPTIONS = [

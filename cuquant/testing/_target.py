@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from .._backends.probe import why_no_gpu
 
+TOOL_VARIABLE = "CUQUANT_SANITIZER_TOOL"  # is set in a process that runs under compute-sanitizer
+
 
 class Target(NamedTuple):
     backend: str

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cuquant.testing import ComputeSanitizerTool, _sanitizer_parent, assert_equal, compute_sanitizer
-from cuquant.testing._sanitizer import TOOL_VARIABLE
+from cuquant.testing._target import TOOL_VARIABLE
 
 IN_CHILD = TOOL_VARIABLE in os.environ
 MEMCHECK, RACECHECK = ComputeSanitizerTool.MEMCHECK, ComputeSanitizerTool.RACECHECK
