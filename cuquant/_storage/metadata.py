@@ -11,17 +11,10 @@ from .files import Entry, Stored
 VERSION = 3
 KEY = "cuquant"
 _FIELDS = {"version", "quantized", "crc32"}  # of version 1; version 2 adds "header_crc32"
-# Version 3 only adds to these. A file that keeps to them is of version 2.
-_VERSION_2 = {
-    "element": {"e4m3", "e5m2", "int8", "e2m1"},
-    "scale": {"float32", "pow2", "mx", "mx_up", "nvfp4"},
-}
 
 
 def encoded(quantized: dict[str, Any], sums: dict[str, int], tensors: Mapping[str, Entry]) -> dict[str, str]:
-    schemes = [record["scheme"] for record in quantized.values()]
-    is_old = all(scheme[field] in names for scheme in schemes for field, names in _VERSION_2.items())
-    contents = {"version": 2 if is_old else VERSION, "quantized": quantized, "crc32": sums}
+    contents = {"version": VERSION, "quantized": quantized, "crc32": sums}
     return {KEY: _canonical(contents | {"header_crc32": _header_sum(contents, tensors)})}
 
 
@@ -43,7 +36,7 @@ def decoded(
         raise ValueError(f"is damaged: its {KEY!r} metadata is not that of any format version")
     if lost := sorted(contents["crc32"].keys() - tensors.keys()):
         raise ValueError(f"is damaged: it lacks the tensor {lost[0]!r}")
-    # A checksum counts whatever the version says, since one changed byte can turn that from 2 to 1.
+    # A checksum counts whatever the version says, since one changed byte can turn that to 1.
     is_checked = version > 1 or "header_crc32" in contents
     if is_checked and contents.pop("header_crc32", None) != _header_sum(contents, tensors):
         raise ValueError("is damaged: its header does not match its checksum")

@@ -188,7 +188,7 @@ def test_the_file_is_as_documented(path):
         "tensors": ["codes", "scales", "tensor_scale"],
     }
     sums = {key: zlib.crc32(data) for key, data in tensors.items()}
-    expected = {"version": 2, "quantized": {"w": record}, "crc32": sums}
+    expected = {"version": 3, "quantized": {"w": record}, "crc32": sums}
     described = {"w.codes": ["U8", [5, 12]], "w.scales": ["F8_E4M3", [5, 2]], "w.tensor_scale": ["F32", []]}
     text = json.dumps([expected, described], sort_keys=True, separators=(",", ":"))
     contents = json.loads(safetensors.safe_open(path, "numpy").metadata()["cuquant"])
@@ -229,14 +229,6 @@ def test_version_3_and_its_pickles_open_for_ever():
 
 
 @pytest.mark.parametrize(
-    ("scheme", "version"), [("nvfp4", 2), (Scheme("int4"), 3), (Scheme(scale="float16"), 3)], ids=str
-)
-def test_a_file_has_the_oldest_version_that_holds_it(path, scheme, version):
-    save(path, {"q": quantize(X, scheme)})
-    assert json.loads(safetensors.safe_open(path, "numpy").metadata()["cuquant"])["version"] == version
-
-
-@pytest.mark.parametrize(
     ("damage", "problem"),
     [
         (lambda raw: b"", "cut short"),
@@ -248,7 +240,7 @@ def test_a_file_has_the_oldest_version_that_holds_it(path, scheme, version):
         (lambda raw: raw.replace(b'"cuquant":"{', b'"cuquant":"['), "not that of any format version"),
         (lambda raw: raw.replace(b'"cuquant"', b'"cuquanu"'), "under the key 'cuquanu'"),
         (lambda raw: raw.replace(b'"F32"', b'"I32"'), "header does not match its checksum"),
-        (lambda raw: raw.replace(b'version\\":2', b'version\\":1'), "header does not match its checksum"),
+        (lambda raw: raw.replace(b'version\\":3', b'version\\":1'), "header does not match its checksum"),
         (lambda raw: raw.replace(b"header_crc32", b"header_crc33"), "header does not match its checksum"),
         (lambda raw: b'{"metadata": {}, "weight_map": {"w": "1.safetensors"}}', "index of a sharded model"),
         (lambda raw: b'{"model_type": "llama"}', "is JSON, not a safetensors file"),
