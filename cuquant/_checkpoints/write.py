@@ -116,18 +116,17 @@ class _TensorWriter:
 
 def _tensor_scales(names: list[str], values: Values, scheme: Scheme) -> dict[str, float]:
     """Choose one scale for all the layers that servers join, as they keep one and rescale nothing."""
-    scales = {}
-    for name in names:
-        largest = max(float(abs(x.astype(FLOAT32)).max()) for x, _ in values.slabs(name))
-        scales[name] = tensor_scale_of(quantize(np.full(1, largest, FLOAT32), scheme))
+    # The maxima are joined, and not their scales: that of a weight of zeros is 1, which may be the largest.
+    maxima = {name: max(float(abs(x.astype(FLOAT32)).max()) for x, _ in values.slabs(name)) for name in names}
     modules = [name.removesuffix(".weight") for name in names]
     sets = [[f"{module}.weight" for module in joined] for joined in joined_sets(modules)]
-    while True:  # sets overlap, so raising one's scale can unsettle another
-        unequal = [members for members in sets if len({scales[name] for name in members}) > 1]
-        if not unequal:
-            return scales
+    # Sets overlap, so raising one's maximum can unsettle another.
+    while unequal := [members for members in sets if len({maxima[name] for name in members}) > 1]:
         for members in unequal:
-            scales |= dict.fromkeys(members, max(scales[name] for name in members))
+            maxima |= dict.fromkeys(members, max(maxima[name] for name in members))
+    return {
+        name: tensor_scale_of(quantize(np.full(1, amax, FLOAT32), scheme)) for name, amax in maxima.items()
+    }
 
 
 def _write_json(path: Path, document: dict[str, Any]) -> None:

@@ -149,6 +149,14 @@ def test_layers_that_servers_join_share_a_tensor_scale():
         assert found == pytest.approx([2 ** modules.index(members[-1])] * len(members))
 
 
+def test_a_joined_layer_of_zeros_does_not_coarsen_the_others():
+    small = normal((4, 16), np.float32) * 1e-4
+    plain(**{"layers.0.mlp.gate_proj.weight": 0 * small, "layers.0.mlp.up_proj.weight": small})
+    cuquant.convert("m", "out", "nvfp4")
+    found = load_model("out")["layers.0.mlp.up_proj.weight"].tensor_scale
+    assert float(found) == pytest.approx(abs(small).max() / 2688)
+
+
 @pytest.mark.parametrize("scheme", ["int4", "nvfp4"])
 def test_a_search_lowers_the_error(convert, scheme):  # noqa: F811
     plain(**{WEIGHT: normal((16, 256))})
