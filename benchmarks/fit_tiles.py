@@ -26,8 +26,8 @@ from cuquant._ops.matmul.tilings import TileConfig
 
 # The schemes of activations and weights: one pair for each of the kernel's mainloops.
 _SCHEMES = ("fp8", "fp8_block"), (None, "int4")
-_ROW_COUNTS = 3, 40, 100, 256, 777, 3000
-_QUICK_ROW_COUNTS = 3, 100, 777
+_ROW_COUNTS = 24, 40, 100, 256, 777, 3000
+_QUICK_ROW_COUNTS = 24, 100, 777
 _QUICK_SHAPES = (4096, 7168), (28672, 4096)
 
 # The model leaves out the time that every launch takes, so the fit has that as one more unknown.

@@ -71,20 +71,20 @@ def _matrices(rows, width):
     return timing.inputs(rows, width, BF16)
 
 
-def _operand(x, scheme):
+def operand(x, scheme):
     return x.astype(scheme) if scheme == FLOAT16 else cuquant.quantize(x, scheme) if scheme else x
 
 
-def _name(scheme):
+def name_of(scheme):
     return "int4 in 32s" if scheme == INT4_IN_32S else scheme or "bfloat16"
 
 
 def compile_for(left, right):
     """In a worker process, so that the kernels compile side by side. Timing finds them in CuPy's cache."""
     for n, k in SHAPES.values():
-        w = _operand(cupy.zeros((n, k), BF16), right)
+        w = operand(cupy.zeros((n, k), BF16), right)
         for m in ROW_COUNTS:
-            _operand(cupy.zeros((m, k), BF16), left) @ w.T
+            operand(cupy.zeros((m, k), BF16), left) @ w.T
 
 
 def values(x):
@@ -95,9 +95,9 @@ def values(x):
 
 def ours(left, right, shape, row_counts):
     """Seconds for each count of rows, after checking the result."""
-    weights = [_operand(w, right) for w in _matrices(*shape)]
+    weights = [operand(w, right) for w in _matrices(*shape)]
     for rows in row_counts:
-        a = _operand(_matrices(rows, shape[1])[-1], left)
+        a = operand(_matrices(rows, shape[1])[-1], left)
         last = (shape[0] - 1) // 128 * 128  # where a ragged tile is
         got = (a @ weights[0].T)[-8:, last:]
         assert_close(values(a[-8:]) @ values(weights[0][last:]).T, got, verbose=False)
@@ -142,10 +142,10 @@ def _speed_up(peer, shape, rows, seconds):
 
 def _rows(left, right, copy, rival=None):
     for name, (n, k) in SHAPES.items():
-        weight = _operand(_matrices(n, k)[0], right).nbytes
+        weight = operand(_matrices(n, k)[0], right).nbytes
         for m, t in zip(ROW_COUNTS, ours(left, right, (n, k), ROW_COUNTS), strict=True):
             yield {
-                "case": f"{_name(left)} x {_name(right)}, {name}, M = {m}",
+                "case": f"{name_of(left)} x {name_of(right)}, {name}, M = {m}",
                 "us": f"{t * 1e6:.1f}",
                 "weights, of copy": f"{weight / t / copy:.0%}" if m <= 64 else "",
                 "TFLOPS": f"{2e-12 * m * n * k / t:.0f}" if m > 64 else "",

@@ -18,6 +18,7 @@ from . import (
     cases,
     consumers,
     experts,
+    few_rows,
     jax_calls,
     mixtures,
     models,
@@ -47,6 +48,7 @@ OTHERS = [
     "products",
     "weights",
     "layers",
+    "few-rows",
     "portable",
     "jax-products",
     "mixtures",
@@ -160,6 +162,7 @@ def main():
         )
         pairs = products.PAIRS * ("products" in wanted) + products.DECODED * ("weights" in wanted)
         workers.starmap(products.compile_for, pairs, 1)
+        workers.starmap(few_rows.compile_for, few_rows.CASES * ("few-rows" in wanted), 1)
 
     rivals = {} if options.no_peers else peers.installed()
     copy, card = timing.copy_bytes_per_second(), cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
@@ -189,6 +192,10 @@ def main():
             products.models(*products.PAIRS[0], products.MODEL_ROW_COUNTS),
         )
         table("Real models' layers, bfloat16 x int4", products.models(None, "int4", [1, 16]))
+    if "few-rows" in wanted:
+        table("Few rows", few_rows.rows(copy))
+        table("A layer's chain of products", few_rows.chains(copy))
+        table("Small models' layers", few_rows.small_layers())
     if "portable" in wanted and int(cupy.cuda.Device().compute_capability) >= 89:
         table("The portable kernel, compiled for 8.9", products.portable(copy))
     if "jax-products" in wanted and "jax.jit" in peers.installed():
