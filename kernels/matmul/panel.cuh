@@ -35,7 +35,8 @@ DEVICE void copy_chunk(Chunk* to, const u8* from, int bytes) {
 #if __CUDA_ARCH__ >= 800
   copy_async<THROUGH_L1>(to, from, bytes);
 #else
-  write_shared(to, bytes == CHUNK_BYTES ? read<Chunk>(from) : bytes ? read_bytes(from, bytes) : Chunk{});
+  // Callers clip `bytes`, and CUDA 13.0 miscompiles a comparison of a clipped number with its upper bound.
+  write_shared(to, bytes % CHUNK_BYTES ? read_bytes(from, bytes) : bytes ? read<Chunk>(from) : Chunk{});
 #endif
 }
 
