@@ -21,6 +21,10 @@ from .. import nvrtc, probe
 
 _SCALARS = re.compile(r"(\.const \.align \d+ \.b8 scalars\[\d+\]);")
 _LOAD = re.compile(r"ld\.const\.[usb](32|64)\s+(%\w+), \[scalars(?:\+(\d+))?\];")
+_DYNAMIC_SHARED = re.compile(r"\.extern (\.shared \.align \d+ \.b8 \w+)\[\];")
+# PTX allows 48 KiB, of which a kernel may have some already. Hopper's own target allows as much as there is,
+# but beyond this the L1 cache is at its smallest anyway.
+_MOST_STATIC_BYTES, _MOST_STATIC_BYTES_ON_HOPPER = 40 * 1024, 195 * 1024
 
 
 def run(computation: Computation, inputs: Arrays, orders: Orders) -> list[Array]:
@@ -67,6 +71,7 @@ def _device() -> int:
 
 def call(launch: Launch, reads: Sequence[Array], writes: Sequence[jax.ShapeDtypeStruct]) -> Sequence[Array]:
     text, count = _with_scalars(ptx(launch.kernel), _descriptors(launch) + launch.scalars), len(writes)
+    text, dynamic_bytes = _with_static_shared(text, launch)
     if launch.cluster > 1:
         text = text.replace(
             "\n.maxntid", f"\n.explicitcluster\n.reqnctapercluster {launch.cluster}\n.maxntid"
@@ -80,7 +85,7 @@ def call(launch: Launch, reads: Sequence[Array], writes: Sequence[jax.ShapeDtype
         "kernel_data": '"' + re.sub(r'[^ -~]|["\\]', lambda match: f"\\{ord(match[0]):02X}", text) + '"',
         **{"grid_x": launch.ctas, "grid_y": 1, "grid_z": 1},
         **{"block_x": launch.threads, "block_y": 1, "block_z": 1},
-        "shared_mem_bytes": launch.shared_bytes,
+        "shared_mem_bytes": dynamic_bytes,
         "output_indices": [*range(len(reads), len(reads) + len(writes))],
     }
     config = "{" + ", ".join(f"{name} = {value}" for name, value in fields.items()) + "}"
@@ -93,6 +98,17 @@ def call(launch: Launch, reads: Sequence[Array], writes: Sequence[jax.ShapeDtype
         input_output_aliases=aliases,
     )
     return target(*reads)[:count]
+
+
+def _with_static_shared(text: str, launch: Launch) -> tuple[str, int]:
+    """Declare a kernel's shared memory with its size, if it may be, and give the bytes that stay dynamic.
+
+    XLA leaves a kernel that has any dynamic shared memory the smallest L1 cache, which holds too few loads.
+    """
+    most_bytes = _MOST_STATIC_BYTES_ON_HOPPER if launch.kernel.target == "90a" else _MOST_STATIC_BYTES
+    if not 0 < launch.shared_bytes <= most_bytes or len(_DYNAMIC_SHARED.findall(text)) != 1:
+        return text, launch.shared_bytes
+    return _DYNAMIC_SHARED.sub(rf"\1[{launch.shared_bytes}];", text), 0
 
 
 def _descriptors(launch: Launch) -> bytes:
