@@ -6,6 +6,7 @@ from itertools import cycle, islice
 import cupy
 
 import cuquant
+from cuquant import matmul
 from cuquant.testing import assert_close
 
 from . import products, timing
@@ -65,8 +66,8 @@ def _measure(left, right, frozen, shape, row_counts):
     weights, times = weights_of(shape, right, frozen), []
     for rows in row_counts:
         a, last = _activations(rows, shape[1], left), (shape[0] - 1) // 128 * 128
-        assert_close(values(a) @ values(weights[0][:, last:]), (a @ weights[0])[:, last:], verbose=False)
-        times.append(timing.seconds(lambda w, a=a: a @ w, [*islice(cycle(weights), _CALLS)]))
+        assert_close(values(a) @ values(weights[0][:, last:]), matmul(a, weights[0])[:, last:], verbose=False)
+        times.append(timing.seconds(lambda w, a=a: matmul(a, w), [*islice(cycle(weights), _CALLS)]))
     return times, weights[0].nbytes
 
 
@@ -79,7 +80,7 @@ def compile_for(left, right, frozen, row_counts):
     for shape in SHAPES + _OTHERS:
         w = operand(cupy.zeros(shape, BF16), right)
         for rows in row_counts:
-            operand(cupy.zeros((rows, shape[1]), BF16), left) @ (w.freeze() if frozen else w).T
+            matmul(operand(cupy.zeros((rows, shape[1]), BF16), left), (w.freeze() if frozen else w).T)
 
 
 def rows(copy):
@@ -117,9 +118,7 @@ def chains(copy):
         row = {"case": _case(left, right, frozen), "at the speed of copy, us": f"{limit * 1e6:.1f}"}
         for count in 1, 8, 16:
             inputs = [_activations(count, width, left) for _, width in LAYER]
-            seconds = timing.seconds(
-                lambda layer, xs=inputs: [x @ w for x, w in zip(xs, layer, strict=True)], layers
-            )
+            seconds = timing.seconds(lambda layer, xs=inputs: [*map(matmul, xs, layer)], layers)
             row[f"M = {count}, us"] = f"{seconds * 1e6:.1f}"
         yield row
 

@@ -171,8 +171,6 @@ struct FewRows {
   static DEVICE void sync_team() {
     if constexpr (N_WARPS == 1) {
       __syncwarp();
-    } else if constexpr (K_WARPS == 1) {
-      __syncthreads();  // a CTA with numbered barriers takes 16 of them, and a multiprocessor has few
     } else {
       sync_threads<32 * N_WARPS>(/*barrier=*/1 + k_warp());
     }

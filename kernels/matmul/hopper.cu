@@ -43,7 +43,7 @@ struct Hopper {
   // Every thread starts with an equal share of the registers. The producers' warpgroup then gives up what it
   // does not need, and the two consumer warpgroups divide that. A thread's registers come in multiples of 8.
   static constexpr int REGISTER_FILE = 64 * 1024;
-  static constexpr int INITIAL_REGISTERS = REGISTER_FILE / Config::MIN_CTAS / Config::THREADS / 8 * 8;
+  static constexpr int INITIAL_REGISTERS = REGISTER_FILE / Config::THREADS / 8 * 8;
   static constexpr int PRODUCER_REGISTERS = DECODED ? 64 : 40;
   static constexpr int CONSUMER_REGISTERS =
       (INITIAL_REGISTERS + (INITIAL_REGISTERS - PRODUCER_REGISTERS) / 2) / 8 * 8;

@@ -14,7 +14,6 @@ from ..._launch.entry import fast_divmod
 from ..._spec import VECTOR_BYTES
 from . import hopper
 from .arguments import STEP_BYTES, Product, has_mma
-from .cost_model import LHS_ROWS
 
 _OCTET = 8  # an MMA takes so many rows of a
 _FRAGMENT_ROWS = 16  # and so many of b
@@ -30,7 +29,9 @@ _LEAST_K_WARPS = 4  # with room for no more than these, warps that work alone do
 _MOST_K_WARPS = 16
 _MOST_EXPERT_K_WARPS = 8  # an expert's CTAs load nothing until they have found it, so more must overlap
 _MOST_TEAMS = 15  # each has a numbered barrier
-_USUAL_TEAM, _LARGEST_TEAM = 4, 5  # in warps. The larger is for a multiprocessor's only CTA
+_USUAL_TEAM, _LARGEST_TEAM = 4, 5  # in warps. The larger is for a CTA that fills a multiprocessor
+_K_WARPS_IN_WAVES = 2  # where teams need several waves
+_LEAST_FILL = 0.6  # of a multiprocessor's room for warps
 
 
 class Pipeline(NamedTuple):
@@ -89,10 +90,9 @@ def takes(gpu: Gpu, product: Product) -> bool:
         # Every row has CTAs, and those of all but a group's first are wasted.
         most_rows_per_expert = 0.5 if has_rival else 2
         return product.batches <= _MOST_EXPERTS and rows <= most_rows_per_expert * product.batches
-    if has_rival and _OCTET < rows <= _MOST_ROWS:
-        # Hopper's kernel keeps up once its tiles fill the GPU, which takes two waves if it must decode.
-        waves = _fragments_per_multiprocessor(gpu, product) * _FRAGMENT_ROWS / LHS_ROWS
-        return waves <= (2 if product.decoding else 1)
+    if has_rival and rows > _OCTET:  # once there are several waves, Hopper's kernel is as fast
+        resident = _TWO_OCTETS_IN_TEAMS.resident_warps(gpu, product, _USUAL_TEAM)
+        return rows <= _MOST_ROWS and _fragments_per_multiprocessor(gpu, product) <= resident
     return rows <= _MOST_ROWS
 
 
@@ -134,6 +134,7 @@ def launch(plan: Plan, product: Product) -> None:
         threads=32 * layout.warps,
         shared_bytes=layout.shared_bytes(product, min(product.a.rows, pipeline.rows)),
         min_ctas=min(pipeline.resident_warps(gpu, product, layout.n_warps) // layout.warps, _MOST_CTAS),
+        arch_specific=gpu.arch == 90,  # which lets XLA's back end make all its shared memory static
     )
 
 
@@ -151,8 +152,10 @@ def choose_layout(gpu: Gpu, product: Product) -> Layout:
     k_warps = _ALONE.resident_warps(gpu, product, team=1) // fragments
     if k_warps <= _LEAST_K_WARPS:
         return _in_waves(gpu, product, _MOST_K_WARPS)
+    if product.steps < k_warps:  # the GPU will not be full, so more CTAs would only add work
+        return Layout(_ALONE, _FRAGMENT_ROWS, min(product.steps, _MOST_K_WARPS))
     cols = _even_cols(gpu, product, team=1, ctas_per_multiprocessor=fragments)
-    return Layout(_ALONE, cols, min(k_warps, _MOST_K_WARPS, product.steps))
+    return Layout(_ALONE, cols, min(k_warps, _MOST_K_WARPS))
 
 
 def _in_waves(gpu: Gpu, product: Product, most_k_warps: int) -> Layout:
@@ -165,11 +168,19 @@ def _in_waves(gpu: Gpu, product: Product, most_k_warps: int) -> Layout:
 
 def _in_teams(gpu: Gpu, product: Product, pipeline: Pipeline) -> Layout:
     fragments = _fragments_per_multiprocessor(gpu, product)
-    ctas = 1 if fragments <= _LARGEST_TEAM else ceil_div(fragments, _USUAL_TEAM)
+    # With a few too many fragments for two warps each, one each would leave nearly half the room empty.
+    fill = fragments / pipeline.resident_warps(gpu, product, _USUAL_TEAM)
+    in_turn = fragments <= _LARGEST_TEAM or 0.5 < fill < _LEAST_FILL
+    ctas = ceil_div(fragments, _LARGEST_TEAM if in_turn else _USUAL_TEAM)  # for each multiprocessor
     cols = _even_cols(gpu, product, ceil_div(fragments, ctas), ctas)
     team = ceil_div(cols, _FRAGMENT_ROWS)
     resident_teams = pipeline.resident_warps(gpu, product, team) // team
-    k_warps = resident_teams // ctas or min(resident_teams, 2)  # the second is for several waves
+    if in_turn:
+        k_warps = resident_teams
+    elif ctas <= resident_teams:
+        k_warps = resident_teams // ctas
+    else:
+        k_warps = min(_K_WARPS_IN_WAVES, resident_teams)
     return Layout(pipeline, cols, min(k_warps, _MOST_TEAMS if team > 1 else _MOST_K_WARPS, product.steps))
 
 

@@ -9,7 +9,6 @@ from .tilings import TileConfig
 
 _THREADS = 384  # two warpgroups of consumers, and one of producers
 _EXPERT_BOX_ROWS = 32  # an expert's rows of a are loaded so many at a time, as far as they are live
-_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each CTA
 _LEAST_CUDA = 12030  # under XLA the kernel completes its own tensor maps, which takes CUDA 12.3
 _MOST_TMA_COLS = 2**28  # TMA's coordinates count a row's bytes in an int32
 _OUTPUT_BOX_COLS = 64  # of 16-bit results
@@ -31,7 +30,6 @@ def launch(plan: Plan, product: Product) -> None:
     expert_box_rows = min(_EXPERT_BOX_ROWS, tile_rows)
     a_box_rows = expert_box_rows if product.counts else tile_rows // a_slices
     all_a_panels = ceil_div(product.a.row_bytes, STEP_BYTES)
-    ctas_per_sm = tiles.ctas_per_multiprocessor(product)
 
     config = {
         "SWAP_AB": tiles.swap_ab,
@@ -53,8 +51,8 @@ def launch(plan: Plan, product: Product) -> None:
         stores_by_tma=_stores_by_tma(product, tiles),
         ctas=_clusters(gpu, product, tiles) * tiles.cluster_size,
         threads=_THREADS,
-        shared_bytes=(gpu.shared_bytes + _RESERVED_BYTES) // ctas_per_sm - _RESERVED_BYTES,
-        min_ctas=ctas_per_sm,
+        shared_bytes=gpu.shared_bytes,
+        min_ctas=1,
         cluster=tiles.cluster_size,
         arch_specific=True,
     )

@@ -55,10 +55,6 @@ class TileConfig(NamedTuple):
     def cluster_size(self) -> int:
         return self.multicast_ctas * self.splits
 
-    def ctas_per_multiprocessor(self, product: Product) -> int:
-        """The smallest tile leaves room for a CTA of the next kernel, which can then prefetch."""
-        return 2 if self.rhs_rows == 16 and not product.decoding else 1
-
     def resident_clusters(self, gpu: Gpu) -> int:
         """Count the clusters that run at one time, with a multiprocessor for each CTA."""
         if self.cluster_size <= 2:
@@ -116,7 +112,6 @@ def work_of(gpu: Gpu, product: Product, tiles: TileConfig, workload: Workload) -
     a_slices, b_slices = tiles.slices
     loaded_rows = tile_rows / a_slices + tile_cols / b_slices
     share_of_k = 1 / product.batches if product.ranges else 1  # that a batch sums, on average
-    cta_slots = gpu.multiprocessors * tiles.ctas_per_multiprocessor(product)
     return Work(
         rhs_rows=tiles.rhs_rows,
         decoded_panels=product.a_panels if product.decoding else 0,
@@ -127,7 +122,7 @@ def work_of(gpu: Gpu, product: Product, tiles: TileConfig, workload: Workload) -
         wave_efficiency=jobs * tiles.cluster_size / waves / gpu.multiprocessors,
         loaded_share=loaded_rows / (tile_rows + tile_cols),
         dram_bytes=workload.batches * (workload.rows * a.row_bytes + b.rows * b.row_bytes) * share_of_k,
-        delays_next_kernel=most_jobs * tiles.cluster_size > cta_slots / 2,
+        delays_next_kernel=most_jobs * tiles.cluster_size > gpu.multiprocessors / 2,
     )
 
 
@@ -154,7 +149,7 @@ def _rhs_sizes(product: Product) -> list[int]:
 def _rhs_sizes_for(product: Product, m: float) -> list[int]:
     """List the sizes of the rhs that suit `m` rows of a.
 
-    Each size is a kernel to compile, so a layer has only five for all row counts.
+    Each size is a kernel to compile, so a layer has at most five for all row counts.
     """
     if product.decoding:
         # The rhs is a. The rows should more than half fill it, and need at most four tiles of it.
