@@ -129,7 +129,7 @@ def test_bad_input_writes_nothing(anywhere):
         ((quantize(big, "fp8_block"), rows, x), ValueError, "spans slots"),
         ((quantize(big, axis=0), rows, x), ValueError, "before its quantized axis"),
         ((quantize(big[None], masked_m=rows[:1]), rows[:1], big[None]), ValueError, "no masked_m"),
-        ((cache[:, :64], rows, x[:, :64]), ValueError, "shares blocks"),
+        ((cache[:, :64], rows, x[:, :64]), ValueError, "shares scales or codes"),
         ((cache, rows, x[:, :64]), ValueError, "x must have the cache's shape"),
         ((cache, rows[:1], x), ValueError, r"rows must have shape \(2,\)"),
         ((cache, [0, 1], x), TypeError, "rows must be a NumPy"),
