@@ -15,6 +15,7 @@ from cuquant._backends.probe import why_no_gpu
 from cuquant._backends.xla import calls, primitive
 from cuquant._launch import Gpu
 from cuquant._spec import Spec
+from cuquant.testing._emulator import build
 
 from . import emulator
 
@@ -145,7 +146,7 @@ def unavailable(reason):
 
 def need_compiler():
     try:
-        emulator.build.compiler()
+        build.compiler()
     except RuntimeError as error:
         unavailable(str(error))
 

@@ -56,17 +56,17 @@ def cached(key: object, make: Callable[[Path], object]) -> Path:
     return path
 
 
+def make_library(folder: Path, source: str, *flags: str | Path) -> None:
+    """Leaves "new.so" in the folder. `flags` may name libraries to link with."""
+    command = compiler(), *FLAGS, "-shared", "-x", "c++", "-", "-x", "none", *flags, "-o", "new.so"
+    try:
+        tool(*command, folder=folder, source=source)
+    except subprocess.CalledProcessError as error:
+        raise RuntimeError(f"the build for the CPU failed:\n{error.stderr[:4000]}") from None
+
+
 def library(source: str, *flags: str | Path) -> Path:
-    """`flags` may name libraries to link with."""
-
-    def make(folder: Path) -> None:
-        command = compiler(), *FLAGS, "-shared", "-x", "c++", "-", "-x", "none", *flags, "-o", "new.so"
-        try:
-            tool(*command, folder=folder, source=source)
-        except subprocess.CalledProcessError as error:
-            raise RuntimeError(f"the build for the CPU failed:\n{error.stderr[:4000]}") from None
-
-    return cached((source, flags), make)
+    return cached((source, flags), lambda folder: make_library(folder, source, *flags))
 
 
 def runtime(extension: str = "") -> Path:

@@ -6,37 +6,21 @@ byte must be written.
 
 import itertools
 import struct
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from cuquant._backends.device import Device
 from cuquant._backends.host import Host
-from cuquant._launch.source import KERNELS, source
 from cuquant._ops import Matmul
 from cuquant._spec import Spec
 from cuquant.testing import KernelFault
-from cuquant.testing._emulator import build, faults
+from cuquant.testing._emulator import faults
 from cuquant.testing._emulator import launch as runtime
 from cuquant.testing._emulator.launch import ONE_GRID, READABLE, WRITABLE
 
-HERE = Path(__file__).parent
+from .libraries import built, runtime_library
+
 CONSTANT = 4  # the right to read a byte before the previous kernel has ended
-_HEADER = (HERE / "twin.hpp").read_text()
-
-
-@cache
-def runtime_library():
-    return build.runtime((HERE / "twin.cpp").read_text().replace('#include "twin.hpp"', _HEADER))
-
-
-@cache
-def built(code, name, target):
-    arch = target.removesuffix("a")
-    flags = [f"-D__CUDA_ARCH__={arch}0", *[f"-D__CUDA_ARCH_FEAT_SM{arch}_ALL"] * (arch != target)]
-    source = f"{_HEADER}\n{code}\nEXPORT(0, {name})\n"
-    return runtime.exported(build.library(source, "-w", "-nostdlib", *flags, runtime_library()))
 
 
 class Emulated(np.ndarray):
@@ -77,7 +61,7 @@ def descriptor(tensor_map, address):
 class Emulator(Device):
     address, to_numpy, assign = Host.address, Host.to_numpy, Host.assign
 
-    def __init__(self, gpu, edit=lambda code: code):
+    def __init__(self, gpu, edit=None):
         super().__init__(gpu)
         self.edit, self.seeds, self.regions = edit, itertools.count(), []
 
@@ -143,8 +127,7 @@ class Emulator(Device):
         assert launch.shared_bytes <= self.gpu.shared_bytes
         assert launch.threads in range(32, 1025, 32)
         assert launch.cluster <= self.gpu.largest_cluster
-        code = self.edit(source(launch.kernel, [HERE, KERNELS]))
-        kernel = built(code, launch.kernel.name, launch.kernel.target)
+        kernel = built(launch.kernel, self.edit)
 
         def run(addresses, stream=None):
             self.forbid_dead_rows()

@@ -4,6 +4,10 @@
 #include "emulator/core.hpp"
 #include "emulator/export.hpp"
 
+// As on a GPU. The compiler's time goes by the number of functions, so this also builds a sixth faster.
+#undef __forceinline__
+#define __forceinline__ EMULATED
+
 #define __shared__ static  // so a kernel with clusters must keep to dynamic shared memory
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
