@@ -19,7 +19,7 @@ from cuquant._backends.xla import calls
 from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import assert_all_close_or_tiny_diff, assert_close, assert_equal
 
-from ..support import targets
+from ..support import targets, xla
 from ..support.checks import BF16, E4M3, TRANSFORMS, assert_same_bits, assert_same_quantized, normal
 
 POW2 = Scheme(scale="pow2")
@@ -43,9 +43,9 @@ def for_gpu():
     def lowered(function, *arguments):
         return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
 
-    with mock.patch.object(calls, "gpu", return_value=targets.HOPPER):
+    # In a mode of its own, so that no other test gets a program for this GPU.
+    with mock.patch.object(calls, "gpu", return_value=targets.HOPPER), xla.mode(object()):
         yield lowered
-    jax.clear_caches()
 
 
 @pytest.mark.sampled("jax")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -79,6 +80,17 @@ def test_jax_maps_and_shards_every_operand():
     y = jax.jit(exchange)(jax.device_put(X, rows), jax.device_put(BASE, rows))
     np.testing.assert_array_equal(y, EXPECTED)
     assert y.sharding.is_equivalent_to(rows, 2)
+
+
+def test_the_two_jax_places_on_the_cpu_share_no_program():
+    function, backend = jax.jit(exchange), targets.get("jaxcpu90").emulator
+    for name in "jax", "jaxcpu90", "jax", "jaxcpu90":
+        with (
+            targets.get(name).active() as target,
+            mock.patch.object(backend, "launch_on", wraps=backend.launch_on) as launch_on,
+        ):
+            np.testing.assert_array_equal(function(target.put(X), target.put(BASE)), EXPECTED)
+        assert launch_on.called == (name == "jaxcpu90")
 
 
 @pytest.mark.parametrize("barrier", ["before reading", "before ending"])

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from unittest import mock
 
 import jax
@@ -17,7 +17,7 @@ from cuquant._launch import Gpu
 from cuquant._spec import Spec
 from cuquant.testing._emulator import build
 
-from . import emulator
+from . import emulator, xla
 
 # Few multiprocessors, so that small arrays reach the loops that large ones do.
 HOPPER = Gpu(arch=90, multiprocessors=3, shared_bytes=227 * 1024)
@@ -118,18 +118,20 @@ class EmulatedJaxTarget(JaxTarget):
 
     @contextmanager
     def active(self):
-        lower = partial(mlir.register_lowering, primitive.primitive, platform="cpu")
         with (
             super().active(),
             mock.patch.multiple(calls, call=self.call, gpu=lambda: HOPPER, ptx=mock.Mock()),
+            xla.mode(xla.EMULATED),
         ):
-            try:
-                jax.clear_caches()
-                lower(partial(primitive._lower, True))
-                yield self
-            finally:
-                lower(partial(primitive._lower, False))
-                jax.clear_caches()
+            yield self
+
+
+def _lower_for_cpu(context, *values, **parameters):
+    as_for_gpu = xla.mode.value == xla.EMULATED
+    return primitive._lower(as_for_gpu, context, *values, **parameters)
+
+
+mlir.register_lowering(primitive.primitive, _lower_for_cpu, platform="cpu")
 
 
 def _jax_gpu():
