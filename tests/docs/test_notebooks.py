@@ -62,7 +62,9 @@ def test_it_runs_and_its_claims_hold(path, tmp_path):
     lines += ["for number in plt.get_fignums(): plt.figure(number).canvas.draw()"]
     lines += [f"assert {claim}" for claim in CLAIMS[path.stem]]
     (script := tmp_path / f"{path.stem}.py").write_text("\n".join(lines), encoding="utf-8")
-    environment = os.environ | {"MPLBACKEND": "agg", "OMP_NUM_THREADS": "1"}  # other tests share the cores
+    # Other tests share the cores, and idle threads spin. XLA has one for each device, or else NPROC.
+    environment = os.environ | {"MPLBACKEND": "agg", "OMP_NUM_THREADS": "1", "NPROC": "1"}
+    del environment["JAX_NUM_CPU_DEVICES"]
     child = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stdout + child.stderr
 
