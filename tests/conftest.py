@@ -1,11 +1,12 @@
 import os
 import re
 import zlib
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from .support import targets
+from .support import targets, xla
 from .support.properties import THOROUGH
 
 # The thorough profile draws more examples, and new ones each run.
@@ -37,6 +38,22 @@ def pytest_generate_tests(metafunc):
         more = metafunc.definition.get_closest_marker("tensor_cores")
         names = targets.KERNELS + targets.JAX * bool(with_jax) + targets.OTHER_TENSOR_CORES * bool(more)
         metafunc.parametrize("kernels", names, indirect=True)
+
+
+@pytest.fixture(scope="package", autouse=True)
+def _quick_machine_code():
+    with nullcontext() if THOROUGH else xla.quick_machine_code():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _optimized_where_it_matters(request):
+    """Optimized code may fuse a multiply and an add, so the traced reference's values are checked in it."""
+    parameters = getattr(request.node, "callspec", None)
+    stands_for_kernels = parameters and parameters.params.get("kernels") == "jax"
+    optimized = stands_for_kernels or request.node.get_closest_marker("optimized")
+    with xla.mode(xla.OPTIMIZED) if optimized else nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ def for_gpu():
         yield lowered
 
 
+@pytest.mark.optimized
 @pytest.mark.sampled("jax")
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_quantized_passes_through_jit(in_jax, scheme):

@@ -13,7 +13,7 @@ from cuquant.testing import assert_close
 from ..support import targets
 from ..support.checks import BF16, normal
 from ..support.products import assert_product, exact, operand
-from .test_sharding import QUICKLY, mesh, mesh_of  # noqa: F401
+from .test_sharding import mesh, mesh_of  # noqa: F401
 
 
 def close(want, got):
@@ -132,7 +132,7 @@ def sharded(function, mesh, *placed):  # noqa: F811
         return jax.tree.map(lambda a: jax.device_put(a, NamedSharding(mesh, spec if a.ndim else P())), x)
 
     arguments = [put(*each) for each in placed]
-    compiled = jax.jit(function).lower(*arguments).compile(QUICKLY)
+    compiled = jax.jit(function).lower(*arguments).compile()
     kinds = "all-gather", "all-reduce", "all-to-all", "collective-permute"
     return compiled(*arguments), [
         kind for kind in kinds for _ in range(compiled.as_text().count(f" {kind}("))

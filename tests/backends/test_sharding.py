@@ -21,7 +21,6 @@ from .test_jax import assert_same_trees
 ROWS, COLUMNS, BOTH = P(("a", "b")), P(None, ("a", "b")), P("a", "b")
 MODES = {"auto": (AxisType.Auto,) * 2, "explicit": (AxisType.Explicit,) * 2}
 MODES["mixed"] = AxisType.Explicit, AxisType.Auto
-QUICKLY = {"xla_backend_optimization_level": 0}  # of machine code, which comes after partitioning
 
 
 def mesh_of(mode):
@@ -36,7 +35,7 @@ def mesh(request):
 def run(function, mesh, *placed):
     """The result, and the kinds of traffic between devices that it took."""
     arguments = [jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in placed]
-    compiled = jax.jit(function).lower(*arguments).compile(QUICKLY)
+    compiled = jax.jit(function).lower(*arguments).compile()
     traffic = re.findall(r"all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text())
     return compiled(*arguments), set(traffic)
 

@@ -142,6 +142,7 @@ def test_another_family_gets_one_line(folder, capsys):
     assert "no code for model_type 'gpt2'" in line
 
 
+@pytest.mark.optimized
 def test_the_readmes_command(capsys):
     readme = (Path(__file__).parents[2] / "README.md").read_text("utf-8")
     arguments = shlex.split(re.search(r"examples/llama\.py (Hugging.*)", readme)[1])

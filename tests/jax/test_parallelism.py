@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from cuquant.jax import dot_general, ragged_dot
 
-from ..backends.test_sharding import QUICKLY, mesh_of
+from ..backends.test_sharding import mesh_of
 from ..support.checks import normal
 from .test_training import error, linear
 
@@ -46,7 +46,7 @@ def compiled(product, mesh, specs):
 
     arrays = jax.device_put(ARRAYS, shardings[:3])
     step = jax.jit(slopes(product, placed), out_shardings=tuple(shardings[:3]))
-    program = step.lower(*arrays).compile(QUICKLY | {"xla_disable_hlo_passes": "cpu-all-reduce-combiner"})
+    program = step.lower(*arrays).compile({"xla_disable_hlo_passes": "cpu-all-reduce-combiner"})
     kinds = r"= (?!u32)\S.* (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\("
     return partial(program, *arrays), Counter(re.findall(kinds, program.as_text()))
 
@@ -67,7 +67,7 @@ def test_no_more_collectives_than_without_quantization(recipe, mode, layout):
     assert collectives
     assert collectives <= compiled(jax.lax.dot_general, mesh, LAYOUTS[layout])[1]
     if layout == "all three":  # the order of a sum moves a few codes
-        assert max(map(error, run(), jax.jit(slopes(ours)).lower(*ARRAYS).compile(QUICKLY)(*ARRAYS))) < 0.005
+        assert max(map(error, run(), jax.jit(slopes(ours))(*ARRAYS))) < 0.005
 
 
 @pytest.mark.parametrize("manual", ["ab", "a"])
@@ -88,6 +88,6 @@ def test_experts_keep_their_gradients_on_their_devices():
     x, w = normal((256, 128), "float32"), normal((4, 128, 256), "float32")
     slope = jax.grad(lambda x, w: (ragged_dot(x, w, sizes) ** 2).sum(), (0, 1))
     placed = jax.device_put(w, NamedSharding(mesh, P("a", None, "b")))
-    program = jax.jit(slope, out_shardings=(None, placed.sharding)).lower(x, placed).compile(QUICKLY)
+    program = jax.jit(slope, out_shardings=(None, placed.sharding)).lower(x, placed).compile()
     assert not re.search(r"= (?!s32)\S+ all-gather", program.as_text())
     assert max(map(error, program(x, placed), jax.jit(slope)(x, w))) < 1e-4
