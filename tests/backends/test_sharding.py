@@ -133,7 +133,7 @@ def test_vmap_over_a_sharded_axis(mesh, scheme):
     x, function = normal((8, 4, 64)), jax.vmap(partial(fake_quantize, scheme=scheme))
     got, traffic = run(function, mesh, (x, ROWS))
     assert_same_bits(np.stack([fake_quantize(entry, scheme) for entry in x]), got)
-    assert not traffic or scheme == "nvfp4"  # which takes a loop
+    assert not traffic
 
 
 @pytest.mark.parametrize("axes", [("a", "b"), ("a",)])
