@@ -15,6 +15,7 @@ from cuquant import Scheme, dequantize, fake_quantize, quantize
 from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import assert_close
 
+from ..support import targets
 from ..support.checks import assert_same_bits, normal
 from .test_jax import assert_same_trees
 
@@ -99,6 +100,20 @@ def test_rows_need_no_traffic_for_noise_swizzling_or_a_rotation(mesh):
     got, more = run(function, mesh, (x, BOTH))
     assert_same_bits(function(jnp.asarray(x)), got)
     assert not traffic | more
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "fp8_tensor"])
+def test_the_kernels_run_on_each_shard(scheme):
+    x, function = normal((64, 256)), partial(there_and_back, scheme=scheme)
+    with targets.get("jaxcpu90").active():
+        got, traffic = run(function, mesh_of("explicit"), (x, BOTH))
+        assert_same_trees(function(x), got)
+    assert traffic == ({"all-reduce"} if scheme == "fp8_tensor" else set())
+
+
+def test_their_cpu_build_refuses_automatic_axes_where_jax_would_crash():
+    with targets.get("jaxcpu90").active(), pytest.raises(NotImplementedError, match="automatic axes"):
+        run(quantize, mesh_of("auto"), (normal((64, 256)), ROWS))
 
 
 def test_a_nan_reaches_the_scale_of_every_shard(mesh):

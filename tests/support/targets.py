@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from cuquant import _backends
 from cuquant._backends.probe import why_no_gpu
-from cuquant._backends.xla import calls, primitive
+from cuquant._backends.xla import calls, primitive, sharding
 from cuquant._launch import Gpu
 from cuquant._spec import Spec
 from cuquant.testing._emulator import build
@@ -128,7 +128,22 @@ class EmulatedJaxTarget(JaxTarget):
 
 def _lower_for_cpu(context, *values, **parameters):
     as_for_gpu = xla.mode.value == xla.EMULATED
+    if as_for_gpu and not parameters["interpret"] and _is_partitioned_by_xla(context):
+        # JAX lowers each shard's work in a module of its own, and drops that module's table of callbacks.
+        # The program would call one that is not there, and crash. A GPU's custom calls need no such table.
+        raise NotImplementedError(
+            "jaxcpu90 cannot run on a mesh of automatic axes, since JAX loses callbacks inside "
+            "custom_partitioning: use explicit axes, shard_map, or the jax place"
+        )
     return primitive._lower(as_for_gpu, context, *values, **parameters)
+
+
+def _is_partitioned_by_xla(context):
+    """Whether `sharding.lower` would leave several devices to custom_partitioning."""
+    mesh = sharding._mesh_of(context.avals_in)
+    if mesh.explicit_axes or mesh.manual_axes:
+        return False
+    return getattr(context.module_context.axis_context, "num_devices", 1) > 1
 
 
 mlir.register_lowering(primitive.primitive, _lower_for_cpu, platform="cpu")
