@@ -28,7 +28,10 @@ def pytest_collection_modifyitems(items):
 def _in_sample(item):
     """By a hash, since every third case could have the same value on one axis. A short grid may get none."""
     mark = item.get_closest_marker("sampled")
-    repeats = mark and set(mark.args) & set(re.findall(r"\w+", item.name))
+    places = set(mark.args if mark else ())
+    if "cpu89" in places:  # Ampere's path is Ada's without FP8 instructions
+        places.add("cpu80")
+    repeats = places & set(re.findall(r"\w+", item.name))
     return not repeats or zlib.crc32(item.name.encode()) % 3 == 0
 
 
@@ -37,6 +40,8 @@ def pytest_generate_tests(metafunc):
         with_jax = metafunc.definition.get_closest_marker("with_jax")
         more = metafunc.definition.get_closest_marker("tensor_cores")
         names = targets.KERNELS + targets.JAX * bool(with_jax) + targets.OTHER_TENSOR_CORES * bool(more)
+        if metafunc.definition.get_closest_marker("with_ampere") and not more:
+            names += ["cpu80"]
         metafunc.parametrize("kernels", names, indirect=True)
 
 
@@ -58,7 +63,7 @@ def _optimized_where_it_matters(request):
 
 @pytest.fixture
 def kernels(request):
-    """Each place where the kernels run. The ones whose names end in 75 have no FP8 instructions."""
+    """Each place where the kernels run. The ones whose names end in 75 or 80 have no FP8 instructions."""
     with targets.get(request.param).active() as target:
         yield target
 

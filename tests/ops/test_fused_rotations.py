@@ -73,7 +73,8 @@ def test_nan_stays_in_its_block(kernels, block):
     assert (np.isnan(scales) == spoiled.repeat(block // 32, 1)).all()
 
 
-@pytest.mark.sampled("cpu75", "gpu75")
+@pytest.mark.with_ampere
+@pytest.mark.sampled("cpu80", "cpu75", "gpu75")
 @pytest.mark.parametrize("dtype", [BF16, np.float16], ids=str)
 @pytest.mark.parametrize("block", [2048, 2304, 4096, 5120, 7168, 11008, 14336, 18944, 25600])
 def test_wide_blocks_on_tensor_cores(kernels, block, dtype):

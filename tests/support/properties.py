@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 # Nearly every example compiles a kernel, so there are few, and each target draws others.
 _EXAMPLES = {"cpu90": 14, "cpu75": 5, "gpu": 40, "gpu75": 12, "jax": 4, "jaxcpu90": 3, "jaxgpu": 12}
-_EXAMPLES |= {"cpu89": 5, "gpu89": 12, "gpu80": 12}
+_EXAMPLES |= {"cpu89": 5, "cpu80": 2, "gpu89": 12, "gpu80": 12}
 THOROUGH = os.environ.get("HYPOTHESIS_PROFILE") == "thorough"
 
 
@@ -25,6 +25,7 @@ def for_all(*strategies, with_jax=False):
 
             (check if THOROUGH else seed(zlib.crc32(f"{test.__name__} {kernels.name}".encode()))(check))()
 
+        run = pytest.mark.with_ampere(run)
         return pytest.mark.with_jax(run) if with_jax else run
 
     return decorate

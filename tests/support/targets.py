@@ -213,6 +213,7 @@ _TARGETS = {
     "numpy": lambda: Target(_backends.HOST, np.ndarray),
     "cpu90": lambda: emulated(HOPPER),
     "cpu89": lambda: emulated(ADA),
+    "cpu80": lambda: emulated(AMPERE),
     "cpu75": lambda: emulated(TURING),
     "gpu": lambda: GpuTarget(_backends.backend_of(need_gpu().empty(1), "x"), need_gpu().ndarray),
     "gpu89": lambda: _as_older(ADA),
@@ -223,7 +224,7 @@ _TARGETS = {
     "jaxgpu": _jax_gpu,
 }
 KERNELS = ["cpu90", "cpu75", "gpu", "gpu75"]
-OTHER_TENSOR_CORES = ["cpu89", "gpu89", "gpu80"]
+OTHER_TENSOR_CORES = ["cpu89", "cpu80", "gpu89", "gpu80"]
 JAX = ["jax", "jaxcpu90", "jaxgpu"]
 
 
