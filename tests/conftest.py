@@ -3,6 +3,7 @@ import re
 import zlib
 from contextlib import nullcontext
 
+import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -33,6 +34,12 @@ def _in_sample(item):
         places.add("cpu80")
     repeats = places & set(re.findall(r"\w+", item.name))
     return not repeats or zlib.crc32(item.name.encode()) % 3 == 0
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """JAX keeps every program, and each holds memory maps, of which Linux allows a process only 65,530."""
+    if nextitem and nextitem.path.parent != item.path.parent:
+        jax.clear_caches()
 
 
 def pytest_generate_tests(metafunc):
