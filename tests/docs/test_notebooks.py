@@ -41,6 +41,8 @@ CLAIMS = {
         "list(found.values()) == [('', True)] * 2 + [('all-reduce', True)] * 2",
     ],
 }
+# Unless the profile is thorough. Each recipe trains for seconds, and a second layer only repeats the first.
+SHORTCUTS = {"training": {"list(cuquant.jax.RECIPES)": "['fp8']", "range(LAYERS)": "range(1)"}}
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -57,8 +59,10 @@ def test_it_runs_and_its_claims_hold(path, tmp_path):
         need_model("distilbert/distilgpt2")
     # As a script, which needs no Jupyter. It draws the figures, since a bad one may fail only then.
     lines = ["".join(cell["source"]) for cell in code_cells(path)]
-    if not THOROUGH:  # each recipe trains for half a minute
-        lines = [line.replace("list(cuquant.jax.RECIPES)", "['fp8']") for line in lines]
+    if not THOROUGH:
+        for full, short in SHORTCUTS.get(path.stem, {}).items():
+            assert sum(line.count(full) for line in lines) == 1
+            lines = [line.replace(full, short) for line in lines]
     lines += ["for number in plt.get_fignums(): plt.figure(number).canvas.draw()"]
     lines += [f"assert {claim}" for claim in CLAIMS[path.stem]]
     (script := tmp_path / f"{path.stem}.py").write_text("\n".join(lines), encoding="utf-8")
