@@ -167,18 +167,39 @@ def need_nvrtc():
         targets.unavailable(f"no NVRTC: {error}")
 
 
+def share_of(kernels, arch, nvrtc_version):
+    """CI has NVRTC 12 and 13, which take turns. Each gets every file for one architecture or another."""
+    turn = nvrtc_version + list(SHARED_KB).index(arch)
+    products = [kernel for kernel in kernels if kernel.file.startswith("matmul/")]
+    others = [kernel for kernel in kernels if kernel not in products]
+    # Only products differ after Hopper. The rest is Hopper's source, whose PTX every later GPU takes.
+    step = 8 if arch > 90 else 2
+    return (products if arch == 90 else products[turn % 2 :: 2]) + others[turn % step :: step]
+
+
+def covering_kernels(arch):
+    return list(dict.fromkeys(launch.kernel for launch in covering_launches(gpu_of(arch))))
+
+
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_nvrtc_compiles_without_a_warning(arch):
     need_nvrtc()
     import cupy
 
-    chosen = list(covering_launches(gpu_of(arch)))
-    if arch != 90 and not THOROUGH:  # CI has NVRTC 12 and 13, and each takes half
-        chosen = chosen[cupy.cuda.nvrtc.getVersion()[0] % 2 :: 2]
-    for launch in chosen:
-        cubin, warnings = nvrtc.compile_source(source(launch.kernel), f"sm_{launch.kernel.target}")
+    kernels = covering_kernels(arch)
+    for kernel in kernels if THOROUGH else share_of(kernels, arch, cupy.cuda.nvrtc.getVersion()[0]):
+        cubin, warnings = nvrtc.compile_source(source(kernel), f"sm_{kernel.target}")
         assert not warnings
-        assert launch.kernel.name.encode() in cubin
+        assert kernel.name.encode() in cubin
+
+
+def test_the_two_compilers_shares_leave_no_gap():
+    kernels = {arch: covering_kernels(arch) for arch in (75, 80, 89, 90)}
+    for arch, every in kernels.items():
+        assert {*share_of(every, arch, 12), *share_of(every, arch, 13)} == {*every}
+    for version in 12, 13:
+        files = {kernel.file for arch, every in kernels.items() for kernel in share_of(every, arch, version)}
+        assert files == {kernel.file for kernel in kernels[90]}
 
 
 @pytest.mark.parametrize(
