@@ -29,11 +29,11 @@ def pytest_collection_modifyitems(items):
 def _in_sample(item):
     """By a hash, since every third case could have the same value on one axis. A short grid may get none."""
     mark = item.get_closest_marker("sampled")
-    places = set(mark.args if mark else ())
-    if "cpu89" in places:  # Ampere's path is Ada's without FP8 instructions
-        places.add("cpu80")
-    repeats = places & set(re.findall(r"\w+", item.name))
-    return not repeats or zlib.crc32(item.name.encode()) % 3 == 0
+    places, words = set(mark.args if mark else ()), set(re.findall(r"\w+", item.name))
+    number = zlib.crc32(item.name.encode())
+    if "cpu89" in places and "cpu80" in words:  # but for FP8, Ampere's products only repeat Ada's
+        return number % 9 == 0
+    return not places & words or number % 3 == 0
 
 
 def pytest_runtest_teardown(item, nextitem):

@@ -80,6 +80,7 @@ def test_empty_arrays(in_jax, shape):
     assert cuquant.hadamard_transform(in_jax.put(x)).shape == shape
 
 
+@pytest.mark.sampled("jaxcpu90")
 @pytest.mark.parametrize("scheme", ["fp8_block", "fp8_tensor", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize(("shape", "axis"), [((3, 160), 0), ((20, 3, 160), 1), ((2, 20, 40, 3), 3)], ids=str)
 def test_vmap_equals_a_loop(in_jax, scheme, shape, axis):

@@ -103,6 +103,7 @@ def test_plain_groups_say_that_their_experts_have_no_derivative():
         jax.grad(lambda w: grouped(jnp.ones((4, 8)), w, jnp.int32([1, 3]), None).sum())(jnp.ones((2, 8, 8)))
 
 
+@pytest.mark.sampled("explicit")
 @pytest.mark.parametrize("schemes", [("fp8", "fp8_block"), (None, "nvfp4")], ids=str)
 @pytest.mark.parametrize(
     ("a", "b", "result", "traffic"),

@@ -251,6 +251,7 @@ OPTIONS = list(itertools.product([16, 32, 64, 128, 256], ["e4m3", "e5m2", "int8"
 MODES = ["balanced", "imbalanced", "extreme"]
 
 
+@pytest.mark.sampled("cpu75")
 @pytest.mark.parametrize(("group", "dtype", "layout", "silu"), random.Random(0).sample(OPTIONS, 20))
 def test_a_sample_of_the_serving_grid(kernels, group, dtype, layout, silu):
     rng = random.Random(f"{group}{dtype}{layout}{silu}")

@@ -108,6 +108,7 @@ def test_any_block_finds_both_extremes(kernels, block, shape, kind):
     check_round_trip(kernels, x, Scheme("uint4", block, "float16"))
 
 
+@pytest.mark.sampled("cpu75")
 @pytest.mark.parametrize(
     ("scheme", "block", "width"),
     [

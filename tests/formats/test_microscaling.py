@@ -149,6 +149,7 @@ def test_every_layout_equals_the_reference(kernels, x, scheme, layout):
     )
 
 
+@pytest.mark.sampled("cpu75")
 @pytest.mark.parametrize("scheme", ONE_BYTE, ids=str)
 def test_with_the_gate_and_a_mask(kernels, scheme):
     x, counts = normal((3, 40, 2 * 160), np.float16), np.array([40, 0, 17])

@@ -62,7 +62,7 @@ def test_it_equals_quantizing_the_whole(kernels, scheme, between, width, index, 
 
 
 @pytest.mark.with_jax
-@pytest.mark.sampled("cpu75", "jaxcpu90", "gpu75", "jaxgpu")
+@pytest.mark.sampled("cpu75", "jaxcpu90", "gpu75", "jaxgpu", "jax")
 @pytest.mark.parametrize(
     ("shape", "scheme", "options"),
     [
