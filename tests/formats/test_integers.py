@@ -146,6 +146,7 @@ def test_stochastic_rounding_keeps_the_mean(anywhere, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["uint4", WHOLE, Scheme("uint4", (None, 1))], ids=str)
+@pytest.mark.optimized
 def test_vmap_keeps_each_entrys_zero_points(in_jax, scheme):
     x = normal((3, 5, 131), F32) + F32([-2, 0, 2])[:, None, None]
     q = jax.vmap(lambda a: quantize(a, scheme))(in_jax.put(x))
