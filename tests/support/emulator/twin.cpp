@@ -182,6 +182,23 @@ bool is_constant(const void* address) {
                      });
 }
 
+[[gnu::always_inline]] inline double dot(const void* a, Number a_type, const void* b, Number b_type,
+                                         int bytes) {
+  auto sum = [&]<class Code>(Code) {
+    const double *x = VALUES[int(a_type)].data(), *y = VALUES[int(b_type)].data();
+    double total = 0;
+    for (size_t i = 0; i < bytes / sizeof(Code); i++) {
+      total += x[static_cast<const Code*>(a)[i]] * y[static_cast<const Code*>(b)[i]];
+    }
+    return total;
+  };
+  return a_type < Number::Float16 ? sum(uint8_t()) : sum(uint16_t());
+}
+
+double power_of_two(int exponent) { return std::bit_cast<double>(uint64_t(exponent + 1023) << 52); }
+int exponent_of(double magnitude) { return int(std::bit_cast<uint64_t>(magnitude) >> 52) - 1023; }
+int lowest_exponent(int bits, int mantissa) { return 2 - (1 << (bits - mantissa - 2)); }
+
 }  // namespace
 
 void note_wait() { current().waited = true; }
@@ -302,16 +319,39 @@ void store_box(const void* descriptor, const void* from, int batch, int row, int
   });
 }
 
-double dot(const void* a, Number a_type, const void* b, Number b_type, int bytes) {
-  auto sum = [&]<class Code>(Code) {
-    const double *x = VALUES[int(a_type)].data(), *y = VALUES[int(b_type)].data();
-    double total = 0;
-    for (size_t i = 0; i < bytes / sizeof(Code); i++) {
-      total += x[static_cast<const Code*>(a)[i]] * y[static_cast<const Code*>(b)[i]];
+unsigned encode_by_value(float value, int bits, int mantissa, unsigned top) {
+  unsigned sign = 1 << (bits - 1);
+  if (std::isnan(value)) return sign - 1;
+  double magnitude = std::min<double>(std::fabs(value), 0x1p200);
+  int lowest = lowest_exponent(bits, mantissa), exponent = std::max(exponent_of(magnitude), lowest);
+  unsigned steps = std::rint(magnitude * power_of_two(mantissa - exponent));
+  return std::min(((exponent - lowest) << mantissa) + steps, top) | (std::signbit(value) ? sign : 0);
+}
+
+float decode_by_value(unsigned code, int bits, int mantissa, unsigned top) {
+  unsigned sign = 1 << (bits - 1), magnitude = code & (sign - 1);
+  int binade = std::max(int(magnitude >> mantissa) - 1, 0);
+  int exponent = lowest_exponent(bits, mantissa) + binade - mantissa;
+  float value = (magnitude - (binade << mantissa)) * power_of_two(exponent);
+  if (magnitude > top) value = NAN;
+  if (magnitude == top && bits == 16) value = INFINITY;
+  return code & sign ? -value : value;
+}
+
+void multiply_in_warp(void* accumulators, const unsigned* a, Number a_type, const unsigned* b,
+                      Number b_type) {
+  unsigned words[] = {a[0], a[2], a[1], a[3], b[0], b[1]};
+  const Offer* lanes = swap_words(words, 6);
+  for (int i = 0, lane = threadIdx.x % 32; i < 4; i++) {
+    int row = lane / 4, column = lane % 4 * 2 + i % 2;
+    double sum = 0;
+    for (int t = 0; t < 4; t++) {
+      sum += dot(lanes[4 * row + t] + (i & 2), a_type, lanes[4 * column + t] + 4, b_type, 8);
     }
-    return total;
-  };
-  return a_type < Number::Float16 ? sum(uint8_t()) : sum(uint16_t());
+    auto add = [&](auto& total) { total = sum + total; };
+    a_type == Number::Int8 ? add(static_cast<int*>(accumulators)[i])
+                           : add(static_cast<float*>(accumulators)[i]);
+  }
 }
 
 void multiply_later(void* accumulators, int count, const void* a, const void* own_rows, Number a_type,

@@ -47,8 +47,13 @@ void send_later(void* to, const void* bytes, unsigned size, void* barrier);
 void load_box(const void* descriptor, void* to, int batch, int row, int byte, void* barrier, unsigned ranks);
 void store_box(const void* descriptor, const void* from, int batch, int row, int byte);
 
+// Arithmetic is many times faster in the runtime, which is optimized and is built only once.
+unsigned encode_by_value(float value, int bits, int mantissa, unsigned top);
+float decode_by_value(unsigned code, int bits, int mantissa, unsigned top);
+
 enum class Number { E4m3, E5m2, Int8, Float16, Bfloat16 };
-double dot(const void* a, Number a_type, const void* b, Number b_type, int bytes);
+// An mma of 16 rows by 8 columns, from this lane's four accumulators, four words of `a` and two of `b`.
+void multiply_in_warp(void* accumulators, const unsigned* a, Number a_type, const unsigned* b, Number b_type);
 // `a` is 64 rows in shared memory or, if it is null, `own_rows` has this lane's two.
 void multiply_later(void* accumulators, int count, const void* a, const void* own_rows, Number a_type,
                     const void* b, Number b_type, bool adding);

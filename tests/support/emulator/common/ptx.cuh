@@ -2,19 +2,19 @@
 #pragma once
 #include "common/types.cuh"
 
-inline float add(float a, float b) { return a + b; }
-inline float subtract(float a, float b) { return a - b; }
-inline float canonical(float a) { return a != a ? __uint_as_float(0x7fffffff) : a; }  // a GPU has one NaN
-inline float multiply(float a, float b) { return canonical(a * b); }
-inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+DEVICE float add(float a, float b) { return a + b; }
+DEVICE float subtract(float a, float b) { return a - b; }
+DEVICE float canonical(float a) { return a != a ? __uint_as_float(0x7fffffff) : a; }  // a GPU has one NaN
+DEVICE float multiply(float a, float b) { return canonical(a * b); }
+DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float multiply_add_clipped(float a, float b, float c) {
   return fminf(fmaxf(multiply_add(a, b, c), 0), 1);
 }
-inline void accumulate(float& sum, float a, float b) { sum = multiply_add(a, b, sum); }
+DEVICE void accumulate(float& sum, float a, float b) { sum = multiply_add(a, b, sum); }
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 inline float divide(float a, float b) { return a / b; }
-inline float magnitude_of(float a) { return fabsf(a); }
-inline float max_or_nan(float a, float b) { return canonical(a != a || a > b ? a : b); }
+DEVICE float magnitude_of(float a) { return fabsf(a); }
+DEVICE float max_or_nan(float a, float b) { return canonical(a != a || a > b ? a : b); }
 inline float reciprocal(float a) { return 1 / a; }
 inline float rough_reciprocal(float a) { return 1 / a; }
 inline float rough_exp2(float a) { return __builtin_exp2f(a); }
@@ -29,31 +29,15 @@ inline float multiply_toward_zero(float a, float b) {
 // A float format of BITS bits. TOP is the code that larger magnitudes get: the largest one, or infinity.
 template <int BITS, int MANTISSA, u32 TOP>
 struct ByValue {
-  static constexpr int SIGN = 1 << (BITS - 1), LOWEST = 2 - (1 << (BITS - MANTISSA - 2));
-
-  static u32 encode(float value) {
-    if (value != value) return SIGN - 1;
-    double magnitude = smaller<double>(fabsf(value), 0x1p200);
-    int exponent = magnitude == 0 ? LOWEST : larger(__builtin_ilogb(magnitude), LOWEST);
-    u32 steps = __builtin_rint(__builtin_ldexp(magnitude, MANTISSA - exponent));
-    return smaller(((exponent - LOWEST) << MANTISSA) + steps, TOP) | (__builtin_signbit(value) ? SIGN : 0);
-  }
-
-  static u32 encode(float low, float high) { return encode(low) | encode(high) << BITS; }
-
-  static float decode(u32 code) {
-    int magnitude = code % SIGN, binade = larger((magnitude >> MANTISSA) - 1, 0);
-    float value = __builtin_ldexp(magnitude - (binade << MANTISSA), LOWEST + binade - MANTISSA);
-    if (magnitude > TOP) value = __builtin_nanf("");
-    if (magnitude == TOP && BITS == 16) value = __builtin_inff();
-    return code & SIGN ? -value : value;
-  }
+  static DEVICE u32 encode(float value) { return encode_by_value(value, BITS, MANTISSA, TOP); }
+  static DEVICE u32 encode(float low, float high) { return encode(low) | encode(high) << BITS; }
+  static DEVICE float decode(u32 code) { return decode_by_value(code, BITS, MANTISSA, TOP); }
 };
 
 using Half = ByValue<16, 10, 0x7c00>;
 using E4m3 = ByValue<8, 3, 0x7e>;
 
-inline float f16_to_f32(u16 a) { return Half::decode(a); }
+DEVICE float f16_to_f32(u16 a) { return Half::decode(a); }
 inline u32 f32_to_f16x2(float low, float high) { return Half::encode(low, high); }
 inline u32 f32_to_bf16x2(float low, float high) { return ByValue<16, 7, 0x7f80>::encode(low, high); }
 inline u32 f32_to_finite_f16x2(float low, float high) { return ByValue<16, 10, 0x7bff>::encode(low, high); }
@@ -96,18 +80,8 @@ u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
 #if __CUDA_ARCH__ >= 800
 template <class T>
 void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  auto value = half_of<T>;
-  u32 words[] = {a[0], a[1], a[2], a[3], b[0], b[1]};
-  const Offer* lanes = swap_words(words, 6);
-  for (int i = 0; i < 4; i++) {
-    int row = threadIdx.x % 32 / 4 + i / 2 * 8, column = threadIdx.x % 4 * 2 + i % 2;
-    double sum = c[i];
-    for (int k = 0; k < 16; k++) {
-      sum += value(lanes[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2], k % 2) *
-             value(lanes[column * 4 + k % 8 / 2][4 + k / 8], k % 2);
-    }
-    c[i] = sum;
-  }
+  Number type = SAME<T, float16> ? Number::Float16 : Number::Bfloat16;
+  multiply_in_warp(c, a, type, b, type);
 }
 #endif
 

@@ -19,16 +19,7 @@ inline void load_matrices(u32 (&words)[4], const void* row) {
 template <class A, class B, class Accumulator>
 void warp_mma(Accumulator (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   static_assert(SAME<A, int8> || SAME<A, float16> || __CUDA_ARCH__ >= (sizeof(A) == 1 ? 890 : 800));
-  u32 words[] = {a[0], a[2], a[1], a[3], b[0], b[1]};
-  const Offer* lanes = swap_words(words, 6);
-  for (int i = 0; i < 4; i++) {
-    int row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
-    double sum = c[i];
-    for (int t = 0; t < 4; t++) {
-      sum += dot(lanes[4 * row + t] + (i & 2), NUMBER<A>, lanes[4 * column + t] + 4, NUMBER<B>, 8);
-    }
-    c[i] = sum;
-  }
+  multiply_in_warp(c, a, NUMBER<A>, b, NUMBER<B>);
 }
 
 template <int REGISTERS>
