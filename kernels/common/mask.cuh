@@ -88,7 +88,8 @@ struct Mask {
     u32 end = top + inclusive_scan(lane_rows);
     u32 owner = __popc(__ballot_sync(~0u, end <= row));
 
-    // Each lane goes on to the first of its batches that ends beyond the row. Only the owner's counts.
+    // Each lane goes on to the first of its batches that ends beyond the row. Only the owner's result is
+    // used.
     u32 first = end - lane_rows, size = sizes[0];
     UNROLL
     for (int i = 1; i < LANE_BATCHES; i++) {

@@ -128,7 +128,8 @@ struct Format<float8_e8m0fnu> {
 
   static DEVICE u32 encode(const float* v) { return __float_as_uint(v[0]) >> 23; }
   static DEVICE float decode(const auto& pack, int i) {
-    // Code 0 is a subnormal. Code 255 first becomes infinity, which the product with zero makes NaN.
+    // Code 0 is 2^-127, a subnormal with only bit 22 set. Code 255 first becomes infinity, which the product
+    // with zero makes NaN.
     float power = __uint_as_float(larger(pack.get(i) << 23, 1u << 22));
     return multiply_add(power, 0, power);
   }

@@ -6,8 +6,8 @@
 // a tile.
 //
 // FP8 tensor cores add with too few bits for a long sum, and inner scales change from step to step. So there
-// the tensor cores sum one step at a time. Promotion scales these partial sums, and adds them to accumulators
-// in float32.
+// the tensor cores sum at most one step at a time. Promotion scales these partial sums, and adds them to
+// accumulators in float32.
 #pragma once
 #include "matmul/operand.cuh"
 

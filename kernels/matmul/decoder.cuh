@@ -1,11 +1,12 @@
-// Decodes a panel of weights' codes to fragments of the MMA's lhs: scaled 16-bit values, in registers.
+// Decodes weights' codes to 16-bit values in registers, for the MMA's lhs. The codes lie in their natural
+// order, as `quantize` wrote them.
 //
-// The codes lie in their natural order, as `quantize` wrote them. A fragment gives lane 4g + t rows g and g +
-// 8, and of every 8 columns 2t and 2t + 1, as a pair in one register. So the four lanes of a row all read the
-// same chunks, which shared memory broadcasts, and each picks out its own codes.
+// `decode_fragments` takes 64 columns from shared memory, which meet one panel of a in four MMAs. A fragment
+// gives lane 4g + t two rows, g and g + 8. Of every 8 columns it has 2t and 2t + 1, as a pair in one
+// register. So the four lanes of a row all read the same chunks, which shared memory broadcasts, and each
+// picks out its own codes.
 //
-// The decoder takes 64 columns at a time, which meet one panel of a in four MMAs. `decode_eight` is for a
-// lane that has columns of its own instead.
+// `decode_eight` is for a lane that has loaded consecutive columns of its own.
 #pragma once
 #include "matmul/accumulator.cuh"
 #include "matmul/nibbles.cuh"
@@ -18,9 +19,11 @@ struct Decoder {
   using Scale = Weights::Scale;
   using Nibbles = ::Nibbles<Code, Value, Weights::HAS_ZERO_POINTS>;
   static constexpr bool FOUR_BITS = BITS_OF<Code> == 4;
-  static constexpr float UNSCALED_GAIN = FOUR_BITS ? Nibbles::GAIN : 1;  // a bare code is so much too small
-  static constexpr u32 MINUS_ZEROS =
-      0x8000'8000;  // adding -0 changes no product, not even the sign of a zero
+
+  // A code that is decoded without its scale must still be multiplied by this.
+  static constexpr float UNSCALED_GAIN = FOUR_BITS ? Nibbles::GAIN : 1;
+  // Adding -0 changes no product, not even the sign of a zero.
+  static constexpr u32 MINUS_ZEROS = 0x8000'8000;
 
   // A block's factors are its scale and zero point, in the form that decoding uses. 4-bit codes are scaled in
   // pairs, by factors that are Values. 8-bit codes come half as fast, and so have time to go through float32.

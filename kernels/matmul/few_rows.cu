@@ -1,7 +1,7 @@
-// out = a @ b.T for at most 16 rows of a, where the time goes in reading b. It needs only mma.sync.
+// out = a @ b.T for few rows of a, where the time goes in reading b. It needs only mma.sync.
 //
 // Layout: a is (batch, M, K) and b is (batch, N, K), in rows that are aligned to 16 bytes. A CTA takes some
-// whole rows of b, and all the live rows of a. b is the lhs of the MMA, and a is the rhs.
+// whole rows of b, and up to 16 rows of a. b is the lhs of the MMA, and a is the rhs.
 //
 // The warps form a grid of N_WARPS x K_WARPS. Each has one fragment of b, which it loads straight into
 // registers (streamed_row.cuh). The K_WARPS take turns with the steps along K, and meet only at the end, to
@@ -37,7 +37,7 @@ struct FewRows {
   static constexpr bool PROMOTES = Accumulation::PROMOTES || Row::INNER_SCALES;
 
   // What one team keeps for one row of a: its steps, and at last its part of that row of the result.
-  union alignas(STEP_BYTES) Slot {
+  union alignas(STEP_BYTES) TeamRow {
     Chunk stages[STAGES][STEP_CHUNKS * B::A_PANELS];
     Accumulator partial_sums[B::TILE_ROWS];
   };
@@ -46,14 +46,14 @@ struct FewRows {
   struct Shared {
     Epilogue<A, B, USED<typename Config::Bias>> epilogue;
     alignas(16) LiveRows group;  // the grouped expert that has the CTA's row
-    Slot slots[A::TILE_ROWS][K_WARPS];
+    TeamRow team_rows[A::TILE_ROWS][K_WARPS];
   };
   static_assert(sizeof(Shared) <= Config::SHARED_BYTES);
 
-  using StagedRows = ::StagedRows<A, B::A_PANELS, N_WARPS, sizeof(Slot[K_WARPS]), Config::ROW_END>;
+  using StagedRows = ::StagedRows<A, B::A_PANELS, N_WARPS, sizeof(TeamRow[K_WARPS]), Config::ROW_END>;
 
-  // A lane's part of one step: its two rows of b, and the inner scales of its rows of a.
-  struct Stage {
+  // What a lane keeps in registers for one stage: its two rows of b, and the inner scales of its rows of a.
+  struct StageRegisters {
     Row::Step b[2];
     StagedRows::Scales a_scales;
   };
@@ -66,14 +66,14 @@ struct FewRows {
   const int* first_row;  // where the grouped experts begin, on a device that has a shard of them; or null
   u32 batches, steps;
   FastDivmod tiles_across;
-  u32 tile_cols;  // may be fewer than the fragments have rows, so that all multiprocessors get as many
+  u32 tile_cols;  // at most B::TILE_ROWS. Narrower tiles can divide b evenly among the multiprocessors
 
   static DEVICE u32 n_warp() { return threadIdx.x / 32 % N_WARPS; }
   static DEVICE u32 k_warp() { return threadIdx.x / 32 / N_WARPS; }
 
   DEVICE int end_col(int col) const { return smaller<int>(col + tile_cols, b.rows); }
 
-  // Consecutive CTAs go across the result. Each row of them has a batch or, if GROUPED, a row of a.
+  // Consecutive CTAs go across the result. `down` counts the batches or, if GROUPED, the rows of a.
   DEVICE void run() const {
     let_next_kernel_start();
     u32 down = Config::ONE_BATCH ? 0 : blockIdx.x;
@@ -94,7 +94,7 @@ struct FewRows {
   // Any row may begin a group, so each has CTAs. Those whose row does not begin a tile have nothing to do.
   DEVICE void compute_from_row(u32 row, int col) const {
     Shared& shared = *shared_memory<Shared>();
-    if (threadIdx.x < 32) {  // a search takes half as many instructions as a step
+    if (threadIdx.x < 32) {  // one warp searches for all, since that costs half as much as a step
       u32 top = first_row ? read<int>(first_row) : 0;
       LiveRows found = mask.template group_of<Config::LANE_BATCHES>({batches, a.rows}, row, top);
       if (threadIdx.x == 0) write_shared(&shared.group, found);
@@ -112,10 +112,10 @@ struct FewRows {
     Shared& shared = *shared_memory<Shared>();
     int live_rows = smaller(A::TILE_ROWS, tile.end_row - tile.row);
 
-    // Each grouped expert has a matrix of b, and they share one of a. Saying so saves four divisions.
+    // Each grouped expert has a matrix of b, and they share one of a. `own_batch` would divide to find that.
     int a_batch = Config::GROUPED ? 0 : a.own_batch(tile.batch);
     int b_batch = Config::GROUPED ? tile.batch : b.own_batch(tile.batch);
-    StagedRows a_rows(a, a_batch, tile.row, live_rows, shared.slots, k_warp() * sizeof(Slot));
+    StagedRows a_rows(a, a_batch, tile.row, live_rows, shared.team_rows, k_warp() * sizeof(TeamRow));
     auto b_row = [&](int half) {
       // A row beyond the tile's last stands for the last. Its results are never stored.
       int row = smaller<int>(tile.col + n_warp() * FRAGMENT_ROWS + lhs_row(2 * half), end_col(tile.col) - 1);
@@ -123,7 +123,7 @@ struct FewRows {
     };
     Row b_rows[2] = {b_row(0), b_row(1)};
 
-    Stage stages[STAGES];
+    StageRegisters stages[STAGES];
     auto load_b = [&](int stage, u32 step) {
       UNROLL
       for (int half = 0; half < 2; half++) b_rows[half].load(stages[stage].b[half], b, step);
@@ -146,7 +146,7 @@ struct FewRows {
       if (u32 step = k_warp() + stage * K_WARPS; stage == 0 || step < steps) load_a(stage, step);
       a_rows.commit();
     }
-    if (threadIdx.x >= THREADS - 32) shared.epilogue.fill(a, b, bias, tile, threadIdx.x % 32, 32);
+    if (threadIdx.x / 32 == THREADS / 32 - 1) shared.epilogue.fill(a, b, bias, tile, threadIdx.x % 32, 32);
 
     Accumulator accumulators[ACCUMULATORS] = {};
     ROLLED
@@ -176,7 +176,7 @@ struct FewRows {
     }
   }
 
-  static DEVICE void multiply_step(Accumulator (&accumulators)[ACCUMULATORS], const Stage& loaded,
+  static DEVICE void multiply_step(Accumulator (&accumulators)[ACCUMULATORS], const StageRegisters& loaded,
                                    const StagedRows& a_rows, int stage) {
     UNROLL
     for (int span = 0; span < STEP_SPANS; span++) {
@@ -219,7 +219,7 @@ struct FewRows {
     for (int n = 0; n < ACCUMULATORS / 2; n++) {
       int i = n / 2 * 4 + n % 2;  // the first accumulator with the lane's nth row of a
       if (rhs_row(i) >= live_rows) break;
-      Accumulator* sums = shared.slots[rhs_row(i)][k_warp()].partial_sums + n_warp() * FRAGMENT_ROWS;
+      Accumulator* sums = shared.team_rows[rhs_row(i)][k_warp()].partial_sums + n_warp() * FRAGMENT_ROWS;
       write_shared(sums + lhs_row(i), accumulators[i]);
       write_shared(sums + lhs_row(i) + 8, accumulators[i + 2]);
     }
@@ -231,7 +231,8 @@ struct FewRows {
       int row = i / B::TILE_ROWS, col = i % B::TILE_ROWS;
       Accumulator total = 0;
       UNROLL
-      for (Slot& slot : shared.slots[row]) total = add(total, read_shared(&slot.partial_sums[col]));
+      for (TeamRow& team_row : shared.team_rows[row])
+        total = add(total, read_shared(&team_row.partial_sums[col]));
       float sum = GAIN == 1 ? total : multiply(total, GAIN);
       store_result(tile, row, col, shared.epilogue.apply(sum, row, col));
     }

@@ -4,8 +4,9 @@
 // so that the float is that constant plus the code. One multiply-add for the pair then takes the constant out
 // again. Every step is exact.
 //
-// `decode_word` gives all four pairs of a word. `decode` gives one pair of each of two words, where the lanes
-// have the same words: lane 4g + t takes byte t, whose columns 2t and 2t + 1 an MMA's fragment expects there.
+// `decode_word` gives all four pairs of a word. `decode` is for four lanes that have all read the same two
+// words. From each, lane 4g + t takes only byte t, because an MMA's fragment expects columns 2t and 2t + 1
+// there.
 #pragma once
 #include "formats/elements.cuh"
 

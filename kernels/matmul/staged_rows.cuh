@@ -15,26 +15,27 @@ struct StagedRows {
   static constexpr int OCTETS = A::TILE_ROWS / 8;
   static constexpr int ROW_CHUNKS = STEP_CHUNKS * A_PANELS;  // in a stage
   static constexpr int STAGE_BYTES = ROW_CHUNKS * CHUNK_BYTES;
-  static constexpr int COPY_ROWS =
-      32 * WARPS / ROW_CHUNKS;  // the team copies so many at a time, a chunk to a lane
+
+  // The team copies so many rows at a time, with a chunk to each lane.
+  static constexpr int COPY_ROWS = 32 * WARPS / ROW_CHUNKS;
 
   using Scales = RhsScales<A, A::TILE_ROWS / 2>;
 
-  u8* slots;
-  u32 slot_offset;         // of this team's, in each row
+  u8* team_rows;
+  u32 team_offset;         // of this team's, in each row
   const u8* first_source;  // of this lane's copies
   int live_rows;
   u32 read_offsets[OCTETS];  // of this lane's first chunk in each of its rows
   A::ScaleRow scale_rows[Scales::COUNT];
 
-  DEVICE StagedRows(const A& a, int own_batch, int first_row, int live_rows, void* slots, u32 slot_offset)
-      : slots(static_cast<u8*>(slots)), slot_offset(slot_offset), live_rows(live_rows) {
+  DEVICE StagedRows(const A& a, int own_batch, int first_row, int live_rows, void* team_rows, u32 team_offset)
+      : team_rows(static_cast<u8*>(team_rows)), team_offset(team_offset), live_rows(live_rows) {
     i64 offset = a.strides.offset(own_batch, first_row + first_copied_row()) + copied_chunk() * CHUNK_BYTES;
     first_source = pinned(a.data + offset);
     UNROLL
     for (int octet = 0; octet < OCTETS; octet++) {
       u32 row = smaller(8 * octet + lhs_row(0), live_rows - 1);  // a row beyond the last stands for the last
-      read_offsets[octet] = pinned(slot_offset + offset_of(row, threadIdx.x % SPAN_CHUNKS * A_PANELS));
+      read_offsets[octet] = pinned(team_offset + offset_of(row, threadIdx.x % SPAN_CHUNKS * A_PANELS));
     }
     UNROLL
     for (int i = 0; i < Scales::COUNT; i++)
@@ -47,13 +48,13 @@ struct StagedRows {
   // Eight lanes read at a time: from two rows, and in each from four chunks that lie A_PANELS apart. The
   // swizzle sends them to eight different places in their lines, so that they meet every bank.
   static DEVICE u32 offset_of(u32 row, u32 index) {
-    u32 of_row = row % 2 * (A_PANELS == 1 ? 4 : A_PANELS / 2);
-    u32 of_line = A_PANELS == 4 ? index / STEP_CHUNKS % 2 : 0;
-    return row * ROW_PITCH + (index ^ (of_row | of_line)) * CHUNK_BYTES;
+    u32 row_swizzle = row % 2 * (A_PANELS == 1 ? 4 : A_PANELS / 2);
+    u32 line_swizzle = A_PANELS == 4 ? index / STEP_CHUNKS % 2 : 0;
+    return row * ROW_PITCH + (index ^ row_swizzle ^ line_swizzle) * CHUNK_BYTES;
   }
 
   DEVICE Chunk* chunk(int stage, u32 offset) const {
-    return reinterpret_cast<Chunk*>(slots + offset + stage * STAGE_BYTES);
+    return reinterpret_cast<Chunk*>(team_rows + offset + stage * STAGE_BYTES);
   }
 
   // Starts copying a step into a stage, and loading its inner scales. Beyond a row's end, the stage gets
@@ -65,7 +66,7 @@ struct StagedRows {
     const u8* from = bytes ? first_source + step * STAGE_BYTES : first_source - copied_chunk() * CHUNK_BYTES;
     ROLLED
     for (int row = first_copied_row(); row < live_rows; row += COPY_ROWS, from += COPY_ROWS * a.strides.row)
-      copy_chunk</*THROUGH_L1=*/true>(chunk(stage, slot_offset + offset_of(row, copied_chunk())), from,
+      copy_chunk</*THROUGH_L1=*/true>(chunk(stage, team_offset + offset_of(row, copied_chunk())), from,
                                       bytes);
 
     if constexpr (A::INNER_SCALES) {
@@ -91,10 +92,14 @@ struct StagedRows {
 
   // Reads what meets one part of this lane's chunk of a span.
   DEVICE void read(Chunk (&to)[OCTETS], int stage, int span, int part) const {
-    u32 bytes = (span * SPAN_CHUNKS * A_PANELS + part) * CHUNK_BYTES;
-    u32 in_line = bytes % STEP_BYTES;
+    // From the lane's first chunk, this goes so many lines down and chunks along. Only the latter are
+    // swizzled.
+    int distance = span * SPAN_CHUNKS * A_PANELS + part;
+    int lines = distance / STEP_CHUNKS, chunks = distance % STEP_CHUNKS;
     UNROLL
-    for (int octet = 0; octet < OCTETS; octet++)
-      to[octet] = read_shared(chunk(stage, read_offsets[octet] ^ in_line) + (bytes - in_line) / CHUNK_BYTES);
+    for (int octet = 0; octet < OCTETS; octet++) {
+      const Chunk* in_first_line = chunk(stage, read_offsets[octet] ^ chunks * CHUNK_BYTES);
+      to[octet] = read_shared(in_first_line + lines * STEP_CHUNKS);
+    }
   }
 };

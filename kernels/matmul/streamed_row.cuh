@@ -1,8 +1,8 @@
 // A row of b that goes from global memory straight to registers, a step at a time.
 //
 // A step is two spans of 64 bytes. Lane 4g + t has chunk t of each span, for rows g and g + 8 of a fragment.
-// It keeps the chunk's columns together: 32 of 4 bits, 16 of 8 bits or 8 of 16 bits. Decoded, they make one
-// chunk of values for each of the A_PANELS chunks of a that they meet, which are that chunk's parts.
+// It keeps the chunk's columns together: 32 of 4 bits, 16 of 8 bits or 8 of 16 bits. Those columns take
+// A_PANELS chunks of a. So the lane's chunk has as many parts, each of which decodes to one chunk of values.
 #pragma once
 #include "matmul/decoder.cuh"
 
@@ -43,7 +43,8 @@ struct StreamedStep<Weights<Config>> {
   static constexpr int PART_COLS = CHUNK_COLS / B::A_PANELS;
   static constexpr bool NARROW_BLOCKS = B::BLOCK_WIDTH < SPAN_COLS;
   static constexpr bool INNER_SCALES = B::DECODER_SCALES && !NARROW_BLOCKS;
-  static constexpr float GAIN = NARROW_BLOCKS ? 1 : Decoder::UNSCALED_GAIN;  // the sums are so much too small
+  static constexpr float GAIN =
+      NARROW_BLOCKS ? 1 : Decoder::UNSCALED_GAIN;  // the sums must be multiplied by it
 
   // A lane loads all the step's blocks at once or, if they are narrow, those of each of its chunks.
   static constexpr int SCALE_LOADS = NARROW_BLOCKS ? STEP_SPANS : 1;

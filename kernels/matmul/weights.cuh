@@ -21,8 +21,9 @@ struct Weights {
   static constexpr int STEP_COLS = 8 * STEP_BYTES / BITS_OF<Code>;
   static constexpr int A_PANELS = STEP_COLS / PANEL_COLS;
 
-  // The decoder applies the scales that change along K or come with zero points, so promotion has none to
-  // apply. The epilogue applies any others: those of whole rows or tensors, and the upper of two levels.
+  // DECODER_SCALES change along K or come with zero points, and are loaded with the codes. The decoder
+  // applies them, so promotion has none to apply; only streamed_row.cuh promotes some itself. The epilogue
+  // applies any others: those of whole rows or tensors, and the upper of two levels.
   static constexpr bool HAS_ZERO_POINTS = USED<typename Scales::ZeroPoints>;
   static constexpr bool DECODER_SCALES = BLOCK_COLS<Scales> != WHOLE || HAS_ZERO_POINTS;
   static constexpr bool INNER_SCALES = false;

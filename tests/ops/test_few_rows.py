@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from cuquant import matmul, quantize
 from cuquant._ops.matmul import few_rows
-from cuquant._ops.matmul.few_rows import Layout, Pipeline
+from cuquant._ops.matmul.few_rows import Pipeline, WarpLayout
 from cuquant._ops.matmul.groupings import DENSE, GROUPED, MASKED
 
 from ..launch.test_compilation import SHARED_KB, gpu_of, product
@@ -30,9 +30,9 @@ PAIRS = [
 ]
 # Rows of a, and a layout for them: warps alone and in teams, with tiles that fill their fragments or not.
 LAYOUTS = [
-    (3, Layout(Pipeline(8, 1, 64), cols=13, k_warps=3)),
-    (8, Layout(Pipeline(8, 2, 96), cols=48, k_warps=1)),
-    (11, Layout(Pipeline(16, 2, 128), cols=27, k_warps=2)),
+    (3, WarpLayout(Pipeline(8, 1, 64), cols=13, k_warps=3)),
+    (8, WarpLayout(Pipeline(8, 2, 96), cols=48, k_warps=1)),
+    (11, WarpLayout(Pipeline(16, 2, 128), cols=27, k_warps=2)),
 ]
 
 

@@ -1,9 +1,9 @@
 """Plans kernels/matmul/few_rows.cu, the product that streams b through registers.
 
-A grid does best if it just fills the GPU, with the same work for every multiprocessor. With room to spare,
-the CTAs that move in beside the previous kernel's pile up on some multiprocessors. With too little, a second
-wave leaves most of them idle. So the rule counts a multiprocessor's fragments of b, and then gives each as
-many warps along K as there is room for.
+A grid does best if its warps just fill the GPU, with the same work for every multiprocessor. If they fill
+less, CTAs pile up on the multiprocessors that the previous kernel leaves first. If they need a little more, a
+second wave leaves most multiprocessors idle. So the rule counts a multiprocessor's fragments of b, and
+then gives each as many warps along K as the registers and shared memory have room for.
 """
 
 from typing import Any, NamedTuple
@@ -22,15 +22,15 @@ _MOST_EXPERTS = 512  # a lane holds a 32nd of the group sizes in registers
 
 _REGISTER_FILE = 64 * 1024
 _MOST_CTAS = 16  # every GPU's multiprocessors can hold so many
-_HEADER_BYTES = 768  # of shared memory, for what comes before the slots
+_HEADER_BYTES = 768  # of shared memory, for what comes before the teams' rows
 _SHARE_OF_SHARED = 0.66  # the rest of it is the L1 cache, which holds the loads that are in flight
 
-_LEAST_K_WARPS = 4  # with room for no more than these, warps that work alone do better in several waves
-_MOST_K_WARPS = 16
+# For warps that work alone. A CTA with fewer is too slow, so a grid takes several waves instead.
+_LEAST_K_WARPS_IN_ONE_WAVE, _LEAST_K_WARPS_IN_WAVES, _MOST_K_WARPS = 5, 4, 16
 _MOST_EXPERT_K_WARPS = 8  # an expert's CTAs load nothing until they have found it, so more must overlap
 _MOST_TEAMS = 15  # each has a numbered barrier
 _USUAL_TEAM, _LARGEST_TEAM = 4, 5  # in warps. The larger is for a CTA that fills a multiprocessor
-_K_WARPS_IN_WAVES = 2  # where teams need several waves
+_TEAMS_IN_WAVES = 2  # in a CTA, where they need several waves
 _LEAST_FILL = 0.6  # of a multiprocessor's room for warps
 
 
@@ -41,14 +41,14 @@ class Pipeline(NamedTuple):
     stages: int  # steps in flight
     registers: int  # that a thread needs for those
 
-    def slot_bytes(self, product: Product) -> int:
+    def team_row_bytes(self, product: Product) -> int:
         """A team has so much shared memory for each row of a."""
         return self.stages * product.a_panels * STEP_BYTES
 
     def resident_warps(self, gpu: Gpu, product: Product, team: int) -> int:
         """Count the warps that a multiprocessor has room for."""
         by_registers = _REGISTER_FILE // (32 * self.registers) // 4 * 4  # each scheduler has a quarter
-        teams = int(_SHARE_OF_SHARED * gpu.shared_bytes) // (self.rows * self.slot_bytes(product))
+        teams = int(_SHARE_OF_SHARED * gpu.shared_bytes) // (self.rows * self.team_row_bytes(product))
         return min(by_registers, teams * team)
 
 
@@ -58,7 +58,7 @@ _IN_TEAMS = Pipeline(_OCTET, stages=2, registers=96)
 _TWO_OCTETS_IN_TEAMS = Pipeline(2 * _OCTET, stages=2, registers=128)
 
 
-class Layout(NamedTuple):
+class WarpLayout(NamedTuple):
     """How the CTAs divide a product, and their warps a tile."""
 
     pipeline: Pipeline
@@ -76,7 +76,7 @@ class Layout(NamedTuple):
     def shared_bytes(self, product: Product, rows: int) -> int:
         """The size of the kernel's `Shared`, with only so many rows of a."""
         partial_sums = align(4 * self.n_warps * _FRAGMENT_ROWS, STEP_BYTES)
-        return _HEADER_BYTES + rows * self.k_warps * max(self.pipeline.slot_bytes(product), partial_sums)
+        return _HEADER_BYTES + rows * self.k_warps * max(self.pipeline.team_row_bytes(product), partial_sums)
 
 
 def takes(gpu: Gpu, product: Product) -> bool:
@@ -85,12 +85,12 @@ def takes(gpu: Gpu, product: Product) -> bool:
     has_work = product.steps > 0 and product.batches > 0
     if not has_work or product.ranges or not (dtype.itemsize == 1 or has_mma(gpu, dtype)):
         return False
-    has_rival = hopper.takes(gpu, product)
+    hopper_takes_it = hopper.takes(gpu, product)
     if product.grouped:
         # Every row has CTAs, and those of all but a group's first are wasted.
-        most_rows_per_expert = 0.5 if has_rival else 2
+        most_rows_per_expert = 0.5 if hopper_takes_it else 2
         return product.batches <= _MOST_EXPERTS and rows <= most_rows_per_expert * product.batches
-    if has_rival and rows > _OCTET:  # once there are several waves, Hopper's kernel is as fast
+    if hopper_takes_it and rows > _OCTET:  # once there are several waves, Hopper's kernel is as fast
         resident = _TWO_OCTETS_IN_TEAMS.resident_warps(gpu, product, _USUAL_TEAM)
         return rows <= _MOST_ROWS and _fragments_per_multiprocessor(gpu, product) <= resident
     return rows <= _MOST_ROWS
@@ -102,7 +102,8 @@ def launch(plan: Plan, product: Product) -> None:
     layout = choose_layout(gpu, product)
     pipeline = layout.pipeline
     tiles_across = ceil_div(product.b.rows, layout.cols)
-    widens_anyway = gpu.arch == 90 and dtype.itemsize == 1 and dtype.kind != "i"  # FP8, and more slowly
+    # Hopper's mma.sync widens FP8 to float16 itself, and takes more instructions for that than the kernel.
+    widens_anyway = gpu.arch == 90 and dtype.itemsize == 1 and dtype.kind != "i"
 
     config = {
         "STAGES": pipeline.stages,
@@ -138,7 +139,7 @@ def launch(plan: Plan, product: Product) -> None:
     )
 
 
-def choose_layout(gpu: Gpu, product: Product) -> Layout:
+def choose_layout(gpu: Gpu, product: Product) -> WarpLayout:
     """Have warps share their rows of a, once those have more bytes in a step than a fragment of b has."""
     rows = product.a.rows
     if product.grouped:
@@ -150,25 +151,27 @@ def choose_layout(gpu: Gpu, product: Product) -> Layout:
 
     fragments = _fragments_per_multiprocessor(gpu, product)
     k_warps = _ALONE.resident_warps(gpu, product, team=1) // fragments
-    if k_warps <= _LEAST_K_WARPS:
+    if k_warps < _LEAST_K_WARPS_IN_ONE_WAVE:
         return _in_waves(gpu, product, _MOST_K_WARPS)
     if product.steps < k_warps:  # the GPU will not be full, so more CTAs would only add work
-        return Layout(_ALONE, _FRAGMENT_ROWS, min(product.steps, _MOST_K_WARPS))
+        return WarpLayout(_ALONE, _FRAGMENT_ROWS, min(product.steps, _MOST_K_WARPS))
     cols = _even_cols(gpu, product, team=1, ctas_per_multiprocessor=fragments)
-    return Layout(_ALONE, cols, min(k_warps, _MOST_K_WARPS))
+    return WarpLayout(_ALONE, cols, min(k_warps, _MOST_K_WARPS))
 
 
-def _in_waves(gpu: Gpu, product: Product, most_k_warps: int) -> Layout:
+def _in_waves(gpu: Gpu, product: Product, most_k_warps: int) -> WarpLayout:
     """Short waves even out best, so a warp takes about two steps."""
     resident = _ALONE.resident_warps(gpu, product, team=1)
-    wanted = min(max(ceil_div(product.steps, 2), _LEAST_K_WARPS), most_k_warps, resident)
-    filling = resident // (resident // wanted)
-    return Layout(_ALONE, _FRAGMENT_ROWS, min(filling, _MOST_K_WARPS, product.steps))
+    wanted = min(max(ceil_div(product.steps, 2), _LEAST_K_WARPS_IN_WAVES), most_k_warps, resident)
+    resident_ctas = resident // wanted
+    k_warps = resident // resident_ctas  # the CTAs share out the warps that would be left over
+    return WarpLayout(_ALONE, _FRAGMENT_ROWS, min(k_warps, _MOST_K_WARPS, product.steps))
 
 
-def _in_teams(gpu: Gpu, product: Product, pipeline: Pipeline) -> Layout:
+def _in_teams(gpu: Gpu, product: Product, pipeline: Pipeline) -> WarpLayout:
     fragments = _fragments_per_multiprocessor(gpu, product)
-    # With a few too many fragments for two warps each, one each would leave nearly half the room empty.
+    # A multiprocessor's CTAs usually run together. But if its fragments are a few too many for two warps
+    # each, one each would leave nearly half the room empty. CTAs that each fill it then take turns.
     fill = fragments / pipeline.resident_warps(gpu, product, _USUAL_TEAM)
     in_turn = fragments <= _LARGEST_TEAM or 0.5 < fill < _LEAST_FILL
     ctas = ceil_div(fragments, _LARGEST_TEAM if in_turn else _USUAL_TEAM)  # for each multiprocessor
@@ -180,8 +183,8 @@ def _in_teams(gpu: Gpu, product: Product, pipeline: Pipeline) -> Layout:
     elif ctas <= resident_teams:
         k_warps = resident_teams // ctas
     else:
-        k_warps = min(_K_WARPS_IN_WAVES, resident_teams)
-    return Layout(pipeline, cols, min(k_warps, _MOST_TEAMS if team > 1 else _MOST_K_WARPS, product.steps))
+        k_warps = min(_TEAMS_IN_WAVES, resident_teams)
+    return WarpLayout(pipeline, cols, min(k_warps, _MOST_TEAMS if team > 1 else _MOST_K_WARPS, product.steps))
 
 
 def _fragments_per_multiprocessor(gpu: Gpu, product: Product) -> int:
@@ -189,8 +192,8 @@ def _fragments_per_multiprocessor(gpu: Gpu, product: Product) -> int:
 
 
 def _even_cols(gpu: Gpu, product: Product, team: int, ctas_per_multiprocessor: int) -> int:
-    """Narrow a team's tile until the GPU has so many, unless each fragment has its own multiprocessor."""
-    if team * ctas_per_multiprocessor == 1:
+    """Choose the width of tile that gives every multiprocessor the same number of CTAs."""
+    if team * ctas_per_multiprocessor == 1:  # the GPU has more multiprocessors than b has fragments
         return _FRAGMENT_ROWS
     tiles_across = max(ctas_per_multiprocessor * gpu.multiprocessors // product.batches, 1)
     return min(ceil_div(product.b.rows, tiles_across), team * _FRAGMENT_ROWS)
