@@ -127,6 +127,11 @@ class OverlapCheck:
 def _clash(a: Spec, b: Spec, distance: int) -> bool:
     if distance == 0 and a.size == b.size == 1 and a.dtype == b.dtype:
         return False  # one element in place, such as a given scale that is also the output's
+    return share_a_byte(a, b, distance)
+
+
+def share_a_byte(a: Spec, b: Spec, distance: int) -> bool:
+    """Whether two arrays overlap, of which `a` begins so many bytes after `b`."""
 
     # NumPy solves this exactly, and never follows the made-up addresses.
     def phantom(spec: Spec, address: int) -> Array:

@@ -97,7 +97,7 @@ def _take_scale(inputs: dict[str, Array], scale: float | Array, scheme: Scheme) 
     if not hasattr(scale, "dtype"):
         raise TypeError(f"tensor_scale must be a number or a float32 array, got {scale!r}")
     on_host = _backends.backend_of(scale, TENSOR_SCALE.name).peek(scale)
-    if on_host is not None and on_host.size == 1 and on_host.dtype == np.float32:
+    if on_host is not None and on_host.size == 1 and on_host.dtype.type is np.float32:
         TENSOR_SCALE.check_number(on_host.item(), scheme)
     inputs[TENSOR_SCALE.name] = scale
     return None
@@ -170,4 +170,7 @@ def _check_out(out: Quantized, call: Call) -> None:
     given, name = call.inputs.get(TENSOR_SCALE.name), tensor_scale_name(scheme)
     sharing.check_writable(out, "out", keeps_tensor_scale=name is not None and given is getattr(out, name))
     mask = call.inputs.get(MASK.name)
-    sharing.check_same_meaning(out, axis=call.axis, rotation=call.rotation, masked_m=mask, odd=_is_odd(call))
+    dtype = float_dtype(call.inputs["x"].dtype, "x")
+    sharing.check_same_meaning(
+        out, axis=call.axis, rotation=call.rotation, masked_m=mask, odd=_is_odd(call), dtype=dtype
+    )

@@ -17,6 +17,7 @@ from .axes import inverse, to_last
 from .memory import Memory, Overlap
 
 ARRAYS = ("codes", "scales", "tensor_scale", "masked_m", "zero_points")
+WRITTEN = ("codes", "scales", "tensor_scale", "zero_points")  # those that a cast writes
 
 
 class Fields:
@@ -43,7 +44,7 @@ class Fields:
     rotation: Rotation | None = None
     _odd: bool = False  # the last half of each row's last byte is padding
 
-    _memory: Memory | None = None  # None until it has a view, unless it was sliced from another
+    _memory: Memory | None = None  # made when it is first sliced, transposed, frozen or flattened
     _overlap: Overlap = Overlap.NOTHING
 
     @property

@@ -22,7 +22,7 @@ class Memory:
         self.codes = codes  # of the first array, so that they live for as long as any view does
         self.sources = sources  # the codes of the arrays that this one was sliced from, by copying
         self.arrays: WeakSet[Any] = WeakSet()
-        self.is_frozen = False
+        self.is_frozen = False  # its arrays are among the back ends' FROZEN regions
 
     @property
     def live_sources(self) -> "tuple[ref[Array], ...]":

@@ -6,8 +6,13 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 
-def register(cls: type, flatten: Callable[[Any], tuple[dict[str, Any], dict[str, Any]]]) -> None:
-    """`flatten` gives an instance's attributes: those that hold arrays, and the hashable rest."""
+def register(
+    cls: type, flatten: Callable[[Any], tuple[dict[str, Any], dict[str, Any]]], rebuilt: Callable[[Any], None]
+) -> None:
+    """`flatten` gives an instance's attributes: those that hold arrays, and the hashable rest.
+
+    `rebuilt` is told of each instance that JAX makes from those.
+    """
 
     def with_keys(instance: Any) -> tuple[Any, Any]:
         arrays, rest = flatten(instance)
@@ -18,6 +23,7 @@ def register(cls: type, flatten: Callable[[Any], tuple[dict[str, Any], dict[str,
         # JAX also passes leaves that are no arrays, so nothing is checked.
         instance: Any = object.__new__(cls)
         vars(instance).update(static[1], **dict(zip(static[0], leaves, strict=True)))
+        rebuilt(instance)
         return instance
 
     def tell(jax: Any) -> None:

@@ -19,9 +19,8 @@ from .._integers import ceil_div
 from .._spec import Array
 from . import products, pytree, sharing, slicing
 from .axes import checked_axis
-from .fields import ARRAYS, Fields, backend_of, dequantizing, stored_shape
+from .fields import ARRAYS, WRITTEN, Fields, backend_of, dequantizing, stored_shape
 
-_WRITTEN = ("codes", "scales", "tensor_scale", "zero_points")
 _NAMES = {scheme: name for name, scheme in SCHEMES.items()}
 
 
@@ -34,6 +33,9 @@ class Quantized(Fields):
 
     It can be sliced, gathered from and transposed wherever that needs no rounding, and multiplied with ``@``.
     It is a JAX pytree.
+
+    The arrays are kept, not copied. If they belong to another `Quantized`, the two do not know of each other,
+    so a write to one can change how the other should be read. Slices and transposes have no such risk.
 
     Parameters
     ----------
@@ -173,10 +175,12 @@ class Quantized(Fields):
     def freeze(self) -> "Quantized":
         """Mark it as constant for good, which makes products of few rows faster, and return it.
 
-        A product can then read these weights while the kernel ahead of it is still running. This waits for
-        the GPU to finish its work. From then on, cuquant refuses to write to this array or to any `Quantized`
-        that shares its memory, and nothing else may write to their `codes` or scales. Deep copies, pickles
-        and files are not frozen. In JAX, whose arrays never change, it does nothing.
+        A product can then read these weights while the kernel ahead of it is still running. From here on,
+        cuquant refuses to write to this array, or to anything that shares its memory. Nothing else may write
+        there either, and that includes a graph that was captured earlier. Deep copies, pickles and files are
+        not frozen. In JAX, whose arrays never change, it does nothing.
+
+        It waits for the GPU to finish its work, so no stream may be capturing a graph.
 
         Examples
         --------
@@ -192,8 +196,9 @@ class Quantized(Fields):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_memory", "_overlap")}
-        # An array that two of these hold would be copied once, and the copies would share it unknowingly.
-        return state | {name: state[name].view() for name in _WRITTEN if hasattr(state.get(name), "flags")}
+        # Pickle and deepcopy make one copy of an array that two `Quantized` hold, and the results would share
+        # it without knowing. Each gives them a view of its own instead.
+        return state | {name: state[name].view() for name in WRITTEN if hasattr(state.get(name), "flags")}
 
     def __setstate__(self, state: dict[str, Any] | tuple[None, dict[str, Any]]) -> None:
         vars(self).update(state[1] if isinstance(state, tuple) else state)  # the oldest pickles hold slots
@@ -255,10 +260,11 @@ def _outline(leaf: Any) -> str:
 
 
 def _flatten(q: Quantized) -> tuple[dict[str, Any], dict[str, Any]]:
+    sharing.note_flattened(q)
     # Counted from the back, the axis stays true when vmap or scan adds or takes a leading one.
     axis = q.axis if q.axis < 0 else q.axis - q.codes.ndim
     static = {name: getattr(q, name) for name in ("scheme", "dtype", "layout", "rotation", "_odd")}
     return {name: getattr(q, name) for name in ARRAYS}, {"axis": axis} | static
 
 
-pytree.register(Quantized, _flatten)
+pytree.register(Quantized, _flatten, sharing.note_unflattened)

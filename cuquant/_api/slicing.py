@@ -5,6 +5,7 @@ of none, because a write to shared codes would not reach scales that had been co
 """
 
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
@@ -98,6 +99,8 @@ def _slice_tensor_scale(q: Fields, result: Fields, index: Index) -> bool:
 
 def _overlap(q: Fields, index: Index) -> Overlap:
     """What the view that `index` takes has in common with the rest of `q`."""
+    if not sharing.is_mutable(q):
+        return Overlap.NOTHING
     shape = stored_shape(q)
     if not _ends_run(index.items[-1], element_of(q.scheme).per_byte, shape[-1]):
         return Overlap.BLOCKS
@@ -108,7 +111,9 @@ def _overlap(q: Fields, index: Index) -> Overlap:
     if name := tensor_scale_name(q.scheme):
         scale = getattr(q, name)
         own_axes = scale.ndim if is_stacked(scale, q.codes) else 0
-        if not all(map(is_all, index.items[own_axes:])):
+        # Matrices also share a scale along an axis over which it is broadcast.
+        varies = [scale.strides[axis] != 0 or scale.shape[axis] == 1 for axis in range(own_axes)]
+        if not all(is_all(item) or own for item, own in zip_longest(index.items, varies)):
             return Overlap.TENSOR_SCALE
     return Overlap.NOTHING
 

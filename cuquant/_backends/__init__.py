@@ -10,10 +10,11 @@ import numpy as np
 
 from .._ops import Operation
 from .._spec import Array, Arrays, Specs
-from .base import NO_OUTS, Backend
+from .base import NO_OUTS, Addressable, Backend
 from .foreign import takes_foreign
 from .host import HOST
 from .probe import interpreting
+from .regions import FROZEN, refuse_frozen
 
 _CUDA: dict[int, Backend] = {}
 
@@ -82,6 +83,9 @@ def run(operation: Operation, inputs: Arrays, outs: Arrays = NO_OUTS) -> Sequenc
         backend = common_backend({**inputs, **outs} if outs else inputs)
     else:  # most small calls, which the loop would slow by 2%
         backend = backend_of(inputs["x"], "x")
+    if outs and FROZEN.by_owner and isinstance(backend, Addressable):
+        for name, out in outs.items():
+            refuse_frozen(backend, name.partition(".")[0], out)
     if backend is not HOST and interpreting():
         return backend.interpret(operation, inputs, outs)
     return backend.run(operation, inputs, outs)

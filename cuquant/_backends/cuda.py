@@ -69,7 +69,7 @@ class Cuda(Device):
         return memory, memory.ptr
 
     def table(self, contents: bytes) -> Temporary:
-        """Each stream has a copy, which the pool reuses only on that stream, behind what is queued."""
+        """Upload a copy for each stream. If one is dropped, only later work on that stream reuses it."""
         with self._uploads:  # a capture cannot upload, so it gets one that is made now
             for_graphs = _upload(contents)
         self._uploads.synchronize()

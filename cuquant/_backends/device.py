@@ -18,9 +18,8 @@ Launcher: TypeAlias = Callable[[list[int], Any], None]  # takes the address of e
 class _Program(NamedTuple):
     """All of a call that is the same for arrays of the same layout."""
 
-    results: list[
-        tuple[str, Callable[[], Array] | None]
-    ]  # with an allocator, unless the caller gave the array
+    # Each result has an allocator, unless the caller gave the array.
+    results: list[tuple[str, Callable[[], Array] | None]]
     check_overlap: OverlapCheck | None
     temporaries: list[Temporary]
     launchers: list[Launcher]

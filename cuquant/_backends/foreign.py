@@ -78,7 +78,7 @@ def _is_foreign(value: Any) -> bool:
 
 
 def _make_owner_wait(array: Array, view: Array) -> None:
-    """A library that takes anything through DLPack has its stream wait for ours, before it goes on."""
+    """Make the stream of the array's library wait for ours, which importing any of our arrays does."""
     from_dlpack = _from_dlpack_of(array)
     if from_dlpack and not isinstance(view, np.ndarray):
         from_dlpack(sys.modules["cupy"].ndarray((1,), np.uint8, view.data) if view.size else view)

@@ -90,7 +90,7 @@ def release() -> None:
     for capture_id, memory in _memories.copy().items():
         if memory.is_abandoned():
             del _memories[capture_id]
-            # Not before the last thread that may be asking is done. A live graph's lock is never freed.
+            # Another thread may still be trying the lock, so it is freed only with `memory` itself.
             weakref.finalize(memory, _free_lock, memory.lock)
 
 

@@ -21,14 +21,13 @@ def describe(device: int) -> Gpu:
             raise RuntimeError(reason)
         major, minor = cupy.cuda.nvrtc.getVersion()
         shared_bytes = attributes["MaxSharedMemoryPerBlockOptin"]
+        has_clusters = arch >= _FIRST_WITH_CLUSTERS
         return Gpu(
             arch,
             multiprocessors=attributes["MultiProcessorCount"],
             shared_bytes=shared_bytes,
             cuda=min(cupy.cuda.runtime.driverGetVersion(), 1000 * major + 10 * minor),
-            largest_cluster=_largest_cluster(device, arch, shared_bytes)
-            if arch >= _FIRST_WITH_CLUSTERS
-            else 1,
+            largest_cluster=_largest_cluster(device, arch, shared_bytes) if has_clusters else 1,
         )
 
 

@@ -1,4 +1,4 @@
-"""Whole models: loading the quantized ones that people have, and writing those that servers read."""
+"""Whole models: loading the quantized ones that people have, and writing them in servers' formats."""
 
 import inspect
 import os
@@ -65,7 +65,7 @@ def convert(
     revision: str | None = None,
     loader: str | None = None,
 ) -> dict[str, float]:
-    """Write a model with its linear layers in a format that servers read. It appears whole or not at all.
+    """Write a model with its linear layers in one of servers' formats. It appears whole or not at all.
 
     Parameters
     ----------

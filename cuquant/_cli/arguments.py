@@ -30,7 +30,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_report_arguments(report)
     convert = commands.add_parser(
         "convert",
-        help="write a model in a format that servers read",
+        help="write a model in one of the formats that servers use",
         description="Writes a model with its linear layers quantized, as block FP8 or compressed-tensors.",
     )
     _add_convert_arguments(convert)

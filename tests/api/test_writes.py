@@ -7,7 +7,8 @@ import pickle
 import numpy as np
 import pytest
 
-from cuquant import Rotation, Scheme, quantize, rms_norm, stack, write_rows
+from cuquant import Quantized, Rotation, Scheme, matmul, quantize, rms_norm, stack, write_rows
+from cuquant._api import sharing
 
 from ..support import targets
 from ..support.checks import assert_same_bits, normal, values
@@ -191,3 +192,63 @@ def test_freezing_does_nothing_in_jax():
     q = quantize(jax.numpy.asarray(normal((4, 128))))
     assert q.freeze() is q
     assert_same_bits(values(q), values(jax.jit(lambda q: q.freeze())(q)))
+
+
+def test_frozen_memory_is_known_by_its_address(put):
+    jax = pytest.importorskip("jax")
+    x = put(normal((4, 128), np.float32))
+    q = quantize(x).freeze()
+    before = values(q)
+    for write in (
+        lambda: quantize(-x, out=Quantized(q.codes, q.scales, "fp8")),
+        lambda: quantize(-x[0], out=jax.tree.map(lambda a: a[0], q)),
+        lambda: write_rows(Quantized(q.codes, q.scales, "fp8"), put(np.int32([1])), x[:1]),
+        lambda: matmul(x, x[:1].T, out=q.scales),
+    ):
+        with pytest.raises(ValueError, match="is frozen"):
+            write()
+    assert_same_bits(before, values(q))
+
+
+def test_other_parts_of_an_allocation_are_not_frozen_and_nothing_outlives_its_array(put):
+    x, codes, scales = (
+        put(normal((2, 128))),
+        put(np.zeros((4, 128), np.int8)),
+        put(np.ones((4, 1), np.float32)),
+    )
+    frozen = Quantized(codes[:2], scales[:2], "int8").freeze()
+    quantize(x, "int8", out=Quantized(codes[2:], scales[2:], "int8"))
+    assert not values(frozen).any()
+    del frozen
+    assert values(quantize(x, "int8", out=Quantized(codes[:2], scales[:2], "int8"))).any()
+
+
+def test_a_frozen_array_that_is_given_other_arrays_is_not_read_early(put):
+    q, other = (quantize(put(normal((4, 128)))) for _ in range(2))
+    assert sharing.is_frozen(q.freeze().T)
+    q.scales = other.scales
+    assert not sharing.is_frozen(q.T)
+
+
+def test_what_jaxs_tree_functions_build_from_views_is_a_view(put):
+    jax = pytest.importorskip("jax")
+    x = put(normal((4, 128)))
+    q = quantize(x)
+    alias, free = jax.tree.map(lambda a: a[:2], q), jax.tree.map(lambda a: a.copy(), q)
+    for out in q, alias:
+        with pytest.raises(ValueError, match="its rotation cannot change"):
+            quantize(x[: len(out)], rotation=Rotation(), out=out)
+    assert quantize(x, rotation=Rotation(), out=free).rotation == Rotation(128)
+
+
+def test_a_view_is_not_left_to_saturate_in_float16(put):
+    q = quantize(put(normal((4, 128), np.float16)))
+    with pytest.raises(ValueError, match="its dtype cannot change"):
+        quantize(put(normal((2, 128), np.float32) * 1e6), out=q[:2])
+
+
+def test_a_broadcast_tensor_scale_is_still_shared_after_a_second_slice(put):
+    x = put(normal((2, 3, 4, 32)))
+    q = Quantized(quantize(x, "fp8_tensor").codes, put(np.float32([1, 2])), "fp8_tensor")
+    with pytest.raises(ValueError, match="shares scales or codes"):
+        quantize(x[0, 1], "fp8_tensor", out=q[0][1])

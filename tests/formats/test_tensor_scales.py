@@ -40,6 +40,11 @@ def test_zeros_have_the_same_scale_under_vmap(in_jax, scheme):
     assert_same_bits(separate, getattr(stacked, name))
 
 
+def test_a_bad_scale_in_the_other_byte_order_is_refused():
+    with pytest.raises(ValueError, match="tensor_scale must be positive"):
+        quantize(np.ones((2, 16), np.float32), "nvfp4", tensor_scale=np.array(-1, ">f4"))
+
+
 @pytest.mark.parametrize("xp", [np, jnp])
 @pytest.mark.parametrize("scale", BAD_SCALES)
 def test_a_bad_scale_on_the_host_is_refused(xp, scale):
