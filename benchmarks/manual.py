@@ -7,12 +7,12 @@ import numpy as np
 
 import cuquant
 
-_SERVING = Path(__file__).parent.parent / "docs" / "serving.md"
+_PAGE = Path(__file__).parent.parent / "docs" / "reference" / "products.md"
 
 
 def expert_layer(**replaced):
     """With some of the functions that it calls replaced."""
-    (code,) = re.findall(r"^```python\n(def run_experts.*?)^```", _SERVING.read_text("utf-8"), re.M | re.S)
+    (code,) = re.findall(r"^```python\n(def run_experts.*?)^```", _PAGE.read_text("utf-8"), re.M | re.S)
     names = {"cuquant": cuquant, "np": np}
     exec(code, names)
     names.update(replaced)

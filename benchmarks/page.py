@@ -1,4 +1,4 @@
-"""Writes the tables in docs/speed.md, and docs/speed.svg, from results.json. It needs no GPU."""
+"""Writes the tables in docs/reference/speed.md, and its chart, from results.json. It needs no GPU."""
 
 import re
 from decimal import Decimal
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .results import load, markdown, name_of
 
-DOCS = Path(__file__).parent.parent / "docs"
+REFERENCE = Path(__file__).parent.parent / "docs" / "reference"
 BEGIN, END = "<!-- begin: python -m benchmarks.page -->\n", "<!-- end -->\n"
 SHARES = r"Share of copy: [\w-]+"
 CHARTED = [
@@ -44,7 +44,7 @@ HEADLINES = {
     ),
     "Products with the portable kernel": (
         "The portable kernel.*",
-        [*products("fp8 x fp8_block", "B", 16, 64, 4096), *products("bfloat16 x int4", "B", 16, 64, 4096)],
+        [*products("fp8 x fp8_block", "B", 64, 256, 4096), *products("bfloat16 x int4", "B", 64, 256, 4096)],
     ),
     "A layer in JAX": ("A layer in JAX.*", ["B, M = 16", "B, M = 4096"]),
     "Experts": (
@@ -110,7 +110,7 @@ def cells(row, rows):
 
 
 def page(tables):
-    """docs/speed.md as it should be. Rows cite their run if there are several."""
+    """The speed page as it should be. Rows cite their run if there are several."""
     chosen = {heading: picked(tables, *choice) for heading, choice in HEADLINES.items()}
     cited = [row["run"] for rows in chosen.values() for row in rows]
     runs = [run for i, run in enumerate(cited) if run not in cited[:i]]
@@ -126,7 +126,7 @@ def page(tables):
         blank = {column: "" for row in rows for column in cells(row, rows)}  # so that the run comes last
         lines = [blank | cells(row, rows) | note for row, note in zip(rows, notes, strict=True)]
         parts += [f"### {heading}", markdown(lines)]
-    before, rest = (DOCS / "speed.md").read_text("utf-8").split(BEGIN)
+    before, rest = (REFERENCE / "speed.md").read_text("utf-8").split(BEGIN)
     _, after = rest.split(END)
     return "\n".join([before + BEGIN, "\n\n".join(parts), "", END + after])
 
@@ -157,9 +157,9 @@ def draw(tables):
     axes.set_xlabel(f"share of a plain copy's speed, % ({', '.join(dict.fromkeys(cards))}, bfloat16)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(REFERENCE / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    (DOCS / "speed.md").write_text(page(load()), "utf-8")
+    (REFERENCE / "speed.md").write_text(page(load()), "utf-8")
     draw(load())

@@ -1,4 +1,4 @@
-"""A `Quantized` as tensors and a record in JSON. Files keep these for ever: see docs/storage.md."""
+"""A `Quantized` as tensors and a record in JSON. Files keep these for ever: see docs/reference/storage.md."""
 
 from collections.abc import Mapping
 from typing import Any

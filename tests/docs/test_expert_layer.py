@@ -1,4 +1,4 @@
-"""The serving page's expert layer, against float64."""
+"""The manual's expert layer, against float64."""
 
 from functools import partial
 

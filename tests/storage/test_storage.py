@@ -1,4 +1,4 @@
-"""`save` and `load`, and the file format that docs/storage.md gives."""
+"""`save` and `load`, and the file format that docs/reference/storage.md gives."""
 
 import copy
 import errno

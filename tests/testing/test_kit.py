@@ -46,7 +46,7 @@ def test_import_star_gives_all_but_the_names_that_the_manual_excepts():
     public = {name for name in vars(testing) if not name.startswith("_")} - {"TYPE_CHECKING", "import_module"}
     lazy = {"strategies", "requires_gpu", "requires_tma"}
     assert set(testing.__all__) == public - lazy
-    manual = (Path(__file__).parents[2] / "docs/testing.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/testing.md").read_text("utf-8")
     (paragraph,) = (text for text in manual.split("\n\n") if "import *" in text)
     assert all(f"`{name}`" in paragraph and hasattr(testing, name) for name in lazy)
 
