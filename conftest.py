@@ -15,7 +15,7 @@ collect_ignore = [
     f"cuquant/_backends/{name}.py" for name in ("cuda", "driver", "float8", "graphs", "hardware")
 ]
 if not shutil.which(os.environ.get("CXX", "g++")):
-    collect_ignore += "cuquant/testing/_raw.py", "docs/own-kernels.md"
+    collect_ignore += "cuquant/testing/_raw.py", "docs/testing-kernels.md"
 os.environ.setdefault("CUQUANT_CACHE_DIR", str(Path(__file__).parent / ".emulator_cache"))
 
 # Sharding is tested on simulated devices, and JAX must leave the GPU's memory to other processes too.

@@ -1,4 +1,4 @@
-"""Prints each scheme's error on a model's linear layers beside its stored speed, for docs/formats.md."""
+"""Prints each scheme's error on a model's linear layers, for docs/choosing-a-format.md, and its speed."""
 
 import argparse
 import math
