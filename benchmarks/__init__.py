@@ -1,1 +1,1 @@
-"""cuquant's speed beside its peers. Run `python -m benchmarks`; docs/speed.md has the method."""
+"""cuquant's speed beside its peers. Run `python -m benchmarks`; README.md has the method."""
