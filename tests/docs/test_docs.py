@@ -14,8 +14,11 @@ from benchmarks import page as speed
 from benchmarks import results
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-CALLS = dict(re.findall(r"^\| `([\w.]+)\((.*?)\)` \|", (ROOT / "docs/api.md").read_text("utf-8"), re.M))
+REFERENCE = ROOT / "docs/reference"
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "benchmarks/README.md", *MANUAL]
+API = (REFERENCE / "api.md").read_text("utf-8")
+CALLS = dict(re.findall(r"^\| `([\w.]+)\((.*?)\)` \|", API, re.M))
 
 
 def parameters(function):
@@ -32,8 +35,13 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+def links(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose(page)):
+        yield page.parent / path if path else page, anchor
+
+
 def test_the_reference_has_every_public_name():
-    documented = set(re.findall(r"^\| `((?:jax\.)?\w+)", (ROOT / "docs/api.md").read_text("utf-8"), re.M))
+    documented = set(re.findall(r"^\| `((?:jax\.)?\w+)", API, re.M))
     assert documented == {*cuquant.__all__, *(f"jax.{name}" for name in cuquant.jax.__all__)} - {"testing"}
 
 
@@ -43,16 +51,19 @@ def test_a_documented_signature_is_the_real_one(name):
     assert parameters(documented) == parameters(attrgetter(name)(cuquant))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=attrgetter("name"))
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose(page)):
-        target = page.parent / path if path else page
+    for target, anchor in links(page):
         assert target.exists()
         assert not anchor or anchor in anchors(target), f"{target.name} has no heading for #{anchor}"
 
 
+def test_the_readme_leads_to_every_page():
+    assert set(MANUAL) <= {target for target, _ in links(ROOT / "README.md")}
+
+
 def test_the_speed_page_shows_the_recorded_figures():
-    found = (ROOT / "docs/speed.md").read_text("utf-8")
+    found = (REFERENCE / "speed.md").read_text("utf-8")
     assert found == speed.page(results.load()), "run python -m benchmarks.page"
 
 
@@ -60,7 +71,7 @@ def test_the_chart_shows_the_recorded_figures():
     names, ours, theirs, peers, cards = zip(*speed.bars(results.load()), strict=True)
     expected = [f"{share:.0f}%" for share in ours]
     expected += [f"{share:.0f}% {peer}" for share, peer in zip(theirs, peers, strict=True) if peer]
-    texts = re.findall(r">([^<>]+)</text>", (ROOT / "docs/speed.svg").read_text("utf-8"))
+    texts = re.findall(r">([^<>]+)</text>", (REFERENCE / "speed.svg").read_text("utf-8"))
     assert [text for text in texts if re.match(r"\d+%", text)] == expected, "run python -m benchmarks.page"
     assert set(names) <= set(texts)
     assert all(card in "".join(texts) for card in cards)
