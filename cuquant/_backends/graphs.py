@@ -33,6 +33,7 @@ class GraphMemory:
     """What one graph owns."""
 
     def __init__(self, graph: Any) -> None:
+        self.device = cupy.cuda.runtime.getDevice()
         self.pool = cupy.cuda.MemoryPool(cupy.cuda.get_allocator())
         self.constants: list[object] = []
         self.lock = _new_lock()  # held until the graph and its copies have been destroyed, and have ended
@@ -49,8 +50,20 @@ class GraphMemory:
         """Whether the graph is gone. Only one call says so, since it takes the lock again."""
         return bool(_acquire(self.lock, _WITHOUT_WAITING))
 
+    def drain(self) -> bool:
+        """Give back all that no array uses any more, and say whether that was everything.
 
-_memories: dict[int, GraphMemory] = {}  # by the capture's id, which is never reused
+        A pool of CuPy's that is dropped before it is empty never frees its blocks.
+        """
+        self.constants.clear()
+        with cupy.cuda.Device(self.device):
+            self.pool.free_all_blocks()
+            return not self.pool.total_bytes()
+
+
+# These are by the capture's id, which is never reused.
+_memories: dict[int, GraphMemory] = {}
+_draining: dict[int, GraphMemory] = {}  # their graphs are gone, but some of their results may live on
 
 
 def capture(work: Callable[[], T]) -> tuple[Any, T]:
@@ -89,9 +102,14 @@ def release() -> None:
     """Let go of the memory of the graphs that are gone."""
     for capture_id, memory in _memories.copy().items():
         if memory.is_abandoned():
-            del _memories[capture_id]
+            _draining[capture_id] = _memories.pop(capture_id)
             # Another thread may still be trying the lock, so it is freed only with `memory` itself.
             weakref.finalize(memory, _free_lock, memory.lock)
+    for capture_id in _draining.copy():
+        # It is taken out first, because another thread or a collection may get here meanwhile.
+        taken = _draining.pop(capture_id, None)
+        if taken and not taken.drain():
+            _draining[capture_id] = taken
 
 
 def _release_in_full_collections(phase: str, info: dict[str, int]) -> None:

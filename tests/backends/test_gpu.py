@@ -1,6 +1,7 @@
 """What only a real GPU shows: streams, graphs, threads, caches, huge arrays and CuPy's float8."""
 
 import copy
+import gc
 import os
 import pickle
 import subprocess
@@ -148,6 +149,35 @@ def test_a_graph_keeps_its_constants_and_scratch_only_while_it_lives(cupy):
             if len(graphs._memories) < kept:
                 break
         assert len(graphs._memories) < kept
+
+
+def test_a_graphs_memory_comes_back_once_the_graph_and_its_results_are_gone(cupy):
+    from cuquant._backends import graphs
+
+    def used_after_release(at_most):
+        for _ in range(100):  # the driver lets go on a thread of its own
+            gc.collect()
+            if (used := cupy.get_default_memory_pool().used_bytes()) <= at_most:
+                break
+            time.sleep(0.01)
+        return used
+
+    def work():
+        quantize(x)  # which is dropped, so that the next result is split off its block
+        return quantize(x[:8])
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x = cupy.asarray(normal((4096, 1024)))
+        expected = work().to(np)
+        before = used_after_release(np.inf)
+        graph, result = graphs.capture(work)
+        graph.launch()
+        stream.synchronize()
+        del graph
+        assert used_after_release(before) > before
+        assert_same_quantized(expected, result)
+        del result
+        assert used_after_release(before) <= before
 
 
 def test_a_gpu_that_is_newer_than_nvrtc(cupy):
