@@ -224,6 +224,9 @@ struct FewRows {
       write_shared(sums + lhs_row(i) + 8, accumulators[i + 2]);
     }
     __syncthreads();
+    // One barrier is enough. But racecheck reports a race across it if some teams were already waiting there
+    // while others passed their own barriers, and this one costs a few cycles.
+    if constexpr (N_WARPS > 1) __syncthreads();
 
     constexpr float GAIN = Row::GAIN * TensorCores::GAIN;
     ROLLED
