@@ -102,7 +102,7 @@ struct Format<float8_e4m3fn> : Float8<3, 7, 448> {
 #if __CUDA_ARCH__ >= 890
   static DEVICE u32 encode(const float* v) { return f32_to_e4m3x2(v[0], v[1]); }
   static DEVICE float decode(const auto& pack, int i) {
-    return f16_to_f32(e4m3x2_to_f16x2(half_of_word(pack.words[i / 4], i & 2)) >> i % 2 * 16);
+    return f16_to_f32(e4m3x2_to_f16x2(pack.words[i / 4] >> (i & 2) * 8) >> i % 2 * 16);
   }
 #else
   // The same fields in a float16, whose bias is larger by 8.

@@ -12,6 +12,17 @@
 #include "matmul/nibbles.cuh"
 #include "matmul/weights.cuh"
 
+// As `decode`, but E4M3 codes in a word's high half need no shift. The casts keep theirs, because the
+// compiler then orders their loads better.
+template <class T, int N>
+DEVICE float decode_in_place(const Pack<T, N>& pack, int i) {
+#if __CUDA_ARCH__ >= 890
+  if constexpr (SAME<T, float8_e4m3fn>)
+    return f16_to_f32(e4m3x2_to_f16x2(half_of_word(pack.words[i / 4], i & 2)) >> i % 2 * 16);
+#endif
+  return decode(pack, i);
+}
+
 template <class Weights>
 struct Decoder {
   using Code = Weights::Code;
@@ -52,7 +63,7 @@ struct Decoder {
     UNROLL
     for (int i = 0; i < N; i++) {
       float& scale = factors[i][SCALE];
-      scale = decode(loaded.scales, first + i);
+      scale = decode_in_place(loaded.scales, first + i);
       if constexpr (UNSCALED_GAIN != 1) scale = multiply(scale, UNSCALED_GAIN);
       if constexpr (HAS_REMAINDER) {
         float rounded = decode(encode<Value, 1>(&scale), 0);
@@ -173,7 +184,7 @@ struct Decoder {
       u32 based = permute(codes ^ SIGNS, TWO_TO_THE_23, pick_bytes(byte, 4, 4, 7));
       return subtract(__uint_as_float(based), 0x1p23f + 128);
     } else {
-      return decode(Pack<Code, 4>{{codes}}, byte);
+      return decode_in_place(Pack<Code, 4>{{codes}}, byte);
     }
   }
 
