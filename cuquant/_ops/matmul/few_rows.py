@@ -14,14 +14,11 @@ from ..._launch.entry import fast_divmod
 from ..._spec import VECTOR_BYTES
 from . import hopper
 from .arguments import STEP_BYTES, Product, has_mma
-from .cost_model import LHS_ROWS
 
 _OCTET = 8  # an MMA takes so many rows of a
 _FRAGMENT_ROWS = 16  # and so many of b
 _MOST_ROWS = 2 * _OCTET
 _MOST_EXPERTS = 512  # a lane holds a 32nd of the group sizes in registers
-# A product that keeps no more than this share of the GPU busy is slow, if each CTA has so many bytes to load.
-_LEAST_BUSY, _MOST_BYTES_ON_FEW = 1 / 3, 100_000
 
 _REGISTER_FILE = 64 * 1024
 _MOST_CTAS = 16  # every GPU's multiprocessors can hold so many
@@ -93,20 +90,12 @@ def takes(gpu: Gpu, product: Product) -> bool:
         # Every row has CTAs, and those of all but a group's first are wasted.
         most_rows_per_expert = 0.5 if hopper_takes_it else 2
         return product.batches <= _MOST_EXPERTS and rows <= most_rows_per_expert * product.batches
-    return rows <= _MOST_ROWS and not (hopper_takes_it and _is_faster_in_tiles(gpu, product))
-
-
-def _is_faster_in_tiles(gpu: Gpu, product: Product) -> bool:
-    """Whether Hopper's kernel does better, because the layer is very narrow or very wide."""
-    a, b = product.a, product.b
-    fragments = product.batches * ceil_div(b.rows, _FRAGMENT_ROWS)
-    bytes_per_fragment = _FRAGMENT_ROWS * b.row_bytes + a.rows * a.row_bytes
-    if fragments <= _LEAST_BUSY * gpu.multiprocessors and bytes_per_fragment > _MOST_BYTES_ON_FEW:
-        return True  # it spreads the long sums over the idle multiprocessors
-    # It shares a among more rows of b, which pays once it has a tile for each multiprocessor. If it must
-    # decode, that takes two.
-    tiles_per_multiprocessor = _fragments_per_multiprocessor(gpu, product) * _FRAGMENT_ROWS / LHS_ROWS
-    return a.rows > _OCTET and tiles_per_multiprocessor > (2 if product.decoding else 1)
+    if hopper_takes_it and rows > _OCTET:
+        # Hopper's kernel is a few percent faster on wide layers, but a chain of products that has both
+        # kernels is much slower than one with either. So it gets only those that would take several waves.
+        resident = _TWO_OCTETS_IN_TEAMS.resident_warps(gpu, product, _USUAL_TEAM)
+        return rows <= _MOST_ROWS and _fragments_per_multiprocessor(gpu, product) <= resident
+    return rows <= _MOST_ROWS
 
 
 def launch(plan: Plan, product: Product) -> None:
