@@ -42,6 +42,20 @@ HEADLINES = {
             *products("bfloat16 x fp8_block", "B", 16),
         ],
     ),
+    "Products of few rows": (
+        "Few rows",
+        [
+            *(f"bfloat16 x frozen int4, M = {rows}" for rows in (1, 8, 16, 32)),
+            "bfloat16 x int4, M = 1",
+            *(f"bfloat16 x frozen {w}, M = 1" for w in ("uint4", "mxfp4", "nvfp4", "fp8_block")),
+            *(f"fp8 x frozen fp8_block, M = {rows}" for rows in (1, 8, 16)),
+            "bfloat16 x bfloat16, M = 1",
+        ],
+    ),
+    "A layer's chain of products": (
+        "A layer's chain.*",
+        ["bfloat16 x frozen int4", "fp8 x frozen fp8_block", "bfloat16 x frozen fp8_block", "bfloat16 x bfloat16"],
+    ),
     "Products with the portable kernel": (
         "The portable kernel.*",
         [*products("fp8 x fp8_block", "B", 64, 256, 4096), *products("bfloat16 x int4", "B", 64, 256, 4096)],
