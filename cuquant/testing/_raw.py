@@ -84,7 +84,7 @@ class RawKernel:
     >>> code = 'extern "C" __global__ void twice(float* x) { x[threadIdx.x] *= 2; }'
     >>> cuquant.testing.RawKernel(code, "twice")((1,), (4,), (np.ones(3, np.float32),))
     Traceback (most recent call last):
-    cuquant.testing.KernelFault: twice: a read outside the arrays (byte 12 of args[0], which has 12), in thread (3, 0, 0) of block (0, 0, 0)
+    cuquant.testing.KernelFault: twice: a read outside the arrays (offset 12 in args[0], which has 12 bytes), in thread (3, 0, 0) of block (0, 0, 0)
       at line 1: extern "C" __global__ void twice(float* x) { x[threadIdx.x] *= 2; }
     """  # noqa: E501
 

@@ -125,7 +125,7 @@ def test_a_fault_names_its_thread_and_callers_and_changes_no_array():
         (1, 0, 2),
         (3, 1, 0),
     )
-    assert "byte 188 of args[0], which has 188" in str(fault)
+    assert "offset 188 in args[0], which has 188 bytes" in str(fault)
     assert "called from line 3: put(x," in str(fault)
     assert not x.any()
 

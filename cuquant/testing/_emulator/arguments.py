@@ -53,7 +53,7 @@ class Arguments:
         offsets = {i: address - self.memory.ctypes.data - place for i, place in self.places.items()}
         for i, offset in offsets.items():
             if -_GAP // 2 < offset < self.arrays[i].nbytes + _GAP // 2:
-                return f"byte {offset} of args[{i}], which has {self.arrays[i].nbytes}"
+                return f"offset {offset} in args[{i}], which has {self.arrays[i].nbytes} bytes"
         return "" if address else "a null pointer"
 
 
