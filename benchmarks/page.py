@@ -54,7 +54,12 @@ HEADLINES = {
     ),
     "A layer's chain of products": (
         "A layer's chain.*",
-        ["bfloat16 x frozen int4", "fp8 x frozen fp8_block", "bfloat16 x frozen fp8_block", "bfloat16 x bfloat16"],
+        [
+            "bfloat16 x frozen int4",
+            "fp8 x frozen fp8_block",
+            "bfloat16 x frozen fp8_block",
+            "bfloat16 x bfloat16",
+        ],
     ),
     "Products with the portable kernel": (
         "The portable kernel.*",
