@@ -18,6 +18,7 @@ from .memory import Memory, Overlap
 
 ARRAYS = ("codes", "scales", "tensor_scale", "masked_m", "zero_points")
 WRITTEN = ("codes", "scales", "tensor_scale", "zero_points")  # those that a cast writes
+SHARING = ("_memory", "_overlap")  # what sharing.py knows of one object, and of no copy of it
 
 
 class Fields:
@@ -58,10 +59,11 @@ class Fields:
         return int(self.codes.ndim)
 
     def _twin(self) -> Self:
-        """A new object with the same fields, which the caller changes and then passes to `sharing`."""
+        """A new object with the same fields. If it stays a view or a slice, the caller tells `sharing`."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        vars(twin).pop("_memory", None)
+        for name in SHARING:
+            vars(twin).pop(name, None)
         return twin
 
 

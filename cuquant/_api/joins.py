@@ -11,7 +11,7 @@ from .._backends.base import Addressable
 from .._formats.layouts import LAYOUTS
 from .._formats.schemes import element_of
 from .._spec import Array
-from . import scales, sharing
+from . import scales
 from .axes import checked_axis, to_last
 from .fields import backend_of, check_shapes, is_stacked, per_matrix, stored_shape
 from .quantized import Quantized
@@ -123,7 +123,7 @@ def _joined(parts: Sequence[Quantized], axis: int) -> Quantized:
     first = parts[0]
     side = scales.block_sides(first)[axis]
     _check_boundaries(parts, axis, side or 1)
-    result = sharing.as_new(first._twin())
+    result = first._twin()
     if any(part.masked_m is not None for part in parts):
         if axis >= -2:
             raise ValueError("masked arrays can be joined along their experts only: counts are of whole rows")

@@ -19,7 +19,7 @@ from .._integers import ceil_div
 from .._spec import Array
 from . import products, pytree, sharing, slicing
 from .axes import checked_axis
-from .fields import ARRAYS, WRITTEN, Fields, backend_of, dequantizing, stored_shape
+from .fields import ARRAYS, SHARING, WRITTEN, Fields, backend_of, dequantizing, stored_shape
 
 _NAMES = {scheme: name for name, scheme in SCHEMES.items()}
 
@@ -195,7 +195,7 @@ class Quantized(Fields):
         return sharing.as_view(self._twin(), self)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in ("_memory", "_overlap")}
+        state = {name: value for name, value in vars(self).items() if name not in SHARING}
         # Pickle and deepcopy make one copy of an array that two `Quantized` hold, and the results would share
         # it without knowing. Each gives them a view of its own instead.
         return state | {name: state[name].view() for name in WRITTEN if hasattr(state.get(name), "flags")}
@@ -234,7 +234,7 @@ class Quantized(Fields):
             if name == "masked_m" and to_jax and array.itemsize == 8:
                 array = array.clip(-1, 2**31 - 1)  # JAX may narrow it, and would wrap
             setattr(result, name, moved(array, namespace, specs.get(name)))
-        return sharing.as_view(result, self) if result.codes is self.codes else sharing.as_new(result)
+        return sharing.as_view(result, self) if result.codes is self.codes else result
 
     def __repr__(self) -> str:
         """Shapes and dtypes only, so that nothing waits for a GPU or is copied from it."""

@@ -45,15 +45,9 @@ def as_copy(copy: Q, source: Fields) -> Q:
     """Record that `copy` was sliced from `source`, but lies in memory of its own."""
     origin = memory_of(source)
     sources = *origin.live_sources, ref(origin.codes)
-    copy._memory, copy._overlap = Memory(copy.codes, sources), Overlap.NOTHING
+    copy._memory = Memory(copy.codes, sources)
     copy._memory.arrays.add(copy)
     return copy
-
-
-def as_new(q: Q) -> Q:
-    """Record that `q` has nothing to do with the arrays that it was made from."""
-    q._overlap = Overlap.NOTHING
-    return q
 
 
 def freeze(q: Fields) -> None:
