@@ -28,5 +28,10 @@ def ceil_pow2(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
+def floor_pow2(n: int) -> int:
+    """The largest power of two that is at most `n`, which must be positive."""
+    return 1 << (n.bit_length() - 1)
+
+
 def clamp(n: int, low: int, high: int) -> int:
     return max(low, min(n, high))

@@ -1,9 +1,11 @@
 """From shapes, strides and the GPU's limits to launches of kernels. Nothing here holds an array."""
 
 from .entry import Part, TensorMap, fast_divmod, index_type, reads, updates, writes
-from .plan import Buffer, Gpu, Kernel, Launch, Plan
+from .plan import REGISTER_FILE, WARP, Buffer, Gpu, Kernel, Launch, Plan
 
 __all__ = [
+    "REGISTER_FILE",
+    "WARP",
     "Buffer",
     "Gpu",
     "Kernel",

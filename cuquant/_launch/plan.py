@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 from .._spec import DType, Shape, Spec
 from .entry import Part, TensorMap, entry_point
 
+WARP = 32  # threads
+REGISTER_FILE = 64 * 1024  # the registers of a multiprocessor
+
 # On a multiprocessor. With room left, the next kernel's CTAs start evenly beside them.
 _PERSISTENT_THREADS = 768
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
+from math import lcm
 from typing import Any, NamedTuple, TypeAlias
 
 from .._launch import Buffer, Gpu, Plan
@@ -124,6 +125,11 @@ class Operation(Computation):
 def check_rank(spec: Spec | Array, name: str) -> None:
     if not spec.shape:
         raise ValueError(f"{name} must have at least one axis, got shape ()")
+
+
+def common_multiple(one: int | None, other: int | None) -> int | None:
+    """Join two of a `Partitioning`'s multiples. None, for a dimension that must stay whole, prevails."""
+    return lcm(one, other) if one and other else None
 
 
 def by_rows(x: Spec, multiple: int | None) -> Partitioning:

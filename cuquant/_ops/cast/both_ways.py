@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from math import lcm
 from typing import Any, TypeVar
 
 from ..._formats.layouts import ROW
@@ -11,7 +10,7 @@ from ..._launch import Part, Plan, reads, writes
 from ..._launch.views import View, folded
 from ..._reference import casts
 from ..._spec import Array, Arrays, Spec, Specs
-from ..base import Buffers, Operation, Partitioning, Stack
+from ..base import Buffers, Operation, Partitioning, Stack, common_multiple
 from ..common import blocks
 from . import passes, sources, tilings
 from .cast import Cast
@@ -96,10 +95,7 @@ class BothWays(Operation):
         down = Quantize(Cast(self.down)).partitioning(self._columns(inputs))
         *batch, rows, cols = range(len(inputs["x"].shape))
         swapped = *batch, cols, rows
-        multiples: list[int | None] = []
-        for axis, one in enumerate(along.multiples):
-            other = down.multiples[swapped[axis]]
-            multiples.append(lcm(one, other) if one and other else None)
+        multiples = [*map(common_multiple, along.multiples, (down.multiples[axis] for axis in swapped))]
         if SLABS in inputs:
             multiples[rows] = None
         turned = {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..._formats.dtypes import FLOAT32
 from ..._formats.schemes import Block, scales_shape
 from ..._integers import ceil_div, clamp
-from ..._launch import Plan, fast_divmod, writes
+from ..._launch import WARP, Plan, fast_divmod, writes
 from ..._launch.tiling import grid
 from ..._launch.views import View
 from ..._spec import Shape
@@ -82,7 +82,7 @@ def of_finite_blocks(plan: Plan, read: Input, block: Block, sharing: int, slot: 
     else:
         jobs = read.tiles.jobs(read.x.shape)
         ctas, ctas_per_batch, results = min(read.ctas(plan), most_ctas), 1, 1
-    warps_per_result = ctas // results * read.tiles.cta_threads // 32
+    warps_per_result = ctas // results * read.tiles.cta_threads // WARP
     of_warps = View.dense(plan.scratch((1, results, warps_per_result), FLOAT32))
     arguments = {"jobs": jobs, "parts": fast_divmod(ctas_per_batch), "maxima": writes(of_warps.slot)}
     config = {"Block": blocks.config(block), "STACKED": bool(sharing)}

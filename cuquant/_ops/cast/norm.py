@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..._formats.dtypes import float_dtype
 from ..._integers import align, ceil_div, ceil_pow2
-from ..._launch import Part, reads, writes
+from ..._launch import WARP, Part, reads, writes
 from ..._launch.tiling import FEW_THREADS, Tiling
 from ..._launch.views import View
 from ..._reference import norms
@@ -14,7 +14,6 @@ from .options import RESIDUAL, WEIGHT
 
 SUM = "out[1]"  # of x and the residual
 
-_WARP = 32
 _MOST_THREADS = 512  # for a row
 _VALUES = 32  # that a thread usually holds
 _MOST_BYTES = 128  # that a thread can hold. A row that needs more takes several rounds
@@ -79,7 +78,7 @@ class Normed(NamedTuple):
             thread_rows=1, least_threads=rows_per_cta * threads, across=threads // tiles.threads_across
         )
 
-        prefetches = is_usual and not adds and threads > _WARP and (busy or threads < FEW_THREADS)
+        prefetches = is_usual and not adds and threads > WARP and (busy or threads < FEW_THREADS)
         rows_ahead = ceil_div(_AHEAD, threads * held) if prefetches else 0
         norm = self.part(x, threads, fragment, row_tiles.array)
         config = {**norm.config, "LEAN": is_lean, "ROWS_AHEAD": rows_ahead}
@@ -123,5 +122,5 @@ def _threads_for_row(width: int, fragment: int, held: int, tile_threads: int) ->
     """
     fragments = max(held // fragment, 1)
     needed = ceil_div(width, fragments * fragment)
-    threads = ceil_pow2(needed) if needed <= _WARP else align(needed, _WARP)
+    threads = ceil_pow2(needed) if needed <= WARP else align(needed, WARP)
     return align(min(threads, _MOST_THREADS), tile_threads)

@@ -5,22 +5,21 @@ from typing import NamedTuple
 
 from ..._formats.schemes import Block
 from ..._integers import align, ceil_div, ceil_pow2, clamp
-from ..._launch import Gpu
+from ..._launch import WARP, Gpu
 from ..._launch.tiling import CTA_THREADS, FEW_THREADS, Tiling, staged
 from ..._launch.views import View
 from ..._spec import VECTOR_BYTES
 from ..hadamard import lanes
 
-_WARP, _MOST_THREADS = 32, 512  # for a tile
+_MOST_THREADS = 512  # for a tile
 _REGISTER_BYTES = 128 * 1024  # what one CTA can hold of a tile
 _STAGED_COLS = 512  # of the staged tiles that a multiprocessor holds at once
 _PACK = 16  # elements that make one vector of 8-bit codes
 _THREAD_VALUES = 32  # finding its place costs a thread as much as 16 values do, so it takes this many
 _USUAL_COLS = 128  # of a tile whose blocks ask for no more
 
-LONG_ROW = Tiling(
-    _PACK, threads_across=_MOST_THREADS, thread_packs=2
-)  # a piece of a row that takes two passes
+# A piece of a row that takes two passes.
+LONG_ROW = Tiling(_PACK, threads_across=_MOST_THREADS, thread_packs=2)
 FOLD = Tiling(8, threads_across=4, threads_down=64, thread_rows=4)  # down the columns of partial maxima
 SIDES = 16, 32, 64, 128  # of the blocks that are cast both ways at once
 
@@ -82,7 +81,7 @@ def both_ways(height: int | None) -> Tiling:
 def for_norm(y: View) -> Tiling:
     """Tiles for a norm with no cast, in which a thread stores about four vectors."""
     pack = VECTOR_BYTES // y.dtype.itemsize
-    return Tiling(pack, min(ceil_pow2(ceil_div(y.shape[2], 4 * pack)), _WARP))
+    return Tiling(pack, min(ceil_pow2(ceil_div(y.shape[2], 4 * pack)), WARP))
 
 
 def _staged(gpu: Gpu, job: Job) -> Tiling | None:
@@ -123,20 +122,20 @@ def _for_runs(job: Job, cols: int) -> Tiling:
             return Tiling(_THREAD_VALUES, ceil_div(cols, _THREAD_VALUES), least_threads=FEW_THREADS)
         return Tiling(_PACK, cols // _PACK, thread_rows=_THREAD_VALUES // _PACK)
     # Shifted stores pay at both ends of a run of lanes, so those runs are long.
-    lanes_in_run = ceil_div(cols, _PACK) if aligned else _WARP
+    lanes_in_run = ceil_div(cols, _PACK) if aligned else WARP
     return Tiling(_PACK, min(lanes_in_run, ceil_pow2(_packs_in_row(job))))
 
 
 def _for_whole_rows(job: Job) -> Tiling:
     if job.x.shape[2] * job.itemsize > _REGISTER_BYTES:
         return LONG_ROW
-    packs = max(_packs_in_row(job), _WARP if job.work is Work.FIRST_PASS else 1)
-    if packs <= _WARP:
+    packs = max(_packs_in_row(job), WARP if job.work is Work.FIRST_PASS else 1)
+    if packs <= WARP:
         return Tiling(_PACK, ceil_pow2(packs))
     most_comfortable = 128 // (_PACK * job.itemsize)  # packs in 32 registers
     thread_packs = clamp(ceil_div(packs, CTA_THREADS), 2, most_comfortable)
     thread_packs = max(thread_packs, ceil_div(packs, _MOST_THREADS))
-    return Tiling(_PACK, align(ceil_div(packs, thread_packs), _WARP), thread_packs=thread_packs)
+    return Tiling(_PACK, align(ceil_div(packs, thread_packs), WARP), thread_packs=thread_packs)
 
 
 def _for_rectangles(job: Job, rows: int | None, cols: int | None) -> Tiling:

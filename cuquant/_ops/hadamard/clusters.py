@@ -3,7 +3,7 @@
 The first level takes the top radix, whose runs lie in all the tiles. The later ones stay within a tile.
 """
 
-from ..._integers import clamp
+from ..._integers import clamp, floor_pow2
 from ..._launch import Gpu
 from ..._spec import DType
 from . import columns, levels, sizes
@@ -63,7 +63,7 @@ def _cluster_for(unit: int, gpu: Gpu) -> int | None:
     """Return how many CTAs share a unit, or None if the GPU has no cluster that holds it."""
     if gpu.arch < 90 or gpu.largest_cluster < 2:
         return None
-    largest = sizes.floor_pow2(gpu.largest_cluster)  # tiles must divide the unit evenly
+    largest = floor_pow2(gpu.largest_cluster)  # tiles must divide the unit evenly
     cluster = min(unit // _TILE, _MOST_CTAS, largest)
     fits = VALUE_BYTES * (unit // cluster) + BARRIER_BYTES <= gpu.shared_bytes
     return cluster if fits else None

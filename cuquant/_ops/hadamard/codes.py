@@ -7,12 +7,12 @@ which share theirs.
 from math import lcm
 
 from ..._integers import ceil_div
-from ..._launch import Gpu
+from ..._launch import WARP, Gpu
 from ..._spec import DType
 from . import levels, sizes
 from .levels import IDLE, MOST_VALUES, SHARED_RUN, SMALL_ORDERS, RegisterLevel
 from .schedules import Schedule
-from .sizes import MOST_WARPS, WARP
+from .sizes import MOST_WARPS
 
 PACK = 64  # the codes that a thread takes at once
 

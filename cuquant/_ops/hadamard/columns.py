@@ -5,12 +5,12 @@ times as many positions.
 """
 
 from ..._integers import align
-from ..._launch import Gpu
+from ..._launch import WARP, Gpu
 from ..._spec import DType
 from . import levels, sizes
 from .levels import IDLE, MOST_VALUES, SHARED_RUN, SMALL_ORDERS, USUAL_VALUES, RegisterLevel
 from .schedules import Schedule
-from .sizes import MOST_THREADS, WARP
+from .sizes import MOST_THREADS
 
 ROWS = 8  # that a thread loads or stores in a level of Sylvester's
 

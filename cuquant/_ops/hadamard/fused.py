@@ -8,13 +8,13 @@ from math import lcm
 
 from ..._formats.matrices import Transform
 from ..._integers import align, ceil_div, ceil_pow2
-from ..._launch import Gpu
+from ..._launch import WARP, Gpu
 from ..._launch.tiling import FEW_THREADS
 from ..._spec import DType
 from . import levels, sizes, staged
 from .levels import IDLE, MOST_VALUES, SMALL_ORDERS, USUAL_VALUES, MmaLevel, RegisterLevel
 from .schedules import Schedule
-from .sizes import MOST_WARPS, WARP
+from .sizes import MOST_WARPS
 
 _SHORT_PACK = USUAL_VALUES
 _LONG_PACK = MOST_VALUES

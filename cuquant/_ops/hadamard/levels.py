@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._formats.dtypes import BFLOAT16
 from ..._formats.matrices import Transform
-from ..._integers import ceil_div, clamp
+from ..._integers import ceil_div, clamp, floor_pow2
 from ..._launch import Gpu
 from ..._spec import DType
 from . import sizes
@@ -246,7 +246,7 @@ def on_tensor_cores(
         run //= 2  # the terms take registers too
     run = min(run, stride)
     if columns is not None:
-        run = min(run, max(sizes.floor_pow2(columns) // QUADS, 1))
+        run = min(run, max(floor_pow2(columns) // QUADS, 1))
     while QUADS * run * radix > sizes.capacity_in_cast(gpu):  # a swath's results must fit
         run //= 2
 

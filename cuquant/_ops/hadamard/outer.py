@@ -2,15 +2,14 @@
 
 from ..._formats.dtypes import FLOAT32
 from ..._formats.matrices import Transform
-from ..._integers import align, ceil_div
-from ..._launch import Gpu, Plan, writes
+from ..._integers import align, ceil_div, floor_pow2
+from ..._launch import WARP, Gpu, Plan, writes
 from ..._launch.views import View
 from ..._spec import DType
 from . import levels, sizes
 from .arrays import Source
 from .levels import IDLE, SMALL_ORDERS, MmaLevel, RegisterLevel
 from .schedules import Schedule
-from .sizes import WARP
 from .tables import Signs
 
 _CTA_THREADS = 128
@@ -41,7 +40,7 @@ def launch(plan: Plan, source: Source, transform: Transform, signs: Signs) -> tu
 def _schedule(order: int, block: int, x: DType, gpu: Gpu) -> Schedule:
     """Return one level, whose radix leaves blocks that fit in a CTA. Its threads may span several CTAs."""
     usual_radix = order if order > 1 else _SYLVESTER_RADIX
-    widest_left = sizes.floor_pow2(sizes.capacity(gpu))
+    widest_left = floor_pow2(sizes.capacity(gpu))
     radix = max(usual_radix, block // widest_left)
     stride = block // radix
 

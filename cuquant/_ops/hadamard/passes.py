@@ -2,7 +2,7 @@
 
 from ..._formats.matrices import Transform
 from ..._integers import align, ceil_div
-from ..._launch import Gpu, Plan, reads, writes
+from ..._launch import WARP, Gpu, Plan, reads, writes
 from ..._launch.tiling import grid
 from ..._launch.views import View
 from ..common import elementwise
@@ -10,7 +10,6 @@ from . import clusters, codes, columns, outer, plain, sizes, staged, strips
 from .arrays import Source, padded
 from .levels import RegisterLevel
 from .schedules import Schedule, signs_of
-from .sizes import WARP
 from .tables import Signs
 
 __all__ = ["Source", "along_last_axis", "along_rows"]

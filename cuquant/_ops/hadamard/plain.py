@@ -8,12 +8,12 @@ from math import lcm
 from typing import NamedTuple
 
 from ..._integers import align, clamp
-from ..._launch import Gpu
+from ..._launch import WARP, Gpu
 from ..._spec import DType
 from . import levels, sizes
 from .levels import IDLE, MOST_VALUES, SHARED_RUN, SMALL_ORDERS, USUAL_VALUES, RegisterLevel
 from .schedules import Schedule
-from .sizes import MOST_THREADS, WARP
+from .sizes import MOST_THREADS
 
 _NARROW_STRIDES = 64  # the strides below this are the middle level's
 _LEAST_TILE = 2048  # with less, the rate at which CTAs start is the limit

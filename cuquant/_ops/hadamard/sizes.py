@@ -1,24 +1,17 @@
 """The limits of a GPU, and the arithmetic by which every schedule is fitted to them."""
 
 from ..._integers import ceil_div, ceil_pow2, clamp
-from ..._launch import Gpu
+from ..._launch import REGISTER_FILE, WARP, Gpu
 from ..._spec import VECTOR_BYTES, DType
 
-WARP = 32
 MOST_WARPS = 16  # of a CTA
 MOST_THREADS = MOST_WARPS * WARP
 SECTOR_BYTES = 32  # the least that moves to or from global memory
 VALUE_BYTES = 4  # in shared memory, where levels trade float32
 
 _REDUCTION_BYTES = 2048  # of shared memory, in which kernels/cast/blocks.cuh finds maxima
-_MULTIPROCESSOR_REGISTERS = 65536
 _OVERLAPPING_CTAS = 4  # the most among which a multiprocessor's warps are divided
 _LARGE_TILE_BYTES = 65536  # beyond this, a tile for each running CTA would not stay in the L2 cache
-
-
-def floor_pow2(n: int) -> int:
-    """Return the largest power of two that is at most `n`, which must be positive."""
-    return 1 << (n.bit_length() - 1)
 
 
 def doubled(tile: int, least: int) -> int:
@@ -64,7 +57,7 @@ def most_warps(tile: int, gpu: Gpu) -> int:
 def resident_ctas(tile: int, threads: int, registers: int, gpu: Gpu) -> int:
     """Return how many CTAs a multiprocessor holds at once, if each thread has so many registers."""
     by_shared_memory = capacity(gpu) // tile
-    by_registers = _MULTIPROCESSOR_REGISTERS // (registers * threads)
+    by_registers = REGISTER_FILE // (registers * threads)
     by_architecture = 32 if gpu.arch in (80, 90, 100) else 16
     return max(min(by_shared_memory, by_registers, by_architecture), 1)
 

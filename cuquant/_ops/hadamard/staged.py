@@ -6,13 +6,12 @@ level takes all the other strides, so there is no middle one.
 
 from ..._formats.matrices import Transform
 from ..._integers import ceil_div
-from ..._launch import Gpu
+from ..._launch import WARP, Gpu
 from ..._launch.tiling import FEW_THREADS
 from ..._spec import DType
 from . import levels, sizes
 from .levels import CHUNK, IDLE, SMALL_ORDERS, USUAL_VALUES, RegisterLevel, StagedMma
 from .schedules import Schedule
-from .sizes import WARP
 from .tables import STEP
 
 _SWATH_CHUNKS = 8

@@ -169,6 +169,11 @@ class Product(NamedTuple):
         return ceil_div(self.b.row_bytes, STEP_BYTES)
 
     @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to sum."""
+        return not (self.steps and self.batches)
+
+    @property
     def a_panels(self) -> int:
         """A step meets so many times STEP_BYTES of a's rows. Beside decoded weights, a has 16-bit values."""
         return 2 * self.decoding.element.per_byte if self.decoding else 1

@@ -9,7 +9,7 @@ then gives each as many warps along K as the registers and shared memory have ro
 from typing import Any, NamedTuple
 
 from ..._integers import align, ceil_div
-from ..._launch import Gpu, Plan, reads
+from ..._launch import REGISTER_FILE, WARP, Gpu, Plan, reads
 from ..._launch.entry import fast_divmod
 from ..._spec import VECTOR_BYTES
 from . import hopper
@@ -20,7 +20,6 @@ _FRAGMENT_ROWS = 16  # and so many of b
 _MOST_ROWS = 2 * _OCTET
 _MOST_EXPERTS = 512  # a lane holds a 32nd of the group sizes in registers
 
-_REGISTER_FILE = 64 * 1024
 _MOST_CTAS = 16  # every GPU's multiprocessors can hold so many
 _HEADER_BYTES = 768  # of shared memory, for what comes before the teams' rows
 _SHARE_OF_SHARED = 0.66  # the rest of it is the L1 cache, which holds the loads that are in flight
@@ -47,7 +46,7 @@ class Pipeline(NamedTuple):
 
     def resident_warps(self, gpu: Gpu, product: Product, team: int) -> int:
         """Count the warps that a multiprocessor has room for."""
-        by_registers = _REGISTER_FILE // (32 * self.registers) // 4 * 4  # each scheduler has a quarter
+        by_registers = REGISTER_FILE // (WARP * self.registers) // 4 * 4  # each scheduler has a quarter
         teams = int(_SHARE_OF_SHARED * gpu.shared_bytes) // (self.rows * self.team_row_bytes(product))
         return min(by_registers, teams * team)
 
@@ -82,8 +81,7 @@ class WarpLayout(NamedTuple):
 def takes(gpu: Gpu, product: Product) -> bool:
     """Whether the tensor cores take the product's type, and it has few enough rows for this to be fastest."""
     dtype, rows = product.a.view.dtype, product.a.rows
-    has_work = product.steps > 0 and product.batches > 0
-    if not has_work or product.ranges or not (dtype.itemsize == 1 or has_mma(gpu, dtype)):
+    if product.is_empty or product.ranges or not (dtype.itemsize == 1 or has_mma(gpu, dtype)):
         return False
     hopper_takes_it = hopper.takes(gpu, product)
     if product.grouped:
@@ -114,7 +112,7 @@ def launch(plan: Plan, product: Product) -> None:
         "ROW_END": _row_end(product),
         "ONE_BATCH": product.batches == 1 and not product.grouped,
         "GROUPED": product.grouped,
-        "LANE_BATCHES": ceil_div(product.batches, 32) if product.grouped else 0,
+        "LANE_BATCHES": ceil_div(product.batches, WARP) if product.grouped else 0,
         "SHARED_BYTES": layout.shared_bytes(product, pipeline.rows),
     }
     arguments: dict[str, Any] = {
@@ -134,7 +132,7 @@ def launch(plan: Plan, product: Product) -> None:
         config,
         arguments,
         ctas=tiles_across * (product.a.rows if product.grouped else product.batches),
-        threads=32 * layout.warps,
+        threads=WARP * layout.warps,
         shared_bytes=layout.shared_bytes(product, min(product.a.rows, pipeline.rows)),
         min_ctas=min(pipeline.resident_warps(gpu, product, layout.n_warps) // layout.warps, _MOST_CTAS),
         arch_specific=gpu.arch == 90,  # which lets XLA's back end make all its shared memory static

@@ -17,8 +17,7 @@ _OUTPUT_BOX_COLS = 64  # of 16-bit results
 def takes(gpu: Gpu, product: Product) -> bool:
     """Whether this kernel can compute the product on this GPU."""
     has_wgmma = gpu.arch == 90 and product.a.view.dtype.itemsize <= 2
-    has_work = product.steps > 0 and product.batches > 0  # a tensor map cannot be empty
-    return has_wgmma and gpu.cuda >= _LEAST_CUDA and has_work
+    return has_wgmma and gpu.cuda >= _LEAST_CUDA and not product.is_empty  # as no tensor map can be
 
 
 def launch(plan: Plan, product: Product) -> None:

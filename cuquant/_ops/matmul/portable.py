@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from ..._integers import ceil_div
-from ..._launch import Gpu, Plan
+from ..._launch import WARP, Gpu, Plan
 from .arguments import STEP_BYTES, Product, has_mma
 
 _WARPS = 8
-_THREADS = 32 * _WARPS
+_THREADS = WARP * _WARPS
 _LEAST_STAGES = 2
 _MOST_STAGES = 3
 _EPILOGUE_BYTES = 2048  # of shared memory, for a tile's outer scales and biases

@@ -1,7 +1,7 @@
 """The product of two operands whose last axes are summed."""
 
 from dataclasses import dataclass, replace
-from math import lcm, prod
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from ..._formats.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from ..._launch import Plan
 from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
-from ..base import Axes, Buffers, Operation, Partitioning, Shard, Stack, Tracing
+from ..base import Axes, Buffers, Operation, Partitioning, Shard, Stack, Tracing, common_multiple
 from ..cast.dequantize import Dequantize
 from . import few_rows, hopper, portable
 from .groupings import DENSE, GROUPED, MASKED, RANGED, Grouping
@@ -84,9 +84,8 @@ class Matmul(Operation):
                 axes[name] = tuple(None if d is None else dimensions[d] for d in own.axes[array])
             for d, multiple in zip(dimensions, own.multiples, strict=True):
                 if d is not None:
-                    multiples[d] = _common_multiple(
-                        multiples[d], multiple, side.per_byte if d == depth else 1
-                    )
+                    per_code = side.per_byte if d == depth else 1
+                    multiples[d] = common_multiple(multiples[d], multiple and multiple * per_code)
         if values := multiples[depth]:  # that dimension has the length of a's codes
             multiples[depth] = values // self.sides[0].per_byte
 
@@ -174,9 +173,7 @@ class Matmul(Operation):
             dy, other = xp.where(live, dy, 0), other if is_of_a else xp.where(live, other, 0)
         if not is_of_a:
             rows_can_merge = not set(tracing.sharded_axes(dy)) & set(range(1, dy.ndim - 1))
-            if (
-                rows_can_merge and prod(like.shape[:-2]) == 1
-            ):  # one sum over all the rows, and not one a batch
+            if rows_can_merge and prod(like.shape[:-2]) == 1:  # one sum over all rows, not one a batch
                 dy, other = (x.reshape(prod(x.shape[:-1]), x.shape[-1]) for x in (dy, other))
             dy = dy.mT
 
@@ -191,11 +188,6 @@ class Matmul(Operation):
 
 def _without_bias(inputs: Arrays) -> dict[str, Array]:
     return {name: array for name, array in inputs.items() if name != "bias"}
-
-
-def _common_multiple(one: int | None, other: int | None, factor: int) -> int | None:
-    """Of `one` and `factor` times `other`. None, for a dimension that must stay whole, prevails."""
-    return lcm(one, other * factor) if one and other else None
 
 
 def _in_columns(tracing: Tracing, side: OperandInputs, inputs: Arrays, dtype: DType) -> Array:
