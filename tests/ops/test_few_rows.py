@@ -14,9 +14,9 @@ from cuquant._ops.matmul import few_rows
 from cuquant._ops.matmul.few_rows import Pipeline, WarpLayout
 from cuquant._ops.matmul.groupings import DENSE, GROUPED, MASKED
 
-from ..launch.test_compilation import SHARED_KB, gpu_of, product
 from ..support import targets
 from ..support.checks import BF16, normal
+from ..support.plans import SHARED_KB, gpu_of, product
 from ..support.products import check_groups, check_masked, check_product, exact, operand, placed, uneven
 from .test_matmul import WEIGHTS
 
