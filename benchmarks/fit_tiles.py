@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
+from scipy.optimize import least_squares
 
 import cuquant
 from cuquant._backends import backend_of
@@ -135,33 +136,8 @@ def fit(samples: Samples, start: CostModel = H100) -> CostModel:
         errors = np.log(estimated / measured) * importance
         return np.concatenate([errors, _PULL * (unknowns - first_guess)])
 
-    *constants, _ = np.exp(_least_squares(residuals, first_guess))
+    *constants, _ = np.exp(least_squares(residuals, first_guess).x)
     return CostModel(*(float(f"{constant:.3g}") for constant in constants))
-
-
-def _least_squares(residuals: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
-    """Minimize the sum of the squared residuals from `x` on, by the method of Levenberg and Marquardt."""
-    nudge, longest_step, most_iterations, most_damping = 1e-5, 0.5, 50, 1e6
-    identity = np.eye(len(x))
-    damping = 1.0
-    errors = residuals(x)
-    for _ in range(most_iterations):
-        jacobian = np.stack([(residuals(x + nudge * unit) - errors) / nudge for unit in identity], axis=1)
-        # More damping gives a shorter step, closer to the gradient. Raise it until the step is a gain.
-        while True:
-            step = np.linalg.solve(jacobian.T @ jacobian + damping * identity, -jacobian.T @ errors)
-            step = step.clip(-longest_step, longest_step)
-            new_errors = residuals(x + step)
-            if new_errors @ new_errors < errors @ errors:
-                break
-            damping *= 4
-            if damping > most_damping:
-                return x
-        x, errors = x + step, new_errors
-        damping /= 4
-        if abs(step).max() < 10 * nudge:
-            break
-    return x
 
 
 def slowdowns(samples: Samples, model: CostModel) -> dict[str, float]:
