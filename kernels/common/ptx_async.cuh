@@ -153,7 +153,7 @@ DEVICE void prepare_tensor_map(TensorMap map, [[maybe_unused]] const void* data,
 }
 
 // Copies boxes between shared memory and the array of a prepared tensor map. A box is some rows of 128 bytes,
-// swizzled in shared memory as matmul/panel.cuh says. Beyond the array, TMA reads zeros and writes nothing.
+// swizzled in shared memory as mma/panel.cuh says. Beyond the array, TMA reads zeros and writes nothing.
 struct Tma {
   // Where in the array a box begins.
   struct Corner {

@@ -70,7 +70,7 @@ DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// Where wgmma finds rows of 128 bytes in shared memory, swizzled as matmul/panel.cuh says.
+// Where wgmma finds rows of 128 bytes in shared memory, swizzled as mma/panel.cuh says.
 struct MatrixDescriptor {
   // The descriptor counts addresses and strides in chunks of 16 bytes.
   static constexpr u32 ADDRESS_RANGE = 1 << 18;

@@ -9,8 +9,8 @@
 // `decode_eight` is for a lane that has loaded consecutive columns of its own.
 #pragma once
 #include "matmul/accumulator.cuh"
-#include "matmul/nibbles.cuh"
 #include "matmul/weights.cuh"
+#include "mma/nibbles.cuh"
 
 // As `decode`, but E4M3 codes in a word's high half need no shift. The casts keep theirs, because the
 // compiler then orders their loads better.

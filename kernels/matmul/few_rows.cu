@@ -15,7 +15,7 @@
 #include "matmul/output.cuh"
 #include "matmul/staged_rows.cuh"
 #include "matmul/streamed_row.cuh"
-#include "matmul/tensor_cores.cuh"
+#include "mma/tensor_cores.cuh"
 
 template <class Config>
 struct FewRows {

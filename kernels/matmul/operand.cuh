@@ -3,7 +3,7 @@
 #pragma once
 #include "common/entry.cuh"
 #include "formats/layouts.cuh"
-#include "matmul/panel.cuh"
+#include "mma/panel.cuh"
 
 // The shape of the blocks that share a scale. An operand with no scales counts as one block.
 template <class Scales>

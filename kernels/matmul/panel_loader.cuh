@@ -4,7 +4,7 @@
 // chunks of a row, through all those steps. So each thread has one chunk of one step, which it copies for a
 // few rows.
 #pragma once
-#include "matmul/panel.cuh"
+#include "mma/panel.cuh"
 
 template <int ROWS, int THREADS, int STAGE_STEPS>
 struct PanelLoader {

@@ -5,7 +5,7 @@
 // global memory, and `multiply_panels` follows once its panels have landed.
 #pragma once
 #include "matmul/decoder.cuh"
-#include "matmul/tensor_cores.cuh"
+#include "mma/tensor_cores.cuh"
 
 // Adds the products of two chunks of each row to a warp's accumulators. `lhs(f)` gives fragment f of the lhs,
 // and the rhs is read here. `mma(c, lhs, rhs)` multiplies 16 rows by 8.

@@ -1,7 +1,7 @@
 // One warp's MMA, for any pair of types that the tensor cores take as they are or as float16.
 #pragma once
 #include "common/ptx_mma.cuh"
-#include "matmul/nibbles.cuh"
+#include "mma/nibbles.cuh"
 
 // Widens a word of four FP8 codes to two pairs of float16. Which two codes make a pair depends on the GPU,
 // and not on the type. The results are GAIN times too small.
