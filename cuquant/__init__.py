@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
+from ._api.attention import attention
 from ._api.caches import write_rows
 from ._api.joins import concatenate, stack
 from ._api.matmul import matmul
@@ -11,6 +12,7 @@ from ._api.norm import rms_norm
 from ._api.quantize import dequantize, fake_quantize, quantize
 from ._api.quantized import Quantized
 from ._api.rotate import hadamard_matrix, rotate
+from ._api.zeros import zeros
 from ._backends import to_numpy
 from ._checkpoints.api import convert, load_model
 from ._compat.deepgemm import (
@@ -47,6 +49,7 @@ __all__ = [
     "Rotation",
     "Scheme",
     "align",
+    "attention",
     "ceil_div",
     "ceil_to_ue8m0",
     "compare",
@@ -77,6 +80,7 @@ __all__ = [
     "testing",
     "to_numpy",
     "write_rows",
+    "zeros",
 ]
 
 

@@ -23,7 +23,7 @@ LAYERS = [
     "_formats",
     "_spec _checks _integers",
 ]
-OPERATIONS = ["__init__", "matmul", "cast", "hadamard", "common", "base"]
+OPERATIONS = ["__init__", "attention", "matmul", "cast", "hadamard", "common", "base"]
 
 
 def imported_by(path):

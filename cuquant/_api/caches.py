@@ -1,15 +1,17 @@
-"""Writing into a quantized KV cache."""
+"""Writing into a KV cache."""
 
 from functools import lru_cache
 
 import numpy as np
 
 from .. import _backends
-from .._backends.foreign import takes_foreign
+from .._backends.base import Addressable, Backend
+from .._backends.foreign import keeps_type
+from .._backends.regions import refuse_frozen
 from .._formats.layouts import LAYOUTS
 from .._formats.rotations import Rotation, resolved
 from .._formats.schemes import Scheme, scale_names
-from .._ops import Cast, WriteRows
+from .._ops import Cast, WritePlainRows, WriteRows
 from .._ops.cast.cast import MATRIX_AXES, Prologue, ScaleChoice
 from .._ops.cast.options import TENSOR_SCALE, TENSOR_ZERO_POINT
 from .._spec import Array, Arrays, Shape
@@ -18,16 +20,19 @@ from .axes import moved_last
 from .fields import backend_of, check_shapes, is_stacked, per_matrix
 from .quantized import Quantized
 
+_WRITE_PLAIN_ROWS = WritePlainRows()
 
-@takes_foreign
-def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
+
+@keeps_type
+def write_rows(cache: Quantized | Array, rows: Array, x: Array) -> Quantized | Array:
     """Quantize ``x[i]`` into slot ``rows[i]`` of a cache, without touching the other slots.
 
     Parameters
     ----------
-    cache : Quantized
+    cache : Quantized or array
         Of shape ``(slots, ..., width)``, with no block that spans slots. Its scheme, rotation and layout are
-        used. Its tensor or whole-array scale never changes, so values beyond that saturate.
+        used. Its tensor or whole-array scale never changes, so values beyond that saturate. For a
+        plain cache, `x` is rounded to its dtype.
     rows : array
         int32 or int64, on the cache's device, and read when the kernel runs. A row that is negative or too
         large is skipped. One that is given twice has unspecified contents.
@@ -36,7 +41,7 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
 
     Returns
     -------
-    Quantized
+    Quantized or array
         `cache`, written in place. In JAX it is a new value, for which nothing is copied if the cache is
         donated or carried by a loop.
 
@@ -48,10 +53,10 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
            [0., 0.],
            [1., 1.]], dtype=float32)
     """
+    if not isinstance(cache, Quantized):
+        return _write_plain_rows(cache, rows, x)
     _check(cache)
-    backend = _backends.backend_of(x, "x")
-    if x.ndim != cache.ndim or x.shape[1:] != cache.shape[1:]:
-        raise ValueError(f"x must have the cache's shape {cache.shape} but for its first axis, got {x.shape}")
+    backend = _backend_of_entries(cache, x)
     x, order = moved_last(x, cache.axis, "x")
     fixed = scales.tensor_names(cache.scheme)
     scale_per_matrix = bool(fixed) and is_stacked(getattr(cache, fixed[0]), cache.codes)
@@ -67,6 +72,26 @@ def write_rows(cache: Quantized, rows: Array, x: Array) -> Quantized:
     for (name, old), new in zip(written.items(), arrays, strict=True):
         setattr(result, name, backend.placed_as(new, old))
     return result
+
+
+def _write_plain_rows(cache: Array, rows: Array, x: Array) -> Array:
+    _backends.backend_of(cache, "cache, unless it is a Quantized,")
+    if cache.ndim < 2:
+        raise ValueError(f"cache must have shape (slots, ..., width), got {cache.shape}")
+    backend = _backend_of_entries(cache, x)
+    if isinstance(backend, Addressable):
+        _backends.common_backend({"x": x, "cache": cache})
+        refuse_frozen(backend, "cache", cache)
+    (written,) = _backends.run(_WRITE_PLAIN_ROWS, {"x": x, "rows": rows, "cache": cache})
+    return backend.placed_as(written, cache)
+
+
+def _backend_of_entries(cache: Quantized | Array, x: Array) -> Backend:
+    """Check that `x` is an array of entries that fit the cache's slots."""
+    backend = _backends.backend_of(x, "x")
+    if x.ndim != cache.ndim or x.shape[1:] != cache.shape[1:]:
+        raise ValueError(f"x must have the cache's shape {cache.shape} but for its first axis, got {x.shape}")
+    return backend
 
 
 @lru_cache(maxsize=1024)
@@ -95,8 +120,6 @@ def _fixed_scales(cache: Quantized, names: tuple[str, ...], scale_per_matrix: bo
 
 
 def _check(cache: Quantized) -> None:
-    if not isinstance(cache, Quantized):
-        raise TypeError(f"cache must be a Quantized, got {type(cache).__name__}")
     check_shapes(cache)
     if cache.ndim < 2 or cache.axis % cache.ndim == 0:
         raise ValueError(f"cache must have its slots before its quantized axis, got {cache}")

@@ -17,7 +17,7 @@ from .._formats.rotations import Rotation, resolved
 from .._formats.schemes import SCHEMES, Scheme, as_scheme, element_of, scale_names
 from .._integers import ceil_div
 from .._spec import Array
-from . import products, pytree, sharing, slicing
+from . import products, pytree, reshaping, sharing, slicing
 from .axes import checked_axis
 from .fields import ARRAYS, SHARING, WRITTEN, Fields, backend_of, dequantizing, stored_shape
 
@@ -158,6 +158,17 @@ class Quantized(Fields):
 
     def __rmatmul__(self, other: Array) -> Array:
         return _multiply(other, self)
+
+    def reshape(self, *shape: Any) -> "Quantized":
+        """A view with its other axes regrouped. The quantized axis stays, and so does one that blocks span.
+
+        Examples
+        --------
+        >>> cuquant.zeros((64, 8, 128), "fp8_row").reshape(-1, 16, 8, 128).shape
+        (4, 16, 8, 128)
+        """
+        with backend_of(self).current():
+            return reshaping.reshaped(self, shape[0] if len(shape) == 1 else shape)
 
     def with_layout(self, layout: str) -> "Quantized":
         """The same values with their scales in another layout.

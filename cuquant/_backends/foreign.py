@@ -40,7 +40,7 @@ def takes_foreign(function: Callable[P, R], *, returns_alike: bool = False) -> C
 
 
 def keeps_type(function: Callable[P, R]) -> Callable[P, R]:
-    """As `takes_foreign`, for a function whose result has the type of its first argument, `x` or `a`."""
+    """As `takes_foreign`, for a function whose result has the type of its first argument."""
     return takes_foreign(function, returns_alike=True)
 
 
@@ -66,7 +66,7 @@ def _call_with_views(
         _make_owner_wait(array, view)
     if kwargs.get("out") is not None:
         return kwargs["out"]
-    first = args[0] if args else kwargs.get("x", kwargs.get("a"))
+    first = args[0] if args else kwargs.get(function.__code__.co_varnames[0])
     return _in_library_of(first, result) if returns_alike and id(first) in viewed else result
 
 

@@ -3,6 +3,7 @@
 A back end needs nothing else, so it runs a new operation with no change.
 """
 
+from .attention.attention import Attention
 from .base import Computation, Operation, Partitioning, planned
 from .cast.both_ways import BothWays
 from .cast.cast import Cast
@@ -10,6 +11,7 @@ from .cast.dequantize import Dequantize
 from .cast.fake_quantize import FakeQuantize
 from .cast.quantize import Quantize
 from .cast.rms_norm import RmsNorm
+from .cast.write_plain_rows import WritePlainRows
 from .cast.write_rows import WriteRows
 from .common.elementwise import CEIL_TO_POW2, COPY
 from .hadamard.transform import Hadamard
@@ -18,6 +20,7 @@ from .matmul.product import Matmul
 __all__ = [
     "CEIL_TO_POW2",
     "COPY",
+    "Attention",
     "BothWays",
     "Cast",
     "Computation",
@@ -29,6 +32,7 @@ __all__ = [
     "Partitioning",
     "Quantize",
     "RmsNorm",
+    "WritePlainRows",
     "WriteRows",
     "planned",
 ]

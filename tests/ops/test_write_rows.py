@@ -125,7 +125,10 @@ def test_bad_input_writes_nothing(anywhere):
     big = anywhere.put(normal((4, 128), seed=1))
     cache = quantize(big)
     for arguments, error, message in [
-        ((x, rows, x), TypeError, "cache must be a Quantized"),
+        (([x], rows, x), TypeError, "cache, unless it is a Quantized, must be a NumPy"),
+        ((x, rows, x), ValueError, "cache must not share memory with x"),
+        ((anywhere.put(np.zeros((4, 128))), rows, x), TypeError, "or float16, bfloat16 or float32"),
+        ((big[0], rows, x[0]), ValueError, r"cache must have shape \(slots, ..., width\)"),
         ((quantize(big, "fp8_block"), rows, x), ValueError, "spans slots"),
         ((quantize(big, axis=0), rows, x), ValueError, "before its quantized axis"),
         ((quantize(big[None], masked_m=rows[:1]), rows[:1], big[None]), ValueError, "no masked_m"),

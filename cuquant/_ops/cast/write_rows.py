@@ -46,11 +46,7 @@ class WriteRows(Operation):
         return bool(self.cast.choice.tensor_axes)
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
-        rows, entries = inputs["rows"], self.cast.prologue.shape_after(inputs["x"])[:1]
-        if rows.dtype not in (np.int32, np.int64):
-            raise TypeError(f"rows must be int32 or int64, got {rows.dtype}")
-        if rows.shape != entries:
-            raise ValueError(f"rows must have shape {entries}, a slot for each entry of x, got {rows.shape}")
+        check_rows(inputs["rows"], self.cast.prologue.shape_after(inputs["x"])[0])
         return {name: inputs[name] for name in _CACHE if name in inputs}
 
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
@@ -157,6 +153,13 @@ class WriteRows(Operation):
                 cache_axes[:-2] if self._has_scale_per_matrix else (None,) * len(inputs[name].shape)
             )
         return Partitioning(tuple(multiples), operands)
+
+
+def check_rows(rows: Spec, entries: int) -> None:
+    if rows.dtype not in (np.int32, np.int64):
+        raise TypeError(f"rows must be int32 or int64, got {rows.dtype}")
+    if rows.shape != (entries,):
+        raise ValueError(f"rows must have shape {(entries,)}, a slot for each entry of x, got {rows.shape}")
 
 
 def _as_batches(buffer: Buffer) -> Buffer:

@@ -1,0 +1,1 @@
+"""Attention over plain or quantized caches. The kernels are in kernels/attention/."""
