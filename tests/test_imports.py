@@ -21,7 +21,7 @@ LAYERS = [
     "_ops",
     "_launch _reference",
     "_formats",
-    "_spec _checks _integers",
+    "_spec _checks _integers _progress",
 ]
 OPERATIONS = ["__init__", "attention", "matmul", "cast", "hadamard", "common", "base"]
 

@@ -1,8 +1,6 @@
 """Whole models: loading the quantized ones that people have, and writing them in servers' formats."""
 
-import inspect
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ from .._backends.moves import name_of
 from .._formats.schemes import Scheme
 from .._measure.hardware import choose_device
 from .destination import check_destination, creating
+from .errors import warn_caller
 from .loaded import LoadedModel
 from .options import Options
 from .planning import prepare
@@ -50,7 +49,7 @@ def load_model(
     >>> y = x @ model["model.layers.0.mlp.down_proj.weight"].T  # doctest: +SKIP
     """
     name_of(namespace)
-    return LoadedModel(_text(source, "source"), _revision(revision), namespace, _warn)
+    return LoadedModel(_text(source, "source"), _revision(revision), namespace, warn_caller)
 
 
 def convert(
@@ -112,10 +111,10 @@ def convert(
         loader=loader,
     )
     path = check_destination(_text(destination, "destination"))  # before any download
-    plan = prepare(_text(source, "source"), options, _warn)
+    plan = prepare(_text(source, "source"), options, warn_caller)
     plan.require_work()
     for remark in (*plan.advice, *plan.heeded_limits):
-        _warn(f"{plan.source.name}: {remark}")
+        warn_caller(f"{plan.source.name}: {remark}")
     with fatal_signals_deferred(), creating(path, plan.size) as draft:
         return write_model(plan, choose_device(), draft, lambda done: None)
 
@@ -137,11 +136,3 @@ def _patterns(patterns: Sequence[str], name: str) -> list[str]:
     if not all(isinstance(pattern, str) for pattern in listed):
         raise TypeError(f"{name} must hold strings, got {patterns!r}")
     return listed
-
-
-def _warn(message: str) -> None:
-    """Blame the nearest caller outside this package, however deep within it the warning arose."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("cuquant."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

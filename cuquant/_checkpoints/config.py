@@ -41,13 +41,19 @@ def model_types(config: dict[str, Any]) -> set[str]:
     return set(map(str, values_of(config, "model_type")))
 
 
-def model_dtype(config: dict[str, Any], tensors: Mapping[str, Stored]) -> DType:
-    """Take the dtype that the config names or, failing that, the one that most of the floats have."""
+def stated_dtype(config: dict[str, Any]) -> DType | None:
     for section in sections(config):
         for key in DTYPE_KEYS:
             name = str(section.get(key)).lower().removeprefix("torch.")
             if name in _DTYPES_BY_NAME:
                 return _DTYPES_BY_NAME[name]
+    return None
+
+
+def model_dtype(config: dict[str, Any], tensors: Mapping[str, Stored]) -> DType:
+    """Take the dtype that the config names or, failing that, the one that most of the floats have."""
+    if (stated := stated_dtype(config)) is not None:
+        return stated
     sizes: Counter[str] = Counter()
     for name, stored in tensors.items():
         # Scales and norms are often float32 in a model of 16 bits.

@@ -1,5 +1,7 @@
 """Why a model cannot be read or written, in one line."""
 
+import inspect
+import warnings
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -17,3 +19,11 @@ def import_extra(module: str, problem: str) -> Any:
         return import_module(module)
     except ImportError:
         raise ModelError(f"{problem} needs {module}: pip install 'cuquant[models]'") from None
+
+
+def warn_caller(message: str) -> None:
+    """Blame the nearest caller outside this package, however deep within it the warning arose."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("cuquant."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

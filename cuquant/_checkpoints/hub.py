@@ -18,6 +18,7 @@ Check = Callable[[Path], object]
 class Located(NamedTuple):
     path: Path
     remote_files: Sequence[str] = ()  # all of a repository's, downloaded or not
+    fetch: Callable[[str], Path] | None = None  # downloads one of them, from the same commit
 
 
 def download(name: str, revision: str | None, warn: Warn, check: Check, with_companions: bool) -> Located:
@@ -48,7 +49,7 @@ def download(name: str, revision: str | None, warn: Warn, check: Check, with_com
         wanted = [*filter(contents.is_companion, files), *wanted, *contents.side_files(files, chosen)]
     for file in wanted:
         fetch(file)
-    return Located(fetch(chosen[0]).parent, files)
+    return Located(fetch(chosen[0]).parent, files, fetch)
 
 
 def _with_shards(name: str, chosen: list[str], files: list[str], fetch: Callable[[str], Path]) -> list[str]:

@@ -82,7 +82,7 @@ def _quantized(source: Source, options: Options, writer: Writer) -> Conversion:
     left_in_any_shape, _ = _choose(source, options, _ANY_SHAPE)
     widths = {name: x.shape[1] for name, x in source.tensors.items() if name not in left_in_any_shape}
     if options.scheme in ("int4", "uint4"):
-        writer = _in_fitting_groups(writer.scheme, widths.values())
+        writer = CompressedWriter(in_fitting_groups(writer.scheme, widths.values()))
     left, modules = _choose(source, options, writer.multiples)
 
     converted = [name.removesuffix(".weight") for name in source.tensors if name not in left]
@@ -102,10 +102,10 @@ def _choose(source: Source, options: Options, multiples: tuple[int, int]) -> tup
     return choose(source.tensors, config, options.skip, multiples, options.include, aside, stacks)
 
 
-def _in_fitting_groups(scheme: Scheme, widths: Collection[int]) -> Writer:
+def in_fitting_groups(scheme: Scheme, widths: Collection[int]) -> Scheme:
     """Take the largest group that fits all layers or, where none does, as many as any."""
     size = max(_GROUP_SIZES, key=lambda size: sum(width % size == 0 for width in widths))
-    return CompressedWriter(replace(scheme, block=(1, size)))
+    return replace(scheme, block=(1, size))
 
 
 def _advice_on_shapes(scheme: Scheme, widths: Collection[int]) -> list[str]:

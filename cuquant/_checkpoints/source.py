@@ -71,7 +71,7 @@ class Source(NamedTuple):
 
 def open_source(name: str, revision: str | None, may_be_quantized: bool, warn: Warn) -> Source:
     check = partial(_check_settings, name, may_be_quantized)
-    path, remote_files = locate_model(name, revision, warn, check, with_companions=True)
+    path, remote_files, _ = locate_model(name, revision, warn, check, with_companions=True)
     folder, model = folder_of(path), Model(path)
     check(folder)
     side_files = _adopt_side_files(model, folder) if path.is_dir() else []

@@ -11,7 +11,8 @@ from .._checkpoints.signals import signals_raising
 from .._checkpoints.write import write_model
 from .._formats.schemes import Scheme
 from .._measure.hardware import Device, choose_device
-from .stderr import progress, warn
+from .._progress import progress
+from .stderr import warn
 from .text import by_reason, computed_by, count, paragraphs, table
 
 _FILES_NAMED = 12

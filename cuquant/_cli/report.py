@@ -12,7 +12,8 @@ from .._measure.hardware import choose_device
 from .._measure.layer import ROW_COUNTS
 from .._measure.survey import Report, Trial, survey
 from .._measure.text import HEADINGS, figures
-from .stderr import progress, warn
+from .._progress import progress
+from .stderr import warn
 from .text import by_reason, computed_by, count, paragraphs, table
 
 _WORST = 3  # tensors listed for each scheme

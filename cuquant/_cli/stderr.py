@@ -1,23 +1,7 @@
-"""Warnings, and a progress bar where stderr is a terminal and tqdm is installed."""
+"""What the commands say beside their results."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 
 def warn(message: str) -> None:
     print("cuquant:", message, file=sys.stderr)
-
-
-@contextmanager
-def progress(total: int, unit: str = " values") -> Iterator[Callable[[int], object]]:
-    """Gives a function to call with each count of units done. The bar is erased at the end."""
-    try:
-        from tqdm import tqdm
-    except ImportError:
-        tqdm = None
-    if tqdm is None:
-        yield lambda done: None
-        return
-    with tqdm(total=total, unit=unit, unit_scale=True, leave=False, disable=None) as bar:
-        yield bar.update

@@ -1,12 +1,11 @@
 """What `compare` returns, and how it is shown."""
 
-import html
 import math
 from typing import Any, NamedTuple
 
 from .._formats.rotations import Rotation
 from .._formats.schemes import Scheme
-from .text import HEADINGS, columns, figures
+from .text import HEADINGS, columns, figures, html_table
 
 _ALIGNMENTS = "<<>>>"
 
@@ -32,9 +31,7 @@ class Comparison(tuple[Record, ...]):
         return "\n".join(columns(self._cells(), _ALIGNMENTS))
 
     def _repr_html_(self) -> str:
-        head, *body = self._cells()
-        rows = "\n".join(_html_row("td", row) for row in body)
-        return f"<table>\n<thead>{_html_row('th', head)}</thead>\n<tbody>\n{rows}\n</tbody>\n</table>"
+        return html_table(self._cells(), _ALIGNMENTS)
 
     def _cells(self) -> list[tuple[str, ...]]:
         rows = ((str(r.scheme), str(r.rotation), *figures(r.bits, r.relative_error, r.snr_db)) for r in self)
@@ -74,15 +71,6 @@ class Comparison(tuple[Record, ...]):
         ax.set(xlabel="relative error (%)", xlim=(0, None))
         ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
         return ax
-
-
-def _html_row(tag: str, cells: tuple[str, ...]) -> str:
-    sides = ("left" if alignment == "<" else "right" for alignment in _ALIGNMENTS)
-    marked = (
-        f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>'
-        for cell, side in zip(cells, sides, strict=True)
-    )
-    return f"<tr>{''.join(marked)}</tr>"
 
 
 def _new_axes(bars: int) -> Any:

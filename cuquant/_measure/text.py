@@ -1,5 +1,6 @@
-"""Figures and tables, as the command and `compare` both show them."""
+"""Figures and tables, as the commands, `compare` and a model show them."""
 
+import html
 import math
 from collections.abc import Sequence
 
@@ -14,3 +15,18 @@ def columns(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = [f"{alignment}{width}" for alignment, width in zip(alignments, widths, strict=True)]
     return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
+
+
+def html_table(rows: Sequence[Sequence[str]], alignments: str) -> str:
+    """The first row holds the headings."""
+    sides = ["left" if alignment == "<" else "right" for alignment in alignments]
+
+    def html_row(tag: str, cells: Sequence[str]) -> str:
+        marked = (
+            f'<{tag} style="text-align: {side}">{html.escape(cell)}</{tag}>'
+            for cell, side in zip(cells, sides, strict=True)
+        )
+        return f"<tr>{''.join(marked)}</tr>"
+
+    body = "\n".join(html_row("td", row) for row in rows[1:])
+    return f"<table>\n<thead>{html_row('th', rows[0])}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
