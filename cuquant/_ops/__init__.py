@@ -9,6 +9,7 @@ from .cast.both_ways import BothWays
 from .cast.cast import Cast
 from .cast.dequantize import Dequantize
 from .cast.fake_quantize import FakeQuantize
+from .cast.feedback import Feedback
 from .cast.quantize import Quantize
 from .cast.rms_norm import RmsNorm
 from .cast.write_plain_rows import WritePlainRows
@@ -26,6 +27,7 @@ __all__ = [
     "Computation",
     "Dequantize",
     "FakeQuantize",
+    "Feedback",
     "Hadamard",
     "Matmul",
     "Operation",

@@ -14,6 +14,14 @@ def encode(
     xp: Any, values: Array, element: Element, draws: Array | None = None, zero_points: Array | None = None
 ) -> Array:
     """Saturate, and round to nearest even or by 16 random bits each. `zero_points` broadcast."""
+    codes = encode_singly(xp, values, element, draws, zero_points)
+    return codes if element.per_byte == 1 else paired(xp, codes)
+
+
+def encode_singly(
+    xp: Any, values: Array, element: Element, draws: Array | None = None, zero_points: Array | None = None
+) -> Array:
+    """As `encode`, with a byte for each code."""
     lowest, highest = map(np.float32, element.bounds)
     values = xp.clip(values, lowest if zero_points is None else lowest - highest, highest)
     if draws is not None:
@@ -25,17 +33,27 @@ def encode(
             codes = xp.clip(codes + zero_points.view(np.int8), *element.bounds)
     else:
         codes = values.astype(element.type) if element.has_nan else _by_midpoints(xp, values, element)
-    if element.per_byte == 1:
-        return codes
-    codes = xp.pad(codes.view(np.uint8) & 15, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
+    return codes if element.per_byte == 1 else codes.view(np.uint8) & 15
+
+
+def paired(xp: Any, codes: Array) -> Array:
+    """Put 4-bit codes two to a byte, the even one in the low half."""
+    codes = xp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, codes.shape[-1] % 2)])
     return codes[..., 0::2] | codes[..., 1::2] << 4
 
 
 def decode(xp: Any, codes: Array, element: Element, width: int, zero_points: Array | None = None) -> Array:
+    if element.per_byte == 2:
+        halves = xp.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+        codes = halves[..., :width]
+    return decode_singly(xp, codes, element, zero_points)
+
+
+def decode_singly(xp: Any, codes: Array, element: Element, zero_points: Array | None = None) -> Array:
+    """As `decode`, with a byte for each code."""
     if element.per_byte == 1:
         return codes.astype(np.float32)
-    halves = xp.stack([codes & 15, codes >> 4], axis=-1).reshape(*codes.shape[:-1], 2 * codes.shape[-1])
-    values = xp.asarray(_values(element))[halves[..., :width]]
+    values = xp.asarray(_values(element))[codes]
     return values if zero_points is None else values - zero_points
 
 

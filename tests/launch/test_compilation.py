@@ -20,6 +20,7 @@ from cuquant._ops import (
     BothWays,
     Cast,
     FakeQuantize,
+    Feedback,
     Hadamard,
     Quantize,
     WriteRows,
@@ -71,6 +72,9 @@ def covering_launches(gpu):
     yield from producers(gpu, 4, 2048)
     slabs = dense((3, 2), np.dtype(np.int32))
     yield from launches(gpu, BothWays(Scheme(), Scheme(), 128), dense((256, 256), BF16), slabs=slabs)
+    block = {"values": dense((16, 64), FLOAT32), "factor": dense((16, 16), FLOAT32)}
+    yield from launches(gpu, Feedback(SCHEMES["uint4"], factors_of(SCHEMES["uint4"])), **block)
+    yield from launches(gpu, Feedback(SCHEMES["fp8_row"], None), **block, given_steps=block["values"])
     yield from launches(gpu, CEIL_TO_POW2, dense((4, 64), FLOAT32))
     yield from launches(gpu, COPY, dense((4, 64), BF16))
     yield from round_trip(gpu, SCHEMES["uint4"], dense((4, 1024), FLOAT32), block=32, seed=1)

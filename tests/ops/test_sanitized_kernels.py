@@ -20,6 +20,7 @@ from ..support.checks import (
 from ..support.products import check_groups, check_masked, check_product, operand
 from ..support.targets import get
 from .test_both_ways import check_both_ways, check_ranges
+from .test_feedback import GIVEN, TRIED, check_feedback
 from .test_gates import GPT_OSS, check_gate
 from .test_rms_norm import check_fused_norm, check_norm
 from .test_write_rows import check as check_write
@@ -56,6 +57,8 @@ def run_casts_and_rotations(tool):
         check_write(
             get("gpu"), normal((9, *shape)), np.array([8, 9, -1]), normal((3, *shape)), scheme, layout=layout
         )
+    for operation in TRIED["uint4"], TRIED["nvfp4"], GIVEN["fp8_row"]:
+        check_feedback(get("gpu"), operation, 45, 70)
     x = normal((3, 100))
     assert_same_bits(cuquant.ceil_to_ue8m0(x), cuquant.ceil_to_ue8m0(to_device(x)))
     for order in TRANSFORMS:
