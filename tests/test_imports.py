@@ -23,7 +23,7 @@ LAYERS = [
     "_formats",
     "_spec _checks _integers _progress",
 ]
-OPERATIONS = ["__init__", "attention", "matmul", "cast", "hadamard", "common", "base"]
+OPERATIONS = ["__init__", "attention", "layers", "matmul", "cast", "hadamard", "common", "base"]
 
 
 def imported_by(path):

@@ -64,6 +64,40 @@ def multiply_in_ranges(a: Fields | Array, b: Fields | Array, ranges: Array, dtyp
     return _backends.run(*_product(a, b, _working_dtype(a, b), dtype, RANGED, ranges))[0]
 
 
+def with_weights(
+    x: Fields | Array,
+    weight: Fields | Array,
+    bias: Array | None,
+    dtype: DType,
+    grouping: Grouping,
+    counts: Array | None,
+) -> tuple[Matmul, dict[str, Array]]:
+    """The operation for ``x @ weight.mT + bias``, and its inputs. Plain weights count as constant."""
+    shape, axes = weight.shape, ("out", "in") if counts is None else ("experts", "out", "in")
+    if len(shape) != len(axes) or shape[-1] != x.shape[-1] or 0 in shape[:-2]:
+        raise ValueError(
+            f"weight must be ({', '.join(axes)}) for an input of width {x.shape[-1]}, got {shape}"
+        )
+    if isinstance(weight, Fields) and (not _is_quantized_along(weight, -1) or weight.masked_m is not None):
+        raise ValueError(f"weight must be quantized along its last axis, with no mask, got {weight}")
+    if bias is not None and bias.shape != shape[:-1]:
+        raise ValueError(
+            f"bias must have shape {shape[:-1]}, a value for each row of weights, got {bias.shape}"
+        )
+    if counts is not None and grouping is GROUPED:
+        grouping.check(counts, x.shape, shape)
+
+    if isinstance(weight, Fields):
+        x = rotate(x, weight.rotation) if weight.rotation else x
+        is_constant = sharing.is_frozen(weight)
+    else:
+        is_constant = not _backends.backend_of(weight, "weight").is_traced
+    (x_reader, x_inputs), (reader, inputs) = read_operand("a", x), read_operand("b", weight)
+    others = {name: array for name, array in (("bias", bias), (grouping.counts, counts)) if array is not None}
+    operation = _operation(x_reader, reader, _working_dtype(x, weight), dtype, grouping, is_constant)
+    return operation, x_inputs | inputs | others
+
+
 def _array_of(operand: Fields | Array) -> Array:
     return operand.codes if isinstance(operand, Fields) else operand
 
@@ -127,7 +161,7 @@ def _product(
 ) -> tuple[Matmul, dict[str, Array]]:
     """The operation, and its inputs but for the bias."""
     a, b = _summed_last(a, b, working)
-    (a_reader, a_inputs), (b_reader, b_inputs) = _read("a", a), _read("b", b)
+    (a_reader, a_inputs), (b_reader, b_inputs) = read_operand("a", a), read_operand("b", b)
     inputs = a_inputs | b_inputs
     if counts is not None:
         inputs[grouping.counts] = counts
@@ -160,7 +194,7 @@ def _dequantized(q: Fields, dtype: DType, *, transposed: bool) -> Array:
     return run_and_move_back(*dequantizing(q, dtype, order, unrotate=True), None)
 
 
-def _read(side: str, operand: Fields | Array) -> tuple[Dequantize | None, dict[str, Array]]:
+def read_operand(side: str, operand: Fields | Array) -> tuple[Dequantize | None, dict[str, Array]]:
     """The operation that reads a quantized operand, and any operand's inputs. A vector becomes one row."""
     if not isinstance(operand, Fields):
         return None, {side: operand if operand.ndim > 1 else operand[None]}

@@ -12,7 +12,12 @@
 // one as these end, and memory never idles between two products. If b is CONSTANT_B, a CTA loads its first
 // steps before it waits for the kernel ahead. Otherwise that kernel may still be writing b, and the CTA only
 // asks the L2 cache for them.
-#include "matmul/output.cuh"
+//
+// A model's layer has steps around its product that cost about as much as a small product, if each is a
+// kernel. So this one can normalize a (row_norm.cuh), and gate its sums and add a residual to them
+// (fused_output.cuh).
+#include "matmul/fused_output.cuh"
+#include "matmul/row_norm.cuh"
 #include "matmul/staged_rows.cuh"
 #include "matmul/streamed_row.cuh"
 #include "mma/tensor_cores.cuh"
@@ -21,7 +26,8 @@ template <class Config>
 struct FewRows {
   using A = Operand<typename Config::A>;
   using B = OperandOrWeights<typename Config::B>;
-  using Out = Output<typename Config::Out>;
+  using Out = FusedOutput<typename Config::Out>;
+  using Norm = RowNorm<typename Config::Norm>;
   using Mask = ::Mask<typename Config::Mask, Config::GROUPED>;
   using Row = StreamedRow<B, Config::ROW_END>;
   using TensorCores = ::TensorCores<typename B::MmaType, typename A::MmaType, Config::NATIVE_MMA>;
@@ -34,6 +40,10 @@ struct FewRows {
   static constexpr int STAGES = Config::STAGES;          // a warp has so many steps in flight
   static constexpr int ACCUMULATORS = A::TILE_ROWS / 2;  // in each lane
   static constexpr bool HAS_COUNTS = USED<typename Config::Mask>;
+  static constexpr bool FINDS_EXPERT = HAS_COUNTS || USED<typename Config::B::Picks>;  // before it can load b
+  static constexpr bool NORMALIZES = USED<typename Config::Norm>;
+  static_assert(!NORMALIZES || (N_WARPS == 1 && STAGES == 1));
+  static constexpr int RESULT_COLS = B::TILE_ROWS / Out::SUMS;  // of a tile
   static constexpr bool PROMOTES = Accumulation::PROMOTES || Row::INNER_SCALES;
 
   // What one team keeps for one row of a: its steps, and at last its part of that row of the result.
@@ -46,6 +56,7 @@ struct FewRows {
   struct Shared {
     Epilogue<A, B, USED<typename Config::Bias>> epilogue;
     alignas(16) LiveRows group;  // the grouped expert that has the CTA's row
+    float squares[Norm::MOST_ROWS][NORMALIZES ? K_WARPS : 1];
     TeamRow team_rows[A::TILE_ROWS][K_WARPS];
   };
   static_assert(sizeof(Shared) <= Config::SHARED_BYTES);
@@ -61,6 +72,7 @@ struct FewRows {
   A a;
   B b;
   Bias<typename Config::Bias> bias;
+  Norm norm;
   Out out;
   Mask mask;
   const int* first_row;  // where the grouped experts begin, on a device that has a shard of them; or null
@@ -78,7 +90,9 @@ struct FewRows {
     let_next_kernel_start();
     u32 down = Config::ONE_BATCH ? 0 : blockIdx.x;
     int col = tile_cols * (Config::ONE_BATCH ? blockIdx.x : tiles_across.divmod(down));
+    if constexpr (NORMALIZES) norm.template prefetch<StagedRows>(k_warp(), a.row_bytes);
     if constexpr (!HAS_COUNTS) {
+      if constexpr (FINDS_EXPERT) await_previous_kernel(/*let_next_start=*/false);
       compute_tile({int(down), 0, col, a.rows});
     } else {
       if (threadIdx.x == 0) prefetch(mask.counts.data);
@@ -102,7 +116,7 @@ struct FewRows {
     __syncthreads();
     LiveRows group = read_shared(&shared.group);
     if (group.rows == 0) {
-      store_result({0, int(row), col}, 0, threadIdx.x, 0);
+      out.store_zero({0, int(row), col}, threadIdx.x, end_col(col));
     } else if ((row - group.first) % A::TILE_ROWS == 0) {
       compute_tile({int(group.batch), int(row), col, int(group.first + group.rows)});
     }
@@ -118,8 +132,8 @@ struct FewRows {
     StagedRows a_rows(a, a_batch, tile.row, live_rows, shared.team_rows, k_warp() * sizeof(TeamRow));
     auto b_row = [&](int half) {
       // A row beyond the tile's last stands for the last. Its results are never stored.
-      int row = smaller<int>(tile.col + n_warp() * FRAGMENT_ROWS + lhs_row(2 * half), end_col(tile.col) - 1);
-      return Row(b, b_batch, row);
+      int col = smaller<int>(tile.col + n_warp() * FRAGMENT_ROWS + lhs_row(2 * half), end_col(tile.col) - 1);
+      return Row(b, b_batch, Out::row_of_b(col, b.rows));
     };
     Row b_rows[2] = {b_row(0), b_row(1)};
 
@@ -128,10 +142,17 @@ struct FewRows {
       UNROLL
       for (int half = 0; half < 2; half++) b_rows[half].load(stages[stage].b[half], b, step);
     };
-    auto load_a = [&](int stage, u32 step) { a_rows.load(stage, stages[stage].a_scales, a, step); };
+    float squares = 0;
+    auto load_a = [&](int stage, u32 step) {
+      if constexpr (NORMALIZES) {
+        norm.stage(a_rows, step, a.row_bytes, squares);
+      } else {
+        a_rows.load(stage, stages[stage].a_scales, a, step);
+      }
+    };
 
     // Fill the pipeline. The plan gives every warp at least one step.
-    if constexpr (!HAS_COUNTS && !Config::CONSTANT_B) {
+    if constexpr (!FINDS_EXPERT && !Config::CONSTANT_B) {
       UNROLL
       for (const Row& row : b_rows) row.prefetch(k_warp());
       await_previous_kernel(/*let_next_start=*/false);
@@ -140,13 +161,17 @@ struct FewRows {
     for (int stage = 0; stage < STAGES; stage++) {
       if (u32 step = k_warp() + stage * K_WARPS; stage == 0 || step < steps) load_b(stage, step);
     }
-    if constexpr (!HAS_COUNTS && Config::CONSTANT_B) await_previous_kernel(/*let_next_start=*/false);
+    if constexpr (!FINDS_EXPERT && Config::CONSTANT_B) await_previous_kernel(/*let_next_start=*/false);
+    u32 residual = load_residual(tile, live_rows, threadIdx.x);
     UNROLL
     for (int stage = 0; stage < STAGES; stage++) {
       if (u32 step = k_warp() + stage * K_WARPS; stage == 0 || step < steps) load_a(stage, step);
       a_rows.commit();
     }
-    if (threadIdx.x / 32 == THREADS / 32 - 1) shared.epilogue.fill(a, b, bias, tile, threadIdx.x % 32, 32);
+    if (threadIdx.x / 32 == THREADS / 32 - 1) {
+      auto row_of_b = [&](int col) { return Out::row_of_b(col, b.rows); };
+      shared.epilogue.fill(a, b, bias, tile, threadIdx.x % 32, 32, row_of_b);
+    }
 
     Accumulator accumulators[ACCUMULATORS] = {};
     ROLLED
@@ -165,7 +190,8 @@ struct FewRows {
         a_rows.commit();
       }
     }
-    reduce_and_store(shared, accumulators, tile, live_rows);
+    if constexpr (NORMALIZES) Norm::template share<StagedRows>(squares, shared.squares);
+    reduce_and_store(shared, accumulators, tile, live_rows, residual);
   }
 
   static DEVICE void sync_team() {
@@ -212,9 +238,9 @@ struct FewRows {
   }
 
   // Adds the teams' accumulators, in a fixed order so that results can be reproduced, and applies the
-  // epilogue. A thread takes one result at a time.
+  // epilogue. A thread takes one result at a time, and has loaded the first one's residual already.
   DEVICE void reduce_and_store(Shared& shared, const Accumulator (&accumulators)[ACCUMULATORS], Tile tile,
-                               int live_rows) const {
+                               int live_rows, u32 residual) const {
     UNROLL
     for (int n = 0; n < ACCUMULATORS / 2; n++) {
       int i = n / 2 * 4 + n % 2;  // the first accumulator with the lane's nth row of a
@@ -228,22 +254,32 @@ struct FewRows {
     // while others passed their own barriers, and this one costs a few cycles.
     if constexpr (N_WARPS > 1) __syncthreads();
 
-    constexpr float GAIN = Row::GAIN * TensorCores::GAIN;
     ROLLED
-    for (u32 i = threadIdx.x; i < live_rows * B::TILE_ROWS; i += THREADS) {
-      int row = i / B::TILE_ROWS, col = i % B::TILE_ROWS;
-      Accumulator total = 0;
+    for (u32 i = threadIdx.x; i < live_rows * RESULT_COLS; i += THREADS) {
+      int row = i / RESULT_COLS, col = i % RESULT_COLS * Out::SUMS;
+      u32 next_residual = load_residual(tile, live_rows, i + THREADS);
+      float sums[Out::SUMS];
       UNROLL
-      for (TeamRow& team_row : shared.team_rows[row])
-        total = add(total, read_shared(&team_row.partial_sums[col]));
-      float sum = GAIN == 1 ? total : multiply(total, GAIN);
-      store_result(tile, row, col, shared.epilogue.apply(sum, row, col));
+      for (int j = 0; j < Out::SUMS; j++) sums[j] = finished_sum(shared, row, col + j);
+      out.store(tile, row, col, end_col(tile.col), sums, residual);
+      residual = next_residual;
     }
   }
 
-  // Stores the value for this row and column of a tile, unless the tile is too narrow to have it.
-  DEVICE void store_result(Tile tile, int row, int col, float value) const {
-    auto line = out.line(tile.batch, tile.row + row, end_col(tile.col));
-    store<Access::Strided, 1>(line, tile.col + col, encode<typename Out::Element, 1>(&value));
+  DEVICE float finished_sum(Shared& shared, int row, int col) const {
+    constexpr float GAIN = Row::GAIN * TensorCores::GAIN;
+    Accumulator total = 0;
+    UNROLL
+    for (TeamRow& team_row : shared.team_rows[row])
+      total = add(total, read_shared(&team_row.partial_sums[col]));
+    float sum = GAIN == 1 ? total : multiply(total, GAIN);
+    if constexpr (NORMALIZES) sum = multiply(sum, norm.gain(shared.squares[row]));
+    return shared.epilogue.apply(sum, row, col);
+  }
+
+  // For result number `i` of a tile, if it has so many.
+  DEVICE u32 load_residual(Tile tile, int live_rows, u32 i) const {
+    if (i >= live_rows * RESULT_COLS) return 0;
+    return out.load_residual(tile, i / RESULT_COLS, i % RESULT_COLS * Out::SUMS, end_col(tile.col));
   }
 };

@@ -17,10 +17,23 @@ constexpr i64 BLOCK_COLS<void> = WHOLE;
 
 // Maps a batch of the result to the batch of an input that serves it. The input has `count` batches, and each
 // serves `repeats` consecutive ones of the result.
-struct Broadcast {
+template <class Picks>
+struct Broadcast;
+
+template <>
+struct Broadcast<void> {
   u32 repeats, count;
 
   DEVICE int operator()(u32 batch) const { return batch / repeats % count; }
+};
+
+// Or else each batch of the result picks one. A pick that is out of range stands for the last.
+template <class Picks>
+struct Broadcast {
+  PerBatch<int> picks;
+  u32 count;
+
+  DEVICE int operator()(u32 batch) const { return smaller<u32>(picks[batch], count - 1); }
 };
 
 // Where the scales and zero points of one row begin. In every layout, a block's offset is the sum of one for
@@ -86,7 +99,7 @@ struct Operand {
   const u8* data;
   Strides strides;  // in bytes
   TensorMap map;    // only where TMA loads it
-  Broadcast own_batch;
+  Broadcast<typename Config::Picks> own_batch;
   int rows, row_bytes;
   ScaleReader<Scales> scales;
 

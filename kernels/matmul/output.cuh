@@ -10,7 +10,7 @@ struct Bias {
 
   const Element* data;
   Strides strides;
-  Broadcast own_batch;
+  Broadcast<typename Config::Picks> own_batch;
 
   DEVICE float load(int batch, int col) const {
     u32 bits = read_element(data + strides.offset(own_batch(batch), 0, col));
@@ -64,14 +64,20 @@ struct alignas(16) Epilogue {
 
   // So many `threads` call this, each with its own number.
   DEVICE void fill(const A& a, const B& b, const auto& bias, Tile tile, int thread, int threads) {
+    fill(a, b, bias, tile, thread, threads, [](int col) { return col; });
+  }
+
+  // The same, where the sums in each column come from the row of b that `b_row` gives.
+  DEVICE void fill(const A& a, const B& b, const auto& bias, Tile tile, int thread, int threads, auto b_row) {
     for (int i = thread; i < larger(A::TILE_ROWS, B::TILE_ROWS); i += threads) {
       if constexpr (A::OUTER_SCALES) {
         if (i < A::TILE_ROWS) write_shared(a_scales + i, a.outer_scale(tile.batch, tile.row + i));
       }
       if (i >= B::TILE_ROWS) continue;
-      if constexpr (B::OUTER_SCALES) write_shared(b_scales + i, b.outer_scale(tile.batch, tile.col + i));
+      if constexpr (B::OUTER_SCALES)
+        write_shared(b_scales + i, b.outer_scale(tile.batch, b_row(tile.col + i)));
       if constexpr (HAS_BIAS) {
-        write_shared(biases + i, bias.load(tile.batch, smaller(tile.col + i, b.rows - 1)));
+        write_shared(biases + i, bias.load(tile.batch, smaller(b_row(tile.col + i), b.rows - 1)));
       }
     }
   }

@@ -19,6 +19,8 @@ struct StagedRows {
   // The team copies so many rows at a time, with a chunk to each lane.
   static constexpr int COPY_ROWS = 32 * WARPS / ROW_CHUNKS;
 
+  static constexpr bool ENDS_WITH_STEP = ROW_END == RowEnd::WithStep;
+
   using Scales = RhsScales<A, A::TILE_ROWS / 2>;
 
   u8* team_rows;
@@ -44,6 +46,7 @@ struct StagedRows {
 
   static DEVICE int first_copied_row() { return threadIdx.x % (32 * WARPS) / ROW_CHUNKS; }
   static DEVICE int copied_chunk() { return threadIdx.x % ROW_CHUNKS; }
+  static DEVICE u32 copied_offset(u32 step) { return step * STAGE_BYTES + copied_chunk() * CHUNK_BYTES; }
 
   // Eight lanes read at a time: from two rows, and in each from four chunks that lie A_PANELS apart. The
   // swizzle sends them to eight different places in their lines, so that they meet every bank.
@@ -57,17 +60,21 @@ struct StagedRows {
     return reinterpret_cast<Chunk*>(team_rows + offset + stage * STAGE_BYTES);
   }
 
+  // Where this lane's chunk of a row goes.
+  DEVICE Chunk* copied_place(int stage, int row) const {
+    return chunk(stage, team_offset + offset_of(row, copied_chunk()));
+  }
+
   // Starts copying a step into a stage, and loading its inner scales. Beyond a row's end, the stage gets
   // zeros.
   DEVICE void load(int stage, Scales& scales, const A& a, u32 step) const {
-    int bytes_left = a.row_bytes - (step * STAGE_BYTES + copied_chunk() * CHUNK_BYTES);
-    int bytes = ROW_END == RowEnd::WithStep ? CHUNK_BYTES : larger(smaller(bytes_left, CHUNK_BYTES), 0);
+    int bytes_left = a.row_bytes - copied_offset(step);
+    int bytes = ENDS_WITH_STEP ? CHUNK_BYTES : larger(smaller(bytes_left, CHUNK_BYTES), 0);
     // Even a copy of no bytes must name a valid address.
     const u8* from = bytes ? first_source + step * STAGE_BYTES : first_source - copied_chunk() * CHUNK_BYTES;
     ROLLED
     for (int row = first_copied_row(); row < live_rows; row += COPY_ROWS, from += COPY_ROWS * a.strides.row)
-      copy_chunk</*THROUGH_L1=*/true>(chunk(stage, team_offset + offset_of(row, copied_chunk())), from,
-                                      bytes);
+      copy_chunk</*THROUGH_L1=*/true>(copied_place(stage, row), from, bytes);
 
     if constexpr (A::INNER_SCALES) {
       UNROLL

@@ -38,7 +38,7 @@ struct Weights {
   const u8* data;
   Strides strides;  // in bytes
   TensorMap map;    // only where TMA loads it
-  Broadcast own_batch;
+  Broadcast<typename Config::Picks> own_batch;
   int rows, row_bytes;
   int row_scales;  // how many a row has in memory
   ScaleReader<Scales> scales;

@@ -37,10 +37,12 @@ from ..support.plans import (
     down_columns,
     gpu_of,
     launches,
+    layer_launches,
     producers,
     product,
     quantizing,
     round_trip,
+    step_launches,
 )
 from ..support.properties import THOROUGH
 from ..support.strategies import FLOATS
@@ -106,6 +108,9 @@ def covering_launches(gpu):
     yield from product(gpu, None, None, 16, dtype=FLOAT32)
     yield from product(gpu, "fp8", "fp8_block", 256, batches=((8,), (8,)), grouping=MASKED)
     yield from product(gpu, None, "mxfp4", 64, k=2880, batches=((), (32,)), grouping=GROUPED)
+    for rows in 1, 32:
+        yield from layer_launches(gpu, "int4", rows)
+    yield from step_launches(gpu)
 
 
 def need_nvrtc():
@@ -167,6 +172,14 @@ def test_nvrtc_neither_spills_nor_serializes_a_product(left, right, m):
     _, report = nvrtc.compile_source(source(launch.kernel), "sm_90a", ["--ptxas-options=-v"])
     assert " 0 bytes spill stores" in report
     assert "serialized" not in report
+
+
+@pytest.mark.parametrize("scheme", ["fp8_block", "int4"])
+def test_nvrtc_does_not_spill_a_whole_layer(scheme):
+    need_nvrtc()
+    (launch,) = layer_launches(gpu_of(90), scheme, rows=1)
+    _, report = nvrtc.compile_source(source(launch.kernel), "sm_90a", ["--ptxas-options=-v"])
+    assert " 0 bytes spill stores" in report
 
 
 def test_a_plan_compiles_its_kernels_side_by_side():

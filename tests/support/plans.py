@@ -1,5 +1,7 @@
 """The launches that operations plan for a GPU, with no arrays and no compiler."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cuquant import Gate
@@ -21,6 +23,11 @@ from cuquant._ops import (
 )
 from cuquant._ops.cast.cast import Prologue, ScaleChoice
 from cuquant._ops.cast.norm import Norm
+from cuquant._ops.layers.linear import FusedProduct
+from cuquant._ops.layers.lookup import Lookup
+from cuquant._ops.layers.rotary import Destination, RotateHeads
+from cuquant._ops.layers.routing import Combine, Route, SortPairs
+from cuquant._ops.layers.sampling import Sample
 from cuquant._ops.matmul.groupings import DENSE
 from cuquant._spec import Spec
 
@@ -56,7 +63,19 @@ def round_trip(gpu, scheme, x, layout="row", gated=False, masked=False, block=No
     return launches(gpu, there, x, **mask) + launches(gpu, back, **results, **mask)
 
 
-def product(gpu, left, right, m, n=4096, k=7168, dtype=BF16, batches=((), ()), grouping=DENSE):
+def product(gpu, *arguments, **options):
+    operation, inputs = multiplying(*arguments, **options)
+    return launches(gpu, operation, **inputs)
+
+
+def layer_launches(gpu, scheme, rows, n=4096, k=4096):
+    """Of a linear layer with a norm, a gate and a residual."""
+    operation, inputs = multiplying(None, scheme, rows, n, k)
+    around = {"weight": Spec.dense((k,), BF16), "residual": Spec.dense((rows, n // 2), BF16)}
+    return launches(gpu, FusedProduct(replace(operation, frozen_b=True), 1e-6, Gate()), **inputs, **around)
+
+
+def multiplying(left, right, m, n=4096, k=7168, dtype=BF16, batches=((), ()), grouping=DENSE):
     inputs, readers = {}, []
     for side, scheme, rows in ("a", left, (*batches[0], m)), ("b", right, (*batches[1], n)):
         x, scheme = Spec.dense((*rows, k), dtype), SCHEMES.get(scheme, scheme)
@@ -65,7 +84,37 @@ def product(gpu, left, right, m, n=4096, k=7168, dtype=BF16, batches=((), ()), g
         readers.append(scheme and Dequantize(scheme, FLOAT32))
     if grouping.counts:
         inputs[grouping.counts] = Spec.dense(batches[1], np.dtype(np.int32))
-    return launches(gpu, Matmul(*readers, dtype, dtype, grouping), **inputs, bias=Spec.dense((n,), dtype))
+    return Matmul(*readers, dtype, dtype, grouping), {**inputs, "bias": Spec.dense((n,), dtype)}
+
+
+def step_launches(gpu, tokens=2, heads=4, width=64):
+    """Of the small kernels in a model's step."""
+    dense, int32 = Spec.dense, np.dtype(np.int32)
+    hidden, counts = dense((tokens, heads * width), BF16), dense((tokens,), int32)
+    table = quantizing("uint4").results({"x": dense((1000, heads * width), BF16)})
+    table = {name.replace("out", "table"): spec for name, spec in table.items()}
+    yield from launches(gpu, Lookup(Dequantize(SCHEMES["uint4"], FLOAT32), BF16), rows=counts, **table)
+
+    cache = dense((tokens, 16, 1, width), BF16)
+    codes, scales = quantizing("fp8_row").results({"x": cache}).values()
+    destinations = Destination("k", True, SCHEMES["fp8_row"]), Destination("v", False)
+    inputs = {"k": codes, "k.scales": scales, "q_norm": dense((width,), BF16), "lengths": counts}
+    inputs |= {"qkv": dense((tokens, 1, heads * width), BF16), "frequencies": dense((width // 2,), FLOAT32)}
+    yield from launches(gpu, RotateHeads(1, 16, *destinations, 1.0, q_eps=1e-6), **inputs)
+
+    experts, weights = dense((tokens, 4), int32), dense((tokens, 4), FLOAT32)
+    yield from launches(gpu, Route(4, renormalize=True), scores=dense((tokens, 128), FLOAT32))
+    yield from launches(gpu, SortPairs(128), experts=experts)
+    y = dense((tokens * 4, heads * width), BF16)
+    yield from launches(
+        gpu, Combine(128), y=y, experts=experts, weights=weights, places=experts, residual=hidden
+    )
+
+    inputs = {name: dense((tokens,), FLOAT32) for name in ("temperature", "top_p")}
+    inputs |= {"logits": dense((tokens, 1000), FLOAT32), "seeds": dense((tokens, 2), np.dtype(np.uint32))}
+    yield from launches(
+        gpu, Sample(), top_k=counts, lengths=counts, tokens=dense((tokens, 1), int32), **inputs
+    )
 
 
 def down_columns(block):

@@ -11,6 +11,7 @@ from ..._launch import Buffer, Gpu, Part, Plan, TensorMap, reads, writes
 from ..._launch.views import View
 from ..._spec import VECTOR_BYTES, DType
 from ..common import blocks
+from .fusion import Fusion
 
 STEP_BYTES = 128  # of each row, which a kernel takes at a time along K
 
@@ -29,6 +30,7 @@ class Side(NamedTuple):
     view: View
     repeats: int  # each of its batches serves so many consecutive batches of the result
     scales: blocks.Scales | None = None
+    picks: View | None = None  # or else each batch of the result names its own
 
     @property
     def rows(self) -> int:
@@ -46,9 +48,14 @@ class Side(NamedTuple):
         return None, None
 
     @property
-    def broadcast(self) -> dict[str, int]:
+    def broadcast(self) -> dict[str, Any]:
         """The members of its `Broadcast`, in kernels/matmul/operand.cuh."""
-        return {"repeats": self.repeats, "count": self.view.shape[0]}
+        choice = {"picks": self.picks.per_batch} if self.picks else {"repeats": self.repeats}
+        return {**choice, "count": self.view.shape[0]}
+
+    @property
+    def _pick_type(self) -> DType | None:
+        return self.picks.dtype if self.picks else None
 
     def as_operand(self, tile_rows: int, box_rows: int | None, grouped: bool) -> Part:
         """Describe the `Operand` of kernels/matmul/operand.cuh."""
@@ -58,6 +65,7 @@ class Side(NamedTuple):
             "TILE_ROWS": tile_rows,
             "VECTOR_SCALES": self._has_vector_scales(),
             "GROUPED": grouped,
+            "Picks": self._pick_type,
         }
         scales = self.scales.reader(None) if self.scales else None
         return Part(config, {**self._array_arguments(box_rows), "scales": scales})
@@ -71,6 +79,7 @@ class Side(NamedTuple):
             "Code": decoding.element.type,
             "MmaType": mma_type,
             "TILE_ROWS": tile_rows,
+            "Picks": self._pick_type,
             "SCALE_RUN": scales.view.aligned_run,
             "ZERO_POINT_RUN": (scales.zero_points or scales.view).aligned_run,
         }
@@ -86,7 +95,7 @@ class Side(NamedTuple):
         """Describe the `Bias` of kernels/matmul/output.cuh."""
         view = self.view
         arguments = {"data": reads(view.slot), "strides": view.strides, "own_batch": self.broadcast}
-        return Part({"Element": view.dtype}, arguments)
+        return Part({"Element": view.dtype, "Picks": self._pick_type}, arguments)
 
     def _array_arguments(self, box_rows: int | None) -> dict[str, Any]:
         view = self.view
@@ -153,6 +162,7 @@ class Product(NamedTuple):
     counts: Counts | None  # if the batches are experts
     ranges: Buffer | None  # if each batch sums its own range of K
     constant_b: bool  # nothing writes b's codes or scales, so they may be read at any time
+    fusion: Fusion | None = None  # which only the kernel for few rows takes
 
     @property
     def grouped(self) -> bool:
@@ -274,7 +284,7 @@ class Product(NamedTuple):
         part = self.out.part(writes, access, USES_TMA=uses_tma)
         if uses_tma:
             return Part(part.config, {**part.arguments, "map": tensor_map(self.out, _OUTPUT_BOX_ROWS)})
-        return part
+        return self.fusion.output_part(part) if self.fusion else part
 
 
 def has_mma(gpu: Gpu, dtype: DType) -> bool:

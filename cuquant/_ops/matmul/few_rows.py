@@ -8,12 +8,16 @@ then gives each as many warps along K as the registers and shared memory have ro
 
 from typing import Any, NamedTuple
 
+from ..._formats.dtypes import BFLOAT16
+from ..._formats.schemes import Scheme, element_of
 from ..._integers import align, ceil_div
 from ..._launch import REGISTER_FILE, WARP, Gpu, Plan, reads
 from ..._launch.entry import fast_divmod
-from ..._spec import VECTOR_BYTES
+from ..._launch.views import View
+from ..._spec import VECTOR_BYTES, Spec
 from . import hopper
 from .arguments import STEP_BYTES, Product, has_mma
+from .fusion import Fusion
 
 _OCTET = 8  # an MMA takes so many rows of a
 _FRAGMENT_ROWS = 16  # and so many of b
@@ -96,10 +100,23 @@ def takes(gpu: Gpu, product: Product) -> bool:
     return rows <= _MOST_ROWS
 
 
+def normalizes(gpu: Gpu, a: Spec, weight: View, b: Scheme | None) -> bool:
+    """Whether the kernel can apply a norm to a plain a. A warp must stage a step of all its rows at once."""
+    if not (a.size and a.dtype == weight.dtype == BFLOAT16 and has_mma(gpu, BFLOAT16)):
+        return False
+    rows = a.shape[-2]
+    step_bytes = STEP_BYTES * (2 * element_of(b).per_byte if b else 1)
+    return weight.is_aligned(VECTOR_BYTES // BFLOAT16.itemsize) and rows * step_bytes <= WARP * VECTOR_BYTES
+
+
 def launch(plan: Plan, product: Product) -> None:
     """Add the kernel's launch to the plan."""
     gpu, counts, dtype = plan.gpu, product.counts, product.a.view.dtype
+    fusion = product.fusion or Fusion()
+    product = product._replace(fusion=fusion)
     layout = choose_layout(gpu, product)
+    if fusion.gate:  # a tile holds each gate with its up
+        layout = layout._replace(cols=align(layout.cols, 2))
     pipeline = layout.pipeline
     tiles_across = ceil_div(product.b.rows, layout.cols)
     # Hopper's mma.sync widens FP8 to float16 itself, and takes more instructions for that than the kernel.
@@ -118,6 +135,7 @@ def launch(plan: Plan, product: Product) -> None:
     arguments: dict[str, Any] = {
         "a": product.a_part(pipeline.rows),
         "b": product.b_part(layout.n_warps * _FRAGMENT_ROWS),
+        "norm": fusion.norm.part() if fusion.norm else None,
         "mask": counts.as_mask() if counts else None,
         "batches": product.batches,
         "steps": product.steps,

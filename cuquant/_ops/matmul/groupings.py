@@ -112,4 +112,25 @@ class Ranged(Grouping):
         return experts.ranged_product(xp, inputs[self.counts], a, b)
 
 
-DENSE, MASKED, GROUPED, RANGED = Grouping(), Masked(), Grouped(), Ranged()
+class Picked(Grouping):
+    """Each batch of the result names its matrix of b. A name that is out of range stands for the last."""
+
+    counts = "experts"  # int32, with the batch axes of the result
+    can_stack = False
+
+    def batch(self, inputs: Specs, leading: Sequence[Shape]) -> Shape:
+        if inputs[self.counts].dtype != np.int32:
+            raise TypeError(f"experts must be int32, got {inputs[self.counts].dtype}")
+        return inputs[self.counts].shape
+
+    def multiply(self, xp: Any, inputs: Arrays, a: Array, b: Array) -> Array:
+        return xp.matmul(a, self._picked(xp, inputs, b).mT)
+
+    def bias_of_rows(self, xp: Any, inputs: Arrays, bias: Array, rows: int) -> Array:
+        return self._picked(xp, inputs, bias)[..., None, :]
+
+    def _picked(self, xp: Any, inputs: Arrays, stack: Array) -> Array:
+        return stack[xp.minimum(inputs[self.counts].astype(np.uint32), len(stack) - 1)]
+
+
+DENSE, MASKED, GROUPED, RANGED, PICKED = Grouping(), Masked(), Grouped(), Ranged(), Picked()

@@ -46,4 +46,4 @@ class OperandInputs(NamedTuple):
         """What it stands for, in float32."""
         if self.reader:
             return self.reader.reference(xp, self.among(inputs))[0]
-        return inputs[self.name].astype(np.float32)
+        return inputs[self.name].astype(np.float32, copy=False)

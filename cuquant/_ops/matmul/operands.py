@@ -16,7 +16,7 @@ from ..cast.dequantize import Dequantize
 from ..common import blocks, elementwise
 from . import paths
 from .arguments import Counts, Decoding, Product, Side, is_mappable
-from .groupings import DENSE, FIRST_ROW, GROUPED, MASKED, RANGED, Grouping
+from .groupings import DENSE, FIRST_ROW, GROUPED, MASKED, PICKED, RANGED, Grouping
 
 MOST_ROWS = 2**31 - 2**10  # so that a tile's rows are all counted by an int
 
@@ -65,8 +65,9 @@ def arranged(
     """Launch whatever copies the operands need. Launch the kernel inside the block."""
     out = buffers["out"]
     *batch, rows, _ = out.spec.shape
-    b_batch = b.shape[:1] if grouping is GROUPED else batch
+    b_batch = b.shape[:1] if grouping in (GROUPED, PICKED) else batch
     counts = _counts(plan, buffers, batch, grouping)
+    picks = _of_batches(plan, per_batch(buffers[PICKED.counts])) if grouping is PICKED else None
 
     path = paths.choose(plan.gpu, paths.Pair(a.scheme, b.scheme, working)) if a.shape[-1] else paths.PLAIN
     a = a if path.reads_codes_of_a else _dequantized(plan, a, working)
@@ -89,8 +90,8 @@ def arranged(
         b_is_copied = any(plan.is_temporary(view.slot) for view in (b_side.view, *folded_b.views.values()))
         yield Product(
             a=a_side,
-            b=b_side,
-            bias=Side(folded_bias.views["codes"], folded_bias.repeats) if folded_bias else None,
+            b=b_side._replace(picks=picks),
+            bias=Side(folded_bias.views["codes"], folded_bias.repeats, picks=picks) if folded_bias else None,
             out=joined["out"],
             decoding=decoding,
             counts=counts,
@@ -105,8 +106,12 @@ def _counts(plan: Plan, buffers: Buffers, batch: Sequence[int], grouping: Groupi
     counts = per_batch(buffers[grouping.counts])
     if grouping is MASKED:
         counts = _broadcast(counts, batch)
-    with folded(plan, {"counts": counts}, {}, keep_rows=True) as views:
-        return Counts(views["counts"], grouping is GROUPED, buffers.get(FIRST_ROW))
+    return Counts(_of_batches(plan, counts), grouping is GROUPED, buffers.get(FIRST_ROW))
+
+
+def _of_batches(plan: Plan, numbers: Buffer) -> View:
+    with folded(plan, {"numbers": numbers}, {}, keep_rows=True) as views:
+        return views["numbers"]
 
 
 def _dequantized(plan: Plan, operand: Operand, dtype: DType) -> Operand:

@@ -1,5 +1,6 @@
 """The product of two operands whose last axes are summed."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -12,11 +13,16 @@ from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
 from ..base import Axes, Buffers, Operation, Partitioning, Shard, Stack, Tracing, common_multiple
 from ..cast.dequantize import Dequantize
 from . import few_rows, hopper, portable
+from .arguments import Product
 from .groupings import DENSE, GROUPED, MASKED, RANGED, Grouping
 from .inputs import OperandInputs
 from .operands import MOST_ROWS, Operand, arranged
 
 KERNELS = few_rows, hopper, portable  # a product goes to the first that takes it
+
+
+def launch_fastest(plan: Plan, product: Product) -> None:
+    next(kernel for kernel in KERNELS if kernel.takes(plan.gpu, product)).launch(plan, product)
 
 
 @dataclass(frozen=True)
@@ -58,9 +64,13 @@ class Matmul(Operation):
     def plan(self, plan: Plan, operands: Buffers) -> None:
         if operands["out"].spec.size == 0:
             return
+        with self.arranged(plan, operands) as product:
+            launch_fastest(plan, product)
+
+    def arranged(self, plan: Plan, operands: Buffers) -> AbstractContextManager[Product]:
+        """Bring the operands to the form that kernels take. Launch one inside the block."""
         a, b = (Operand(side.among(operands), side.reader) for side in self.sides)
-        with arranged(plan, a, b, operands, self.working, self.grouping, self.frozen_b) as product:
-            next(kernel for kernel in KERNELS if kernel.takes(plan.gpu, product)).launch(plan, product)
+        return arranged(plan, a, b, operands, self.working, self.grouping, self.frozen_b)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         """The dimensions are any groups' experts, the result's axes, and then the summed one."""

@@ -72,7 +72,7 @@ class Emulator(Device):
         written = operation.results(self.specs(inputs))
         self.regions = [Region(a, READABLE | WRITABLE * (name in written)) for name, a in inputs.items()]
         for name, region in zip(inputs, self.regions, strict=True):
-            if name.startswith("b.") and operation.frozen_b:
+            if name.partition(".")[0] == "b" and operation.frozen_b:
                 region.elements |= CONSTANT
         self.regions += [Region(a, WRITABLE) for a in outs.values()]
         self.names = [*{**inputs, **written}]

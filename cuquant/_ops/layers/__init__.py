@@ -1,0 +1,1 @@
+"""What a language model's step needs beside plain products and attention."""

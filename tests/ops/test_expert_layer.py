@@ -1,0 +1,140 @@
+"""Routing, and the layer of experts, against float64."""
+
+import jax
+import numpy as np
+import pytest
+
+from cuquant import _backends, to_numpy
+from cuquant._api.experts import Routing, expert_layer, route
+from cuquant._api.layers import Linear, RmsNorm
+from cuquant._ops.layers.routing import SortPairs
+
+from ..support import targets
+from ..support.checks import BF16, normal
+from ..support.products import exact, uneven
+from .test_gates import GPT_OSS
+from .test_linear import EPS, SILU, assert_rows_close, layer_of, normalized, there, through
+
+WIDTH, INNER = 128, 64
+
+
+def check_route(target, scores, top_k, renormalize):
+    got = route(target.put(scores), top_k, renormalize=renormalize)
+    chosen = np.argsort(-exact(scores), axis=-1, stable=True)[..., :top_k]
+    shares = np.exp(exact(scores))
+    weights = np.take_along_axis(shares, chosen, -1)
+    np.testing.assert_array_equal(to_numpy(got.experts), chosen)
+    total = (weights if renormalize else shares).sum(-1, keepdims=True)
+    np.testing.assert_allclose(to_numpy(got.weights), weights / total, rtol=1e-5)
+
+
+@pytest.mark.with_jax
+@pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(4, 4, True), (37, 3, False), (128, 8, True)])
+def test_routing_takes_the_best_and_the_first_of_a_tie(kernels, experts, top_k, renormalize):
+    check_route(kernels, np.round(normal((2, 3, experts), np.float32) * 4) / 2, top_k, renormalize)
+
+
+def test_a_nan_score_shows_in_the_weights_and_picks_real_experts(anywhere):
+    got = route(anywhere.put(np.array([[1, np.nan, 3, -np.inf], [np.nan] * 4], np.float32)), 2)
+    assert to_numpy(got.experts).tolist() == [[1, 2], [0, 1]]
+    assert np.isnan(to_numpy(got.weights)).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 45, 700])
+def test_pairs_are_sorted_stably_with_strangers_last(anywhere, tokens):
+    experts = np.random.default_rng(0).integers(-1, 7, (tokens, 3), np.int32)
+    sizes, places, sources = map(to_numpy, _backends.run(SortPairs(5), {"experts": anywhere.put(experts)}))
+    groups = np.where(experts < 0, 5, np.minimum(experts, 5)).ravel()
+    order = sorted(range(groups.size), key=groups.__getitem__)
+    assert sizes.tolist() == np.bincount(groups, minlength=6)[:5].tolist()
+    assert places.ravel()[order].tolist() == [*range(groups.size)]
+    assert sources.tolist() == [pair // 3 for pair in order]
+
+
+def expected(x, routing, gate_up, down, gate, norm):
+    stacks = [[exact(array) for array in layer] for layer in (gate_up, down)]
+    rows, y = normalized(exact(x), norm), np.zeros(x.shape)
+    for (token, choice), expert in np.ndenumerate(routing.experts):
+        if 0 <= expert < len(gate_up.weight):
+            first, second = (Linear(weight[expert], bias[expert]) for weight, bias in stacks)
+            y[token] += routing.weights[token, choice] * through(through(rows[token], first, gate), second)
+    return y
+
+
+def case_of(scheme, tokens, experts, dtype=BF16):
+    """Two experts of the router's are not in the stacks."""
+    x, norm = uneven((tokens, WIDTH), dtype), RmsNorm(normal(WIDTH, dtype), EPS)
+    gate_up = layer_of((experts, 2 * INNER, WIDTH), scheme, dtype)
+    down = layer_of((experts, WIDTH, INNER), scheme, dtype, seed=2)
+    chosen, weights = route(normal((tokens, experts + 2), np.float32), 3)
+    return x, Routing(chosen - 1, weights), gate_up, down, norm
+
+
+def check_layer(target, scheme, tokens, experts, gate, dtype=BF16, error=0.012):
+    x, routing, gate_up, down, norm = case = case_of(scheme, tokens, experts, dtype)
+    want = expected(x, routing, gate_up, down, gate, norm) + exact(x)
+    x, routing, gate_up, down, norm = (there(target, value) for value in case)
+    assert_rows_close(expert_layer(x, routing, gate_up, down, gate, norm=norm, residual=x), want, error)
+
+
+@pytest.mark.with_jax
+@pytest.mark.sampled("cpu75", "gpu75", "jax", "jaxcpu90")
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 2), (3, 20), (11, 5)])
+@pytest.mark.parametrize(("scheme", "gate"), [(None, SILU), ("mxfp4", GPT_OSS), ("fp8_row", SILU)])
+def test_the_layer(kernels, scheme, gate, tokens, experts):
+    check_layer(kernels, scheme, tokens, experts, gate)
+
+
+def test_float32(anywhere):
+    check_layer(anywhere, None, 1, 4, SILU, np.float32, error=1e-5)
+
+
+def test_many_tokens_are_rounded_to_8_bits_beside_such_weights(anywhere):
+    check_layer(anywhere, "fp8_block", 40, 3, SILU, error=0.08)
+
+
+def test_no_tokens(anywhere):
+    x, routing, gate_up, down, _ = (there(anywhere, value) for value in case_of("int4", 0, 3))
+    assert expert_layer(x, routing, gate_up, down, SILU).shape == (0, WIDTH)
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_experts_shard(in_jax, tokens):
+    devices = jax.devices(in_jax.device.platform)[:2]
+    mesh, spec = jax.make_mesh((len(devices),), ("model",), devices=devices), jax.P
+    *arrays, _ = case_of("mxfp4", tokens, 4)
+
+    def on_shard(x, routing, gate_up, down):
+        own = routing.experts - jax.lax.axis_index("model") * len(down.weight)
+        return jax.lax.psum(expert_layer(x, routing._replace(experts=own), gate_up, down, SILU), "model")
+
+    layouts = spec(), spec(), spec("model"), spec("model")
+    shards = [jax.device_put(a, jax.NamedSharding(mesh, s)) for a, s in zip(arrays, layouts, strict=True)]
+    got = jax.jit(jax.shard_map(on_shard, mesh=mesh, in_specs=layouts, out_specs=spec()))(*shards)
+    assert_rows_close(got, expected(*arrays, SILU, None))
+
+
+@pytest.mark.parametrize("tokens", [1, 11])
+def test_a_graph_follows_new_scores(cupy, tokens):
+    from cuquant._backends import graphs
+
+    target, (x, _, gate_up, down, norm) = targets.get("gpu"), case_of("int4", tokens, 6)
+    scores = target.put(normal((tokens, 6), np.float32))
+    rows, first, second, weight = (there(target, value) for value in (x, gate_up, down, norm))
+
+    def layer():
+        return expert_layer(rows, route(scores, 2), first, second, SILU, norm=weight)
+
+    with cupy.cuda.Stream():
+        layer()
+        graph, y = graphs.capture(layer)
+        for seed in 7, 8:
+            scores.set(new := normal((tokens, 6), np.float32, seed))
+            graph.launch()
+            assert_rows_close(y, expected(x, route(new, 2), gate_up, down, SILU, norm))
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(4, 0), (4, 5), (1025, 2)])
+def test_bad_routing(experts, top_k):
+    with pytest.raises(ValueError, match="experts"):
+        route(normal((2, experts)), top_k)
