@@ -13,7 +13,7 @@ import cuquant
 # These have no examples, and import only where there is a GPU.
 collect_ignore = [
     f"cuquant/_backends/{name}.py" for name in ("cuda", "driver", "float8", "graphs", "hardware")
-]
+] + ["cuquant/_models/runners/cuda.py"]
 if not shutil.which(os.environ.get("CXX", "g++")):
     collect_ignore += "cuquant/testing/_raw.py", "docs/testing-kernels.md"
 os.environ.setdefault("CUQUANT_CACHE_DIR", str(Path(__file__).parent / ".emulator_cache"))

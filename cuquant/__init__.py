@@ -35,6 +35,7 @@ from ._formats.rotations import Rotation
 from ._formats.schemes import SCHEMES, Scheme
 from ._integers import align, ceil_div
 from ._measure.compare import compare
+from ._models.model import Model
 from ._storage import load, save
 
 if _TYPE_CHECKING:
@@ -45,6 +46,7 @@ __version__ = "0.2.0"
 __all__ = [
     "SCHEMES",
     "Gate",
+    "Model",
     "Quantized",
     "Rotation",
     "Scheme",

@@ -14,6 +14,7 @@ LAYERS = [
     "__main__",
     "_cli",
     "__init__",
+    "_models",
     "_checkpoints",
     "_measure _storage _compat jax testing",
     "_api",

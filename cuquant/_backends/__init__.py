@@ -11,15 +11,16 @@ import numpy as np
 from .._ops import Operation
 from .._spec import Array, Arrays, Specs
 from .base import NO_OUTS, Addressable, Backend
+from .device import Device
 from .foreign import takes_foreign
 from .host import HOST
 from .probe import interpreting
 from .regions import FROZEN, refuse_frozen
 
-_CUDA: dict[int, Backend] = {}
+_CUDA: dict[int, Device] = {}
 
 
-def cuda_backend(device: int) -> Backend:
+def cuda_backend(device: int) -> Device:
     if device in _CUDA:
         return _CUDA[device]
     from .cuda import Cuda

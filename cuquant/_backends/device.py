@@ -1,11 +1,13 @@
 """Runs plans. A subclass supplies memory and launches, and knows nothing of quantization."""
 
+import threading
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
-from .._launch import Gpu, Launch
+from .._launch import Gpu, Launch, Plan
 from .._ops import Operation, planned
 from .._spec import VECTOR_BYTES, Array, Arrays, OverlapCheck, Spec
 from .base import Addressable, checked
@@ -29,6 +31,7 @@ class Device(Addressable):
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self._program = lru_cache(maxsize=4096)(self._prepare)
+        self._rehearsals: dict[int, Callable[..., _Program]] = {}  # what replaces `_program`, by thread
 
     @abstractmethod
     def allocator(self, spec: Spec) -> Callable[[], Array]:
@@ -52,7 +55,10 @@ class Device(Addressable):
             address = self.address(array)
             addresses.append(address)
             layouts.append((name, array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
-        sources, check_overlap, temporaries, launchers = self._program(operation, len(inputs), *layouts)
+        program = (
+            self._rehearsals.get(threading.get_ident(), self._program) if self._rehearsals else self._program
+        )
+        sources, check_overlap, temporaries, launchers = program(operation, len(inputs), *layouts)
         if check_overlap:
             check_overlap(addresses)
         results = []
@@ -69,8 +75,41 @@ class Device(Addressable):
             launch(addresses, stream)
         return results
 
-    def _prepare(self, operation: Operation, count: int, *layouts: Any) -> _Program:
-        """Check, plan and compile a call. The first `count` layouts are of inputs, and the rest of outs."""
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Inside it, this thread's calls allocate their results and launch nothing.
+
+        At its end all their kernels are compiled together, which takes as long as the slowest of them.
+        """
+        launches: list[Launch] = []
+
+        @cache
+        def rehearsed(*call: Any) -> _Program:
+            program, plan = self._planned(*call)
+            launches.extend(plan.launches)
+            return program
+
+        self._rehearsals[threading.get_ident()] = rehearsed
+        try:
+            yield
+        finally:
+            del self._rehearsals[threading.get_ident()]
+        self.launchers(launches)
+
+    def _prepare(self, *call: Any) -> _Program:
+        """Plan and compile a call."""
+        program, plan = self._planned(*call)
+        launchers = zip(self.launchers(plan.launches), plan.launches, strict=True)
+        return program._replace(
+            temporaries=[self._temporary(each, len(plan.temporaries) == 1) for each in plan.temporaries],
+            launchers=[launcher for launcher, launch in launchers if launch.ctas],
+        )
+
+    def _planned(self, operation: Operation, count: int, *layouts: Any) -> tuple[_Program, Plan]:
+        """Check and plan a call, whose first `count` layouts are of inputs and the rest of outs.
+
+        The program only allocates the results.
+        """
         specs = [(name, Spec(*layout)) for name, *layout in layouts]
         for _, spec in specs:
             if not spec.dtype.isnative:
@@ -78,14 +117,13 @@ class Device(Addressable):
         given = dict(specs)
         results, check_overlap = checked(operation, dict(specs[:count]), dict(specs[count:]))
         new = {name: spec for name, spec in results.items() if name not in given}
-        plan = planned(operation, self.gpu, given | new)
-        launchers = zip(self.launchers(plan.launches), plan.launches, strict=True)
-        return _Program(
+        program = _Program(
             results=[(name, self.allocator(new[name]) if name in new else None) for name in results],
             check_overlap=check_overlap if check_overlap.pairs else None,
-            temporaries=[self._temporary(each, len(plan.temporaries) == 1) for each in plan.temporaries],
-            launchers=[launcher for launcher, launch in launchers if launch.ctas],
+            temporaries=[],
+            launchers=[],
         )
+        return program, planned(operation, self.gpu, given | new)
 
     def _temporary(self, temporary: int | bytes, alone: bool) -> Temporary:
         if isinstance(temporary, bytes):

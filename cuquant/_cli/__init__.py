@@ -1,5 +1,6 @@
 """The `cuquant` command. Results go to stdout, and all else to stderr."""
 
+import argparse
 import io
 import os
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from .._checkpoints.errors import ModelError
 from .._checkpoints.signals import Stopped
 from .._measure import MeasureError
-from . import convert, report
+from . import convert, evaluate, generate, report
 from .arguments import parse
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
@@ -19,17 +20,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # tensors may have any name
     try:
-        arguments = parse(argv)
-        if arguments.command == "convert":
-            text = convert.run(arguments.source, arguments.destination, arguments.options, arguments.dry_run)
-        else:
-            text = report.run(arguments.source, arguments.revision, arguments.schemes, arguments.json)
-        print(text, flush=True)
+        _run(parse(argv))
     except BrokenPipeError:
         # Python flushes stdout again as it exits, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except (ModelError, MeasureError, OSError) as error:
+    except (ModelError, MeasureError, MemoryError, OSError) as error:
         print("cuquant:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -37,3 +33,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Stopped as stopped:
         return 128 + stopped.number
     return 0
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    match arguments.command:
+        case "generate":
+            generate.run(arguments)  # it prints as it goes
+            return
+        case "evaluate":
+            text = evaluate.run(arguments)
+        case "convert":
+            text = convert.run(arguments.source, arguments.destination, arguments.options, arguments.dry_run)
+        case _:
+            text = report.run(arguments.source, arguments.revision, arguments.schemes, arguments.json)
+    print(text, flush=True)

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from .. import __version__
 from .._checkpoints.formats import WRITTEN_NAMES
@@ -34,6 +35,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description="Writes a model with its linear layers quantized, as block FP8 or compressed-tensors.",
     )
     _add_convert_arguments(convert)
+    generate = commands.add_parser(
+        "generate",
+        help="chat with a model",
+        description="Streams a model's reply to a prompt, or with no prompt holds a conversation.",
+    )
+    _add_generate_arguments(generate)
+    evaluate = commands.add_parser(
+        "evaluate",
+        help="measure what quality a quantized model has lost",
+        description="Gives a model's perplexity on a text, and its divergence from a baseline. "
+        "With --scheme, --head or --cache, the baseline is by default the model as it is stored.",
+    )
+    _add_evaluate_arguments(evaluate)
 
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0].startswith(("--scheme", "--json")):
@@ -41,7 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(words)
     if arguments.command == "convert":
         arguments.options = _convert_options(arguments, convert)
-    else:
+    elif arguments.command == "report":
         _settle_report(arguments, report)
     return arguments
 
@@ -148,3 +162,57 @@ def _convert_options(arguments: argparse.Namespace, parser: argparse.ArgumentPar
         revision=arguments.revision,
         loader=arguments.loader,
     )
+
+
+def _add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model folder or a Hugging Face name")
+    for flag, purpose in (
+        ("--scheme", f"quantize a plain model's layers, with one of {', '.join(SCHEMES)}"),
+        ("--head", "quantize the output layer, with one of the same"),
+        ("--cache", "quantize the KV cache, as with fp8_row, int8_row or uint4"),
+    ):
+        parser.add_argument(flag, choices=SCHEMES, metavar="NAME", help=purpose)
+    parser.add_argument(
+        "--dtype",
+        choices=("bfloat16", "float16", "float32"),
+        metavar="NAME",
+        help="of activations: bfloat16, float16 or float32 (default: the model's)",
+    )
+    parser.add_argument("--revision", metavar="REV", help=_REVISION_HELP)
+
+
+def _add_generate_arguments(generate: argparse.ArgumentParser) -> None:
+    _add_model_arguments(generate)
+    generate.add_argument(
+        "prompt",
+        nargs="?",
+        metavar="PROMPT",
+        help="a message or, for a model with no chat template, a text to continue",
+    )
+    generate.add_argument(
+        "--max-tokens", type=int, default=256, metavar="N", help="the most tokens in a reply (default: 256)"
+    )
+    generate.add_argument(
+        "--temperature",
+        type=float,
+        default=0,
+        metavar="T",
+        help="draw tokens at random (default: 0, the likeliest)",
+    )
+    generate.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
+    generate.add_argument("--top-p", type=float, metavar="P", help="draw from the likeliest that add up to P")
+    generate.add_argument("--seed", type=int, metavar="N", help="draw the same tokens each time")
+
+
+def _add_evaluate_arguments(evaluate: argparse.ArgumentParser) -> None:
+    _add_model_arguments(evaluate)
+    evaluate.add_argument("text", type=Path, metavar="TEXT", help="a file of UTF-8 text")
+    evaluate.add_argument("--baseline", metavar="MODEL", help="the model to compare with")
+    evaluate.add_argument(
+        "--window",
+        type=int,
+        default=512,
+        metavar="N",
+        help="how many tokens are read together (default: 512)",
+    )
+    evaluate.add_argument("--json", action="store_true", help="print JSON")

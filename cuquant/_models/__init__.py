@@ -1,0 +1,1 @@
+"""Language models: one forward pass over the operations, and a runner of it for each back end."""
