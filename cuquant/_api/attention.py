@@ -13,7 +13,7 @@ from .._formats.dtypes import FLOAT32
 from .._formats.matrices import Transform
 from .._formats.rotations import resolved
 from .._ops import Attention, Dequantize
-from .._ops.attention.attention import MOST_KEYS
+from .._ops.attention.call import MOST_KEYS
 from .._reference.attention import Scoring
 from .._spec import Array
 from .fields import dequantizing

@@ -134,7 +134,7 @@ def folded(
 
     copies_back = []
     for name, buffer in buffers.items():
-        if not _splits_at(buffer.spec, split) or _is_misaligned(buffer.spec):
+        if not _splits_at(buffer.spec, split) or is_misaligned(buffer.spec):
             buffers[name] = plan.scratch(buffer.spec.shape, buffer.spec.dtype)
             if name in inputs:
                 copy(plan, buffer, buffers[name])
@@ -148,7 +148,7 @@ def folded(
 def view_in_place(buffer: Buffer, name: str) -> View:
     """Of a buffer that is too large to copy. Its last two axes stay apart."""
     split = len(buffer.spec.shape) - 2
-    if not _splits_at(buffer.spec, split) or _is_misaligned(buffer.spec):
+    if not _splits_at(buffer.spec, split) or is_misaligned(buffer.spec):
         raise ValueError(
             f"{name} must be aligned to its dtype, and evenly spaced along the axes between its first and "
             f"its last two, got strides {buffer.spec.strides} in a slot"
@@ -184,6 +184,17 @@ def copy(plan: Plan, source: Buffer, target: Buffer) -> None:
         )
 
 
+def dense_copy(plan: Plan, source: Buffer) -> Buffer:
+    target = plan.scratch(source.spec.shape, source.spec.dtype)
+    copy(plan, source, target)
+    return target
+
+
+def aligned_to_dtype(plan: Plan, buffer: Buffer) -> Buffer:
+    """The buffer, or a copy if kernels cannot address its elements."""
+    return dense_copy(plan, buffer) if is_misaligned(buffer.spec) else buffer
+
+
 def _discontiguous(spec: Spec, start: int = 0, stop: int = -1) -> set[int]:
     """The axes in a range that do not continue the one before them in memory."""
     axes = [axis for axis in range(len(spec.shape))[start:stop] if spec.shape[axis] > 1 and spec.size]
@@ -194,7 +205,7 @@ def _splits_at(spec: Spec, split: int) -> bool:
     return not _discontiguous(spec, 0, split) and not _discontiguous(spec, split)
 
 
-def _is_misaligned(spec: Spec) -> bool:
+def is_misaligned(spec: Spec) -> bool:
     return gcd(spec.misalignment, *spec.strides) % spec.dtype.itemsize != 0
 
 

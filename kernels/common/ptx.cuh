@@ -54,7 +54,7 @@ DEVICE float reciprocal(float a) {
   return a;
 }
 
-// These two are good to a few units in the last place, and flush subnormals.
+// These three are good to a few units in the last place, and flush subnormals.
 DEVICE float rough_reciprocal(float a) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
   return a;
@@ -62,6 +62,11 @@ DEVICE float rough_reciprocal(float a) {
 
 DEVICE float rough_exp2(float a) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
+DEVICE float rough_log2(float a) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(a));
   return a;
 }
 
@@ -107,6 +112,24 @@ DEVICE u32 pinned(u32 number) {
 template <class T>
 DEVICE const T* pinned(const T* address) {
   asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// This lane's number. What is computed from it stays where it is written. The compiler would move it out of
+// an outer loop, and then keep it in registers that an inner loop needs.
+DEVICE u32 lane_here() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane < 32);
+  return lane;
+}
+
+// An address in global memory, so many strides on. It is one instruction, where the compiler would spend
+// several.
+template <class T>
+DEVICE const T* bytes_on(const T* address, u32 strides, u32 stride_bytes) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(address) : "r"(strides), "r"(stride_bytes));
   __builtin_assume(__isGlobal(address));
   return address;
 }
@@ -236,11 +259,15 @@ DEVICE u32 max_u16x2(u32 a, u32 b) {
 }
 #endif
 
+#if __CUDA_ARCH__ >= 900 && !defined(UNDER_XLA)  // whose own kernels may load before their wait
+constexpr bool KERNELS_OVERLAP = true;
+#else
+constexpr bool KERNELS_OVERLAP = false;
+#endif
+
 // On Hopper a kernel starts while the one before it drains, once that one has called this or ended.
 DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900 && !defined(UNDER_XLA)  // whose own kernels may load before their wait
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  if constexpr (KERNELS_OVERLAP) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 // Every thread calls this before it writes global memory, or reads any that may change. No pointer is
@@ -258,10 +285,25 @@ DEVICE void sync_threads(u32 barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
 }
 
+// As __syncthreads, and tells whether any thread's vote is true.
+DEVICE bool any_in_cta(bool vote) { return __syncthreads_or(vote); }
+
 // Global memory is reached through these functions alone, so that the CPU build can check every access.
 template <class V>
 DEVICE V read(const void* address) {
   return *static_cast<const V*>(address);
+}
+
+// May come before the wait for the previous kernel, and so may give a stale integer. It leaves none in the L1
+// cache.
+template <class T>
+DEVICE T peek(const T* address) {
+  T value;
+  if constexpr (sizeof(T) == 4)
+    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address));
+  if constexpr (sizeof(T) == 8)
+    asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(address));
+  return value;
 }
 
 // For bytes that nothing reads again, so the L1 cache keeps other data instead. The L2 cache fetches all the

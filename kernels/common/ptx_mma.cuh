@@ -15,6 +15,13 @@ DEVICE void load_matrices(u32 (&words)[4], const void* row) {
                : "memory");
 }
 
+// Transposes 8 x 8 values of 16 bits, of which lane 4g + t has columns 2t and 2t + 1 of row g.
+DEVICE u32 transposed_8x8(u32 pair) {
+  u32 r;
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(r) : "r"(pair));
+  return r;
+}
+
 // Four operands of an asm statement, with the constraint `kind`.
 #define FOUR(kind, c, i) kind(c[i]), kind(c[i + 1]), kind(c[i + 2]), kind(c[i + 3])
 
@@ -167,5 +174,16 @@ DEVICE void wgmma(Accumulator (&c)[N], const From& a, MatrixDescriptor b, bool a
   if constexpr (SAME<A, bfloat16>) WGMMA("k16.f32.bf16.bf16", "+f", ", 1, 1", ", 0");
   if constexpr (SAME<A, int8>) WGMMA("k32.s32.s8.s8", "+r", "", "");
   FOR_FLOAT8(WGMMA_FLOAT8);
+}
+
+// The same for c += a @ b, of 16-bit values, which sums down 16 rows of b. Its 2N columns lie in panels of
+// 64, which are PANEL_BYTES apart.
+template <class Value, u32 PANEL_BYTES, int N, class From>
+DEVICE void wgmma_down_columns(float (&c)[N], const From& a, MatrixDescriptor b) {
+  static_assert(N % 32 == 0 && N <= 128 && !SAME<From, MatrixDescriptor>);
+  constexpr bool adding = true;
+  b.start += PANEL_BYTES / 16 << 16;  // the field above the address
+  if constexpr (SAME<Value, float16>) WGMMA("k16.f32.f16.f16", "+f", ", 1, 1", ", 1");
+  if constexpr (SAME<Value, bfloat16>) WGMMA("k16.f32.bf16.bf16", "+f", ", 1, 1", ", 1");
 }
 #endif

@@ -33,8 +33,6 @@ struct Decoder {
 
   // A code that is decoded without its scale must still be multiplied by this.
   static constexpr float UNSCALED_GAIN = FOUR_BITS ? Nibbles::GAIN : 1;
-  // Adding -0 changes no product, not even the sign of a zero.
-  static constexpr u32 MINUS_ZEROS = 0x8000'8000;
 
   // A block's factors are its scale and zero point, in the form that decoding uses. 4-bit codes are scaled in
   // pairs, by factors that are Values. 8-bit codes come half as fast, and so have time to go through float32.

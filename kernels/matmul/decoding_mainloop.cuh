@@ -10,7 +10,7 @@
 // codes can leave their stage as soon as they are decoded.
 #pragma once
 #include "matmul/factor_table.cuh"
-#include "matmul/pipeline.cuh"
+#include "mma/pipeline.cuh"
 
 // K may end within the last step, which then has only LAST_STEP_PANELS of a to multiply. The stages may take
 // up to SHARED_BYTES.

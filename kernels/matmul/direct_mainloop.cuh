@@ -7,8 +7,8 @@
 // Each consumer warpgroup multiplies 64 rows of the lhs by all of the rhs (accumulator.cuh).
 #pragma once
 #include "common/ptx_mma.cuh"
-#include "matmul/pipeline.cuh"
 #include "matmul/scale_table.cuh"
+#include "mma/pipeline.cuh"
 
 // The stages may take up to SHARED_BYTES.
 template <class A, class B, bool SWAP_AB, bool FITS_INT32, int SHARED_BYTES>

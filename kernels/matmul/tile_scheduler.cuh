@@ -4,8 +4,8 @@
 // through them, and passes each tile to the other warps in a queue. It runs a few tiles ahead, so the
 // consumers spend no time or registers on the counts.
 #pragma once
-#include "matmul/pipeline.cuh"
 #include "matmul/warp_roles.cuh"
+#include "mma/pipeline.cuh"
 
 // The queue, in shared memory.
 struct TileQueue {

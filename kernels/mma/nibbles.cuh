@@ -30,6 +30,9 @@ DEVICE constexpr u32 constant_pair(double low, double high) {
   return constant_bits<Value>(low) | constant_bits<Value>(high) << 16;
 }
 
+// Adding -0 changes no product, not even the sign of a zero.
+constexpr u32 MINUS_ZEROS = 0x8000'8000;
+
 // The last argument of `permute`. It names the source of each byte of the result, from the lowest up: 0 to 3
 // are the bytes of the first word, and 4 to 7 those of the second.
 DEVICE constexpr u32 pick_bytes(u32 byte0, u32 byte1, u32 byte2 = 0, u32 byte3 = 0) {

@@ -8,15 +8,18 @@ import numpy as np
 from ..._formats.dtypes import FLOAT32, float_dtype
 from ..._formats.matrices import Transform
 from ..._launch import Plan
+from ..._launch.views import aligned_to_dtype, copy, dense_copy, is_misaligned
 from ..._reference import attention, transforms
 from ..._reference.attention import Scoring
 from ..._spec import Array, Arrays, Shape, Spec, Specs
 from ..base import Axes, Buffers, Operation, Partitioning, Tracing, common_multiple
 from ..cast.dequantize import Dequantize
 from ..matmul.inputs import OperandInputs
+from . import hopper, warps
+from .caches import Cache
+from .call import MOST_KEYS, Call, rotating_apart
 
 WIDTH_MULTIPLE, WIDEST = 16, 256
-MOST_KEYS = 2**30  # of a sequence, and the most queries and pages, so that kernels count them in an int
 _BATCH, _HEADS = range(2)  # the dimensions along which the work may be sharded
 
 
@@ -111,7 +114,25 @@ class Attention(Operation):
         return *map(values, self.caches), exists
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
-        raise NotImplementedError
+        out = operands["out"]
+        if out.spec.size == 0:
+            return
+        keys, values = (Cache(plan, cache.among(operands), cache.reader) for cache in self.caches)
+        q, lengths, table, sinks = (
+            aligned_to_dtype(plan, operands[name]) if name in operands else None
+            for name in ("q", "lengths", "page_table", "sinks")
+        )
+        assert q is not None
+        if table and table.spec.shape[1] > 1 and table.spec.strides[1] != table.spec.dtype.itemsize:
+            table = dense_copy(plan, table)
+        target = plan.scratch(out.spec.shape, out.spec.dtype) if is_misaligned(out.spec) else out
+        call = Call(
+            q, target, keys, values, self.scoring, self.k_rotation, self.v_rotation, lengths, table, sinks
+        )
+        with rotating_apart(plan, call) as call:
+            (hopper if hopper.takes(plan.gpu, call) else warps).launch(plan, call)
+        if target is not out:
+            copy(plan, target, out)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         """A shard has some sequences, or some heads of the caches with all the queries that read them."""

@@ -7,7 +7,7 @@ from typing import Any
 from ..._formats.dtypes import float_dtype
 from ..._integers import ceil_div
 from ..._launch import Plan, fast_divmod, reads, updates
-from ..._launch.views import folded, per_batch
+from ..._launch.views import aligned_to_dtype, folded, is_misaligned, per_batch
 from ..._reference import slots
 from ..._spec import VECTOR_BYTES, Array, Arrays, Spec, Specs
 from ..base import Buffers, Operation, Partitioning
@@ -26,7 +26,7 @@ class WritePlainRows(Operation):
         cache = inputs["cache"]
         if float_dtype(cache.dtype, "cache") != cache.dtype:
             raise TypeError(f"cache must be a Quantized, or float16, bfloat16 or float32, got {cache.dtype}")
-        if gcd(cache.misalignment, *cache.strides) % cache.dtype.itemsize:
+        if is_misaligned(cache):
             raise ValueError(f"cache must be aligned to its dtype, got strides {cache.strides}")
         check_rows(inputs["rows"], inputs["x"].shape[0])
         return {"cache": cache}
@@ -42,9 +42,7 @@ class WritePlainRows(Operation):
         cache, x = operands["cache"], operands["x"]
         if not (cache.spec.size and x.spec.size):
             return
-        if gcd(x.spec.misalignment, *x.spec.strides) % x.spec.dtype.itemsize:
-            with folded(plan, {"x": x}, {}) as views:  # which makes an aligned copy
-                x = x._replace(slot=views["x"].slot, spec=Spec.dense(x.spec.shape, x.spec.dtype))
+        x = aligned_to_dtype(plan, x)
         with folded(plan, {"rows": per_batch(operands["rows"])}, {}, keep_rows=True) as views:
             rows = views["rows"]
 
@@ -57,7 +55,7 @@ class WritePlainRows(Operation):
         ]
         packs = x.spec.shape[0] * prod(sizes)
         config = {
-            "X": x.spec.dtype,
+            "Input": x.spec.dtype,
             "Cached": cache.spec.dtype,
             "Row": rows.dtype,
             "PACK": pack,

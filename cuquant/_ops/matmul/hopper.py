@@ -16,8 +16,12 @@ _OUTPUT_BOX_COLS = 64  # of 16-bit results
 
 def takes(gpu: Gpu, product: Product) -> bool:
     """Whether this kernel can compute the product on this GPU."""
-    has_wgmma = gpu.arch == 90 and product.a.view.dtype.itemsize <= 2
-    return has_wgmma and gpu.cuda >= _LEAST_CUDA and not product.is_empty  # as no tensor map can be
+    is_narrow = product.a.view.dtype.itemsize <= 2
+    return has_wgmma(gpu) and is_narrow and not product.is_empty  # as no tensor map can be
+
+
+def has_wgmma(gpu: Gpu) -> bool:
+    return gpu.arch == 90 and gpu.cuda >= _LEAST_CUDA
 
 
 def launch(plan: Plan, product: Product) -> None:

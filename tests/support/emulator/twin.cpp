@@ -355,18 +355,25 @@ void multiply_in_warp(void* accumulators, const unsigned* a, Number a_type, cons
 }
 
 void multiply_later(void* accumulators, int count, const void* a, const void* own_rows, Number a_type,
-                    const void* b, Number b_type, bool adding) {
+                    const void* b, Number b_type, bool adding, unsigned b_panel_bytes) {
   if (!adding) std::memset(accumulators, 0xff, 4 * count);
   std::array<char, 64> own = {};
   if (own_rows) std::memcpy(own.data(), own_rows, own.size());
   later(Queue::Products, [=] {
     for (int i = 0, lane = threadIdx.x % 32; i < count; i++) {
       auto x = static_cast<const char*>(a) + 128 * (threadIdx.x % 128 / 32 * 16 + lane / 4 + (i & 2) * 4);
-      auto y = static_cast<const char*>(b) + 128 * (i / 4 * 8 + lane % 4 * 2 + i % 2);
+      int column = i / 4 * 8 + lane % 4 * 2 + i % 2;
+      auto y = static_cast<const char*>(b) + 128 * column;
+      std::array<char, 32> down = {};
+      for (int row = 0; b_panel_bytes && row < 16; row++) {
+        auto chunk =
+            static_cast<const char*>(b) + column / 64 * b_panel_bytes + 128 * row + column % 64 / 8 * 16;
+        std::memcpy(&down[2 * row], swizzled(chunk) + column % 8 * 2, 2);
+      }
       double sum = 0;
       for (int half : {0, 16}) {
-        sum +=
-            dot(a ? swizzled(x + half) : &own[(i & 2) * 16 + half], a_type, swizzled(y + half), b_type, 16);
+        const char* of_a = a ? swizzled(x + half) : &own[(i & 2) * 16 + half];
+        sum += dot(of_a, a_type, b_panel_bytes ? &down[half] : swizzled(y + half), b_type, 16);
       }
       auto add = [&](auto& total) { total = sum + (adding ? total : 0); };
       a_type == Number::Int8 ? add(static_cast<int*>(accumulators)[i])

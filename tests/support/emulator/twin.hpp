@@ -11,6 +11,7 @@
 #define __shared__ static  // so a kernel with clusters must keep to dynamic shared memory
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
+#define tanhf __builtin_tanhf
 #define fabsf __builtin_fabsf
 #define copysignf __builtin_copysignf
 #endif
@@ -54,7 +55,8 @@ float decode_by_value(unsigned code, int bits, int mantissa, unsigned top);
 enum class Number { E4m3, E5m2, Int8, Float16, Bfloat16 };
 // An mma of 16 rows by 8 columns, from this lane's four accumulators, four words of `a` and two of `b`.
 void multiply_in_warp(void* accumulators, const unsigned* a, Number a_type, const unsigned* b, Number b_type);
-// `a` is 64 rows in shared memory or, if it is null, `own_rows` has this lane's two.
+// `a` is 64 rows in shared memory or, if it is null, `own_rows` has this lane's two. With
+// `b_panel_bytes`, the sum goes down the rows of `b`, whose columns lie in panels so far apart.
 void multiply_later(void* accumulators, int count, const void* a, const void* own_rows, Number a_type,
-                    const void* b, Number b_type, bool adding);
+                    const void* b, Number b_type, bool adding, unsigned b_panel_bytes = 0);
 #pragma GCC visibility pop

@@ -18,6 +18,7 @@ DEVICE float max_or_nan(float a, float b) { return canonical(a != a || a > b ? a
 inline float reciprocal(float a) { return 1 / a; }
 inline float rough_reciprocal(float a) { return 1 / a; }
 inline float rough_exp2(float a) { return __builtin_exp2f(a); }
+inline float rough_log2(float a) { return __builtin_log2f(a); }
 inline float rough_rsqrt(float a) { return 1 / __builtin_sqrtf(a); }
 inline float f64_to_f32(double a) { return a; }
 
@@ -53,6 +54,11 @@ inline u32 max_u16x2(u32 a, u32 b) { return larger<u16>(a, b) | larger(a >> 16, 
 inline u32 and_xor(u32 a, u32 mask, u32 b) { return (a & mask) ^ b; }
 inline u32 held(u32 constant) { return constant; }
 inline auto pinned(auto value) { return value; }
+template <class T>
+const T* bytes_on(const T* address, u32 strides, u32 stride_bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const u8*>(address) + u64(strides) * stride_bytes);
+}
+inline u32 lane_here() { return threadIdx.x % 32; }
 inline u16 half_of_word(u32 word, bool high) { return word >> 16 * high; }
 inline u32 both_halves(u32 pair, bool high) { return (pair >> 16 * high & 0xffff) * 0x10001; }
 
@@ -85,6 +91,7 @@ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 }
 #endif
 
+constexpr bool KERNELS_OVERLAP = __CUDA_ARCH__ >= 900;
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel(bool = true) { note_wait(); }
 
@@ -92,6 +99,8 @@ template <int THREADS>
 void sync_threads(u32 barrier) {
   meet_at_numbered_barrier(barrier, THREADS);
 }
+
+inline bool any_in_cta(bool vote) { return emulator::block_barrier(vote) > 0; }
 
 template <class V>
 V read(const void* address) {
@@ -103,6 +112,13 @@ template <class V>
 void write(void* address, V value) {
   check_access(address, sizeof(V), true);
   *static_cast<V*>(address) = value;
+}
+
+// Odd CTAs get a value that has nothing to do with the true one, as if it had not been written yet.
+template <class T>
+T peek(const T* address) {
+  check_address(address, sizeof(T), false);
+  return blockIdx.x % 2 ? T(u32(*address + blockIdx.x) * 0x9e3779b1 >> blockIdx.x % 32) : *address;
 }
 
 inline Vector<4> read_once(const void* address) { return read<Vector<4>>(address); }

@@ -16,6 +16,12 @@ inline void load_matrices(u32 (&words)[4], const void* row) {
   for (int i = 0; i < 4; i++) words[i] = lanes[8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
 }
 
+inline u32 transposed_8x8(u32 pair) {
+  const Offer* lanes = swap_words(&pair, 1);
+  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  return __byte_perm(lanes[8 * t + g / 2][0], lanes[8 * t + 4 + g / 2][0], g % 2 ? 0x7632 : 0x5410);
+}
+
 template <class A, class B, class Accumulator>
 void warp_mma(Accumulator (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   static_assert(SAME<A, int8> || SAME<A, float16> || __CUDA_ARCH__ >= (sizeof(A) == 1 ? 890 : 800));
@@ -51,9 +57,14 @@ void wgmma(Accumulator (&c)[N], MatrixDescriptor a, MatrixDescriptor b, bool add
 }
 
 template <class A, class B, class Accumulator, int N>
-void wgmma(Accumulator (&c)[N], const u32 (&a)[4], MatrixDescriptor b, bool adding) {
+void wgmma(Accumulator (&c)[N], const u32 (&a)[4], MatrixDescriptor b, bool adding, u32 b_panel_bytes = 0) {
   const Offer* lanes = swap_words(a, 4) + threadIdx.x % 32 / 4 * 4;
   u32 rows[2][8];
   for (int i = 0; i < 16; i++) rows[i / 8][i % 8] = lanes[i % 4][i / 8 + i % 8 / 4 * 2];
-  multiply_later(c, N, nullptr, rows, NUMBER<A>, b.rows, NUMBER<B>, adding);
+  multiply_later(c, N, nullptr, rows, NUMBER<A>, b.rows, NUMBER<B>, adding, b_panel_bytes);
+}
+
+template <class Value, u32 PANEL_BYTES, int N>
+void wgmma_down_columns(float (&c)[N], const u32 (&a)[4], MatrixDescriptor b) {
+  wgmma<Value, Value>(c, a, b, true, PANEL_BYTES);
 }
