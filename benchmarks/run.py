@@ -27,6 +27,7 @@ from . import (
     producers,
     products,
     results,
+    steps,
     timing,
     training,
 )
@@ -49,6 +50,7 @@ OTHERS = [
     "weights",
     "layers",
     "few-rows",
+    "steps",
     "portable",
     "jax-products",
     "mixtures",
@@ -196,6 +198,10 @@ def main():
         table("Few rows", few_rows.rows(copy))
         table("A layer's chain of products", few_rows.chains(copy))
         table("Small models' layers", few_rows.small_layers())
+    if "steps" in wanted:
+        table("A layer of a model's step", steps.layers(copy))
+        table("The experts of a model's step", steps.experts(copy))
+        table("Sampling", steps.sampling())
     if "portable" in wanted and int(cupy.cuda.Device().compute_capability) >= 89:
         table("The portable kernel, compiled for 8.9", products.portable(copy))
     if "jax-products" in wanted and "jax.jit" in peers.installed():

@@ -1,16 +1,24 @@
 """A layer of experts. No shape depends on the routing, so it runs under jit and in a CUDA graph."""
 
+from numbers import Integral
 from typing import NamedTuple
 
+import numpy as np
+
 from .. import _backends
-from .._formats.gates import Gate
+from .._backends.foreign import keeps_type
+from .._formats.dtypes import FLOAT32
+from .._formats.gates import Gate, as_gate
+from .._ops.base import check_rank
 from .._ops.cast.options import RESIDUAL
 from .._ops.layers.lookup import Lookup
 from .._ops.layers.routing import Combine, Route, SortPairs
 from .._ops.matmul.groupings import GROUPED, PICKED
 from .._spec import Array
-from .layers import Experts, Layer, RmsNorm, activations, as_matrix, parts_of, project, shaped_like
+from .layers import Experts, Layer, Linear, RmsNorm, activations, as_matrix, parts_of, project, shaped_like
 from .norm import rms_norm
+from .products import multiply
+from .quantized import Quantized
 
 # With up to so many rows an expert on average, few rows share one. Sorting would cost more than it saves.
 _MOST_UNSORTED_ROWS = 0.5
@@ -21,6 +29,76 @@ class Routing(NamedTuple):
 
     experts: Array
     weights: Array
+
+
+@keeps_type
+def mixture_of_experts(
+    x: Array,
+    router: Quantized | Array,
+    gate_up: Quantized | Array,
+    down: Quantized | Array,
+    top_k: int,
+    *,
+    activation: str | Gate = "silu_and_mul",
+    renormalize: bool = True,
+    biases: tuple[Array | None, Array | None, Array | None] = (None, None, None),
+) -> Array:
+    """Send each token through its `top_k` best experts, and add up their weighted results.
+
+    Expert ``e`` gives ``activation(x @ gate_up[e].T) @ down[e].T``. Its weight is a softmax of the scores
+    ``x @ router.T``. Where experts have 8-bit weights and over 32 tokens each on average, their inputs are
+    rounded to 8 bits too.
+
+    Parameters
+    ----------
+    x : array
+        Of shape ``(..., width)``. The result has its shape and dtype.
+    router : Quantized or array
+        Of shape ``(experts, width)``, for up to 1024 experts.
+    gate_up, down : Quantized or array
+        Of shapes ``(experts, 2 * inner, width)`` and ``(experts, width, inner)``, quantized along their last
+        axis if at all.
+    top_k : int
+    activation : Gate or str
+        As in `quantize`.
+    renormalize : bool
+        Take the softmax over the chosen experts, so that their weights add up to 1, and not over all.
+    biases : tuple of three
+        For `router`, `gate_up` and `down`. Each is None, or has their shape without its last axis.
+
+    Examples
+    --------
+    >>> router, down = np.array([[1, 0], [0, 1]], np.float32), np.array([[[1], [0]], [[0], [1]]], np.float32)
+    >>> gate_up = cuquant.quantize(np.ones((2, 2, 2), np.float32), "fp8_row")
+    >>> cuquant.mixture_of_experts(np.array([[1, 9]], np.float32), router, gate_up, down, 1).round()
+    array([[  0., 100.]], dtype=float32)
+    """
+    if not isinstance(top_k, Integral) or isinstance(top_k, bool):
+        raise TypeError(f"top_k must be an integer, got {top_k!r}")
+    if not isinstance(renormalize, bool | np.bool_):
+        raise TypeError(f"renormalize must be True or False, got {renormalize!r}")
+    if not isinstance(biases, tuple | list) or len(biases) != 3:
+        raise TypeError("biases must be a tuple of three: for router, gate_up and down")
+    _check_shapes(x, router=router, gate_up=gate_up, down=down)
+    gate, (router_bias, gate_up_bias, down_bias) = as_gate(activation), biases
+    scores = multiply(x, router.T, router_bias, dtype=FLOAT32)
+    routing = route(scores, int(top_k), renormalize=renormalize)
+    return expert_layer(x, routing, Linear(gate_up, gate_up_bias), Linear(down, down_bias), gate)
+
+
+def _check_shapes(x: Array, **weights: Quantized | Array) -> None:
+    arrays = {name: w.codes if isinstance(w, Quantized) else w for name, w in weights.items()}
+    _backends.common_backend({"x": x, **arrays})
+    check_rank(x, "x")
+    shapes = [w.shape for w in weights.values()]
+    if len(shapes[-1]) == 3:
+        experts, width, inner = shapes[-1]
+        if x.shape[-1] == width and shapes[:2] == [(experts, width), (experts, 2 * inner, width)]:
+            return
+    raise ValueError(
+        "router, gate_up and down must be (experts, width), (experts, 2 * inner, width) and "
+        f"(experts, width, inner) for x of width {x.shape[-1]}, got {', '.join(map(str, shapes))}"
+    )
 
 
 def route(scores: Array, top_k: int, *, renormalize: bool = True) -> Routing:

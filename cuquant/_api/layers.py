@@ -10,7 +10,7 @@ from .._formats.gates import Gate
 from .._formats.schemes import SCHEMES, Scheme, element_of
 from .._ops.cast.options import RESIDUAL, WEIGHT
 from .._ops.layers.linear import FusedProduct, GateAndAdd
-from .._ops.matmul.groupings import DENSE, Grouping
+from .._ops.matmul.groupings import DENSE, GROUPED, Grouping
 from .._ops.matmul.paths import multiplies_codes
 from .._spec import Array
 from . import products
@@ -90,7 +90,7 @@ def feed_forward(
 
 def gated(x: Array, gate: Gate) -> Array:
     """Apply a gate to the last axis, which halves it."""
-    return shaped_like(_backends.run(GateAndAdd(gate), {"x": as_matrix(x)})[0], x)
+    return _gate_and_add(x, gate, None)
 
 
 def activations(
@@ -130,28 +130,33 @@ def project(
     residual: Array | None = None,
     dtype: Any = None,
 ) -> Array:
-    """As `linear`, of rows that are in the form that the product takes."""
-    after = {} if residual is None else {RESIDUAL.name: residual}
+    """As `linear`, of rows that are in the form that the product takes. Grouped experts take no norm."""
     parts = parts_of(layer)
-    if norm and (len(parts) > 1 or getattr(parts[0].weight, "rotation", None)):  # which follows the norm
+    weight, bias = parts[0]
+    if norm and (len(parts) > 1 or getattr(weight, "rotation", None)):  # which must follow the norm
         x, norm = rms_norm(x, norm.weight, eps=norm.eps), None
     if len(parts) > 1:
         sums = [project(x, part, experts, dtype=dtype) for part in parts]
         backend = _backends.backend_of(sums[0], "x")
         with backend.current():
-            y = backend.xp.concatenate(sums, axis=-1)
-        return (
-            shaped_like(_backends.run(GateAndAdd(gate), {"x": as_matrix(y), **after})[0], y)
-            if gate or after
-            else y
-        )
+            return _gate_and_add(backend.xp.concatenate(sums, axis=-1), gate, residual)
 
     dtype = float_dtype(x.dtype if dtype is None else dtype, "dtype")
-    product, inputs = products.with_weights(x, *parts[0], dtype, *experts)
-    before = {WEIGHT.name: norm.weight} if norm else {}
-    return _backends.run(
-        _operation(product, float(norm.eps) if norm else None, gate), inputs | before | after
-    )[0]
+    product, inputs = products.with_weights(x, weight, bias, dtype, *experts)
+    if experts.grouping is GROUPED:  # no kernel fuses anything there, and a plain product can be sharded
+        return _gate_and_add(_backends.run(product, inputs)[0], gate, residual)
+    if norm:
+        inputs[WEIGHT.name] = norm.weight
+    if residual is not None:
+        inputs[RESIDUAL.name] = residual
+    return _backends.run(_operation(product, float(norm.eps) if norm else None, gate), inputs)[0]
+
+
+def _gate_and_add(y: Array, gate: Gate | None, residual: Array | None) -> Array:
+    if gate is None and residual is None:
+        return y
+    inputs = {"x": as_matrix(y)} if residual is None else {"x": y, RESIDUAL.name: residual}
+    return shaped_like(_backends.run(GateAndAdd(gate), inputs)[0], y)
 
 
 def parts_of(layer: Layer) -> list[Linear]:

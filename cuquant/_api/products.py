@@ -87,11 +87,9 @@ def with_weights(
     if counts is not None and grouping is GROUPED:
         grouping.check(counts, x.shape, shape)
 
-    if isinstance(weight, Fields):
-        x = rotate(x, weight.rotation) if weight.rotation else x
-        is_constant = sharing.is_frozen(weight)
-    else:
-        is_constant = not _backends.backend_of(weight, "weight").is_traced
+    if isinstance(weight, Fields) and weight.rotation:
+        x = rotate(x, weight.rotation)
+    is_constant = not isinstance(weight, Fields) or sharing.is_frozen(weight)
     (x_reader, x_inputs), (reader, inputs) = read_operand("a", x), read_operand("b", weight)
     others = {name: array for name, array in (("bias", bias), (grouping.counts, counts)) if array is not None}
     operation = _operation(x_reader, reader, _working_dtype(x, weight), dtype, grouping, is_constant)

@@ -30,7 +30,8 @@ def rotate_and_cache(
 
     `qkv` is ``(batch, T, (heads + 2 * kv_heads) * width)``, and a cache is ``(batch, S, kv_heads, width)``.
     Token ``t`` stands at position ``lengths[b] - T + t``, and is not written unless that is one of the ``S``.
-    Value ``i`` of a head turns together with value ``i + width // 2``.
+    Value ``i`` of a head turns together with value ``i + width // 2``. Nothing that is queued may still
+    write the frequencies or the norms' weights.
 
     Return q, of ``(batch, T, heads, width)``, and the caches. They are written in place, but in JAX are new.
     """

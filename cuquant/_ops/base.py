@@ -1,7 +1,7 @@
 """What a back end may ask of an operation. Operands go by the names that messages give them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
 from math import lcm
@@ -46,6 +46,11 @@ class Computation(ABC):
     def in_place(self) -> Mapping[str, str]:
         """For each result that the caller may lay over an input, the name of that input."""
         return {}
+
+    @property
+    def constants(self) -> Collection[str]:
+        """The inputs that its kernels may read before the previous kernel has ended."""
+        return ()
 
 
 class Shard(NamedTuple):

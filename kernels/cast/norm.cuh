@@ -4,6 +4,7 @@
 // its fragments of SEGMENTS segments while the squares are summed, so memory is read once. Only a row too
 // wide for that takes several ROUNDS, and is read again.
 #pragma once
+#include "common/fold.cuh"
 #include "common/tile.cuh"
 
 template <class Tile, class Config>
@@ -130,15 +131,6 @@ struct Norm {
       squares = sum_over_lanes<LANES>(other < WARPS ? of_warp[first_warp + other] : 0);
     }
     return rough_rsqrt(multiply_add(squares, inverse_width, eps));
-  }
-
-  template <int LANES>
-  static DEVICE float sum_over_lanes(float value) {
-    UNROLL
-    for (int distance = 1; distance < LANES; distance *= 2) {
-      value = add(value, __uint_as_float(__shfl_xor_sync(~0u, __float_as_uint(value), distance)));
-    }
-    return value;
   }
 };
 

@@ -10,6 +10,13 @@ struct Combine {
   using Values = Pack<typename Config::Out::Element, Grid::PACK>;
   static constexpr int PACK = Grid::PACK, TOP_K = Config::TOP_K;
   static constexpr bool ADDS = USED<typename Config::Residual>;
+  static constexpr int AT_ONCE = smaller(TOP_K, 8);  // terms that a thread has in flight
+
+  struct Term {
+    Values row;
+    float weight;
+    u32 expert;
+  };
 
   Grid grid;
   Reader<typename Config::Y> y;
@@ -28,25 +35,29 @@ struct Combine {
     if constexpr (ADDS) stream = residual.template load<PACK>(token, col, grid.cols);
 
     float sums[PACK] = {};
-    _Pragma("unroll 8") for (int choice = 0; choice < TOP_K; choice++) {
-      auto row = y.template load<PACK>(row_of(token, choice), col, grid.cols);
-      float weight = weights.at(token, choice);
-      bool is_present = u32(experts.at(token, choice)) < count;
+    ROLLED
+    for (int first = 0; first < TOP_K; first += AT_ONCE) {
+      Term terms[AT_ONCE];
       UNROLL
-      for (int i = 0; i < PACK; i++) {
-        float sum = multiply_add(decode(row, i), weight, sums[i]);
-        sums[i] = is_present ? sum : sums[i];
+      for (int j = 0; j < AT_ONCE; j++) terms[j] = load_term(token, smaller(first + j, TOP_K - 1), col);
+      UNROLL
+      for (int j = 0; j < AT_ONCE; j++) {
+        bool is_present = first + j < TOP_K && terms[j].expert < count;
+        UNROLL
+        for (int i = 0; i < PACK; i++) {
+          float sum = multiply_add(decode(terms[j].row, i), terms[j].weight, sums[i]);
+          sums[i] = is_present ? sum : sums[i];
+        }
       }
     }
     Values values = encode<typename Config::Out::Element, PACK>(sums);
     out.store(token, col, grid.cols, ADDS ? added(values, stream) : values);
   }
 
-  DEVICE i64 row_of(i64 token, int choice) const {
-    if constexpr (USED<typename Config::Places>) {
-      return places.at(token, choice);
-    } else {
-      return token * TOP_K + choice;
-    }
+  DEVICE Term load_term(i64 token, int choice, i64 col) const {
+    i64 row = token * TOP_K + choice;
+    if constexpr (USED<typename Config::Places>) row = places.at(token, choice);
+    return {y.template load<PACK>(row, col, grid.cols), weights.at(token, choice),
+            u32(experts.at(token, choice))};
   }
 };

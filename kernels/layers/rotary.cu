@@ -4,6 +4,8 @@
 // Layout: qkv is (batch, tokens, all_heads * WIDTH), with the heads of q, then of k, then of v. LANES threads
 // take a head. Each has one pack of its low half and the same pack of its high half, since those turn
 // together.
+//
+// The frequencies and the norms' weights are constant, so they load while the previous kernel ends.
 #include "common/fold.cuh"
 #include "common/ptx_math.cuh"
 #include "formats/scale_rules.cuh"
@@ -20,6 +22,12 @@ struct Head {
   static DEVICE int col(int half) { return half * WIDTH / 2 + threadIdx.x % LANES * PACK; }
   static DEVICE int end(int half) { return (half + 1) * WIDTH / 2; }
 
+  // From the start of a matrix, in that one's type.
+  template <class Config>
+  static DEVICE Head<Held<typename Config::Element>, WIDTH, LANES, PACK> load(const Reader<Config>& from) {
+    return {from.template load<PACK>(0, col(0), end(0)), from.template load<PACK>(0, col(1), end(1))};
+  }
+
   DEVICE float operator[](int i) const { return decode(halves[i / PACK], i % PACK); }
 };
 
@@ -29,20 +37,22 @@ struct HeadNorm {
   Reader<typename Config::Weight> weight;
   float eps;
 
-  DEVICE void prefetch(int col) const { ::prefetch(weight.address(0, col)); }
+  template <class Head>
+  DEVICE auto load() const {
+    return Head::load(weight);
+  }
 
   // The whole warp must call this.
   template <class Head>
-  DEVICE Head applied(Head head) const {
+  DEVICE Head applied(Head head, const auto& weights) const {
     float squares = 0;
     UNROLL
     for (int i = 0; i < 2 * Head::PACK; i++) accumulate(squares, head[i], head[i]);
     float gain = rough_rsqrt(multiply_add(sum_over_lanes<Head::LANES>(squares), 1.f / Head::WIDTH, eps));
     UNROLL
     for (int half = 0; half < 2; half++) {
-      auto weights = weight.template load<Head::PACK>(0, Head::col(half), Head::end(half));
       head.halves[half] = mapped(head.halves[half], [&](float value, int i) {
-        return multiply(multiply(value, gain), decode(weights, i));
+        return multiply(multiply(value, gain), weights[half * Head::PACK + i]);
       });
     }
     return head;
@@ -51,8 +61,13 @@ struct HeadNorm {
 
 template <>
 struct HeadNorm<void> {
-  DEVICE void prefetch(int) const {}
-  DEVICE auto applied(auto head) const { return head; }
+  struct Nothing {};
+
+  template <class Head>
+  DEVICE Nothing load() const {
+    return {};
+  }
+  DEVICE auto applied(auto head, Nothing) const { return head; }
 };
 
 // An array of (batch, tokens, heads, cols).
@@ -140,17 +155,16 @@ struct Rotary {
     i64 index = tokens.divmod(sequence);
     bool is_spare = sequence >= batch;
     if (is_spare) sequence = batch - 1;
-    if (blockIdx.x == 0 && threadIdx.x < WIDTH / 8) {  // the weights of other layers have pushed these out
-      prefetch(frequencies.address(0, 4 * threadIdx.x));
-      q_norm.prefetch(8 * threadIdx.x);
-      k_norm.prefetch(8 * threadIdx.x);
-    }
+    auto rates = frequencies.template load<PACK>(0, Head::col(0), Head::end(0));
+    auto q_weights = q_norm.template load<Head>();
+    auto k_weights = k_norm.template load<Head>();
+    auto source = qkv;
+    source.data = pinned(qkv.data + qkv.strides.offset(sequence, index, i64(number) * WIDTH));
     await_previous_kernel(/*let_next_start=*/false);
 
     int position = lengths.at(0, sequence) - int(tokens.value - index);
-    auto rates = frequencies.template load<PACK>(0, Head::col(0), Head::end(0));
-    Head head = load_head(sequence, index, number);
-    Head of_q = q_norm.applied(head), of_k = k_norm.applied(head);
+    Head head = Head::load(source);
+    Head of_q = q_norm.applied(head, q_weights), of_k = k_norm.applied(head, k_weights);
     int k_number = number - q_heads, v_number = k_number - kv_heads;
     if (v_number < 0) head = turned(k_number < 0 ? of_q : of_k, position, rates);
     u32 amax = QUANTIZES ? amax_of(head) : 0;
@@ -168,13 +182,6 @@ struct Rotary {
       if (number == 0 && Head::col(0) == 0)
         rows.set(0, sequence * tokens.value + index, token.has_slot ? sequence * slots + position : -1);
     }
-  }
-
-  DEVICE Head load_head(i64 sequence, i64 index, int number) const {
-    auto own = qkv;
-    own.data += qkv.strides.offset(sequence, index, i64(number) * WIDTH);
-    return {own.template load<PACK>(0, Head::col(0), Head::end(0)),
-            own.template load<PACK>(0, Head::col(1), Head::end(1))};
   }
 
   DEVICE Head turned(const Head& head, int position, const Pack<float, PACK>& rates) const {

@@ -1,11 +1,13 @@
 """Routing, and the layer of experts, against float64."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 
 from cuquant import _backends, to_numpy
-from cuquant._api.experts import Routing, expert_layer, route
+from cuquant._api.experts import Routing, expert_layer, mixture_of_experts, route
 from cuquant._api.layers import Linear, RmsNorm
 from cuquant._ops.layers.routing import SortPairs
 
@@ -112,6 +114,53 @@ def test_experts_shard(in_jax, tokens):
     shards = [jax.device_put(a, jax.NamedSharding(mesh, s)) for a, s in zip(arrays, layouts, strict=True)]
     got = jax.jit(jax.shard_map(on_shard, mesh=mesh, in_specs=layouts, out_specs=spec()))(*shards)
     assert_rows_close(got, expected(*arrays, SILU, None))
+
+
+@pytest.mark.parametrize("renormalize", [True, False])
+def test_the_whole_mixture(library, renormalize):
+    x, _, gate_up, down, _ = case_of("fp8_block", 6, 5)
+    router = layer_of((5, WIDTH), None, seed=4)
+    routing = route(through(exact(x), router).astype(np.float32), 2, renormalize=renormalize)
+    weights, biases = zip(*there(library, [router, gate_up, down]), strict=True)
+    options = {"activation": GPT_OSS, "renormalize": renormalize, "biases": biases}
+    got = mixture_of_experts(library.put(x.reshape(2, 3, WIDTH)), *weights, 2, **options)
+    assert_rows_close(got, expected(x, routing, gate_up, down, GPT_OSS, None).reshape(2, 3, WIDTH))
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_a_mixture_leaves_sharded_experts_where_they_are(tokens, axis_type):
+    mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu")[:2])
+    (x, _, gate_up, down, _), router = case_of("mxfp4", tokens, 4), normal((4, WIDTH))
+    stacks = gate_up.weight, down.weight
+    arguments = (
+        *jax.device_put((x, router), jax.NamedSharding(mesh, jax.P())),
+        *jax.device_put(stacks, jax.NamedSharding(mesh, jax.P("model"))),
+    )
+    with jax.set_mesh(mesh):
+        program = jax.jit(partial(mixture_of_experts, top_k=2)).lower(*arguments).compile()
+    assert "all-gather" not in program.as_text()
+    assert_rows_close(program(*arguments), exact(mixture_of_experts(x, router, *stacks, 2)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"top_k": 2.0}, TypeError, "top_k"),
+        ({"top_k": 5}, ValueError, "top_k"),
+        ({"router": normal((3, 16))}, ValueError, "router"),
+        ({"down": normal((4, 8, 16))}, ValueError, "down"),
+        ({"down": [1]}, TypeError, "down"),
+        ({"activation": "relu"}, ValueError, "activation"),
+        ({"renormalize": None}, TypeError, "renormalize"),
+        ({"biases": normal(4)}, TypeError, "biases"),
+        ({"biases": (None, None, normal(16))}, ValueError, "bias"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    weights = {"router": normal((4, 16)), "gate_up": normal((4, 16, 16)), "down": normal((4, 16, 8))}
+    with pytest.raises(error, match=message):
+        mixture_of_experts(normal((2, 16)), **{**weights, "top_k": 2, **changes})
 
 
 @pytest.mark.parametrize("tokens", [1, 11])

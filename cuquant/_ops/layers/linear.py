@@ -1,5 +1,6 @@
 """A product with the steps around it: a norm in front, and a gate and a residual behind."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,13 @@ from ..._formats.gates import Gate, gate_config, gated_shape
 from ..._launch import Plan, reads
 from ..._reference import gates, norms
 from ..._spec import Array, Arrays, Spec, Specs
-from ..base import Buffers
+from ..base import Buffers, Partitioning, Shard
 from ..cast.norm import Norm
 from ..cast.options import RESIDUAL, WEIGHT
 from ..cast.rms_norm import RmsNorm
 from ..matmul import few_rows
 from ..matmul.fusion import Fusion, RowNorm
+from ..matmul.groupings import PICKED
 from ..matmul.product import Matmul, launch_fastest
 from . import matrices
 from .matrices import LocalOperation, as_rows, check_operand, view_of
@@ -59,8 +61,8 @@ class FusedProduct(LocalOperation):
     gate: Gate | None = None
 
     @property
-    def frozen_b(self) -> bool:
-        return self.product.frozen_b
+    def constants(self) -> Collection[str]:
+        return self.product.constants
 
     @property
     def _norm(self) -> RmsNorm | None:
@@ -84,7 +86,7 @@ class FusedProduct(LocalOperation):
         operands, norm = self._with_norm(plan, operands)
         residual = view_of(operands[RESIDUAL.name], RESIDUAL.name) if RESIDUAL.name in operands else None
         with self.product.arranged(plan, operands) as product:
-            if not product.counts and few_rows.takes(plan.gpu, product):
+            if few_rows.takes(plan.gpu, product):
                 few_rows.launch(plan, product._replace(fusion=Fusion(norm, self.gate, residual)))
             elif self.gate or residual:
                 sums = plan.scratch((*product.out.shape[:2], product.b.rows), out.spec.dtype)
@@ -92,6 +94,26 @@ class FusedProduct(LocalOperation):
                 GateAndAdd(self.gate).plan(plan, {**operands, "x": as_rows(sums), "out": as_rows(out)})
             else:
                 launch_fastest(plan, product)
+
+    def partitioning(self, inputs: Specs) -> Partitioning:
+        """Only experts that are picked may be sharded."""
+        whole = super().partitioning(inputs)
+        if self.product.grouping is not PICKED:
+            return whole
+        names = [*self.product.sides[1].inputs.values(), "bias"]
+        experts = inputs[names[0]].shape[:1]
+        stacks = [name for name in names if name in inputs and inputs[name].shape[:1] == experts]
+        axes = {**whole.axes, **{name: (0, *whole.axes[name][1:]) for name in stacks}}
+        return Partitioning((1,), axes, summed=(0,), on_shard=self._on_shard)
+
+    def _on_shard(self, shard: Shard, inputs: Arrays) -> Sequence[Array]:
+        if (place := shard.places[0]) is None:
+            return shard.run(self, inputs)
+        count = len(self.product.sides[1].among(inputs)["codes"])
+        picks = inputs[PICKED.counts] - place * count
+        (y,) = shard.run(self, {**inputs, PICKED.counts: picks})
+        is_own = (picks >= 0) & (picks < count)
+        return (shard.add(shard.xp.where(is_own[..., None, None], y, 0), 0),)
 
     def _with_norm(self, plan: Plan, operands: Buffers) -> tuple[Buffers, RowNorm | None]:
         """Describe the norm for the product's kernel, or else launch it and put its result in place of a."""

@@ -15,6 +15,7 @@ from ..base import Operation, Partitioning
 INT32: DType = np.dtype(np.int32)
 PACK = 8  # the values of a row that a thread takes
 THREADS = 128  # few, so that the next product's CTAs fit beside these
+MIN_CTAS = 6  # told no number, the compiler saves registers by waiting for one load after another
 
 
 class LocalOperation(Operation):
@@ -71,4 +72,6 @@ def launch_packs(plan: Plan, kernel: str, shape: Shape, config: Any, arguments: 
     across = ceil_div(cols, PACK)
     grid = {"rows": rows, "cols": cols, "across": fast_divmod(across)}
     ctas = ceil_div(rows * across, THREADS)
-    plan.launch(f"layers/{kernel}", config, {**arguments, "grid": grid}, ctas=ctas, threads=THREADS)
+    plan.launch(
+        f"layers/{kernel}", config, {**arguments, "grid": grid}, ctas=ctas, threads=THREADS, min_ctas=MIN_CTAS
+    )

@@ -1,5 +1,6 @@
 """The rotary embedding, and the write of keys and values to a cache. See kernels/layers/rotary.cu."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from . import matrices
 from .matrices import INT32, LocalOperation, check_operand, reader, shape_of_rank
 
 _PACK = 4  # a thread takes so many values of each half of a head
+_MIN_CTAS = 12  # which leaves a thread the registers to have all its loads in flight
 _WIDEST_HEAD = 256  # which a warp holds
 
 
@@ -107,6 +109,10 @@ class RotateHeads(LocalOperation):
     k_eps: float | None = None
 
     @property
+    def constants(self) -> Collection[str]:
+        return "frequencies", "q_norm", "k_norm"
+
+    @property
     def _gives_rows(self) -> bool:
         return not (self.keys.is_cache and self.values.is_cache)
 
@@ -190,4 +196,6 @@ class RotateHeads(LocalOperation):
         }
         ctas = ceil_div(batch * tokens * all_heads * lanes, matrices.THREADS)
         config = {"WIDTH": width, "LANES": lanes, "PACK": _PACK}
-        plan.launch("layers/rotary", config, arguments, ctas=ctas, threads=matrices.THREADS)
+        plan.launch(
+            "layers/rotary", config, arguments, ctas=ctas, threads=matrices.THREADS, min_ctas=_MIN_CTAS
+        )

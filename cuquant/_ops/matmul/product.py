@@ -1,5 +1,6 @@
 """The product of two operands whose last axes are summed."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from math import prod
@@ -39,6 +40,10 @@ class Matmul(Operation):
     @property
     def sides(self) -> tuple[OperandInputs, OperandInputs]:
         return OperandInputs("a", self.a), OperandInputs("b", self.b)
+
+    @property
+    def constants(self) -> Collection[str]:
+        return self.sides[1].inputs.values() if self.frozen_b else ()
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
         a, b = (side.shape(inputs) for side in self.sides)

@@ -72,7 +72,7 @@ class Emulator(Device):
         written = operation.results(self.specs(inputs))
         self.regions = [Region(a, READABLE | WRITABLE * (name in written)) for name, a in inputs.items()]
         for name, region in zip(inputs, self.regions, strict=True):
-            if name.partition(".")[0] == "b" and operation.frozen_b:
+            if name in operation.constants:
                 region.elements |= CONSTANT
         self.regions += [Region(a, WRITABLE) for a in outs.values()]
         self.names = [*{**inputs, **written}]
@@ -147,10 +147,10 @@ class Emulator(Device):
         return run
 
     def launch_on(self, launch, reads, types):
-        """One launch alone, as XLA makes it: on dense arrays, into new ones."""
+        """One launch alone, as XLA makes it: on dense arrays, into new ones, after the one before has ended."""
         with ONE_GRID:  # XLA calls back from several threads
             inputs = [self.from_numpy(np.asarray(a), Spec.dense(a.shape, a.dtype)) for a in reads]
-            self.names, self.regions = (), [Region(array, READABLE) for array in inputs]
+            self.names, self.regions = (), [Region(array, READABLE | CONSTANT) for array in inputs]
             outs = [self.allocator(Spec.dense(type.shape, type.dtype))() for type in types]
             arrays = dict(zip(launch.reads, inputs, strict=True))
             for slot, out, region in zip(launch.writes, outs, self.regions[len(inputs) :], strict=True):
