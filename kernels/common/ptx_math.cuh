@@ -14,11 +14,5 @@ DEVICE float rough_cos(float a) {
   return a;
 }
 
-// Good to a few units in the last place or, near 1, to 2^-22.
-DEVICE float rough_log2(float a) {
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(a));
-  return a;
-}
-
 // Any threads may add to one word of shared memory at the same time.
 DEVICE void add_to_shared(u32* address, u32 value) { atomicAdd(address, value); }

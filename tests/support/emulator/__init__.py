@@ -147,7 +147,7 @@ class Emulator(Device):
         return run
 
     def launch_on(self, launch, reads, types):
-        """One launch alone, as XLA makes it: on dense arrays, into new ones, after the one before has ended."""
+        """One launch alone, as XLA makes it: on dense arrays, into new ones, with no overlap."""
         with ONE_GRID:  # XLA calls back from several threads
             inputs = [self.from_numpy(np.asarray(a), Spec.dense(a.shape, a.dtype)) for a in reads]
             self.names, self.regions = (), [Region(array, READABLE | CONSTANT) for array in inputs]

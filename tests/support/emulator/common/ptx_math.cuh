@@ -4,7 +4,6 @@
 
 inline float rough_sin(float a) { return __builtin_sinf(a); }
 inline float rough_cos(float a) { return __builtin_cosf(a); }
-inline float rough_log2(float a) { return __builtin_log2f(a); }
 
 // It counts as a read, which races with any plain write but not with another addition.
 inline void add_to_shared(u32* address, u32 value) {
