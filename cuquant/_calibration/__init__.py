@@ -1,0 +1,1 @@
+"""Rounding one weight so that its products with sample inputs change little."""
