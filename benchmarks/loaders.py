@@ -26,7 +26,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 import cuquant
 from cuquant._checkpoints.loaders import Effect
 from cuquant._checkpoints.options import Options
-from cuquant._checkpoints.planning import prepare
+from cuquant._convert.job import prepare
 from cuquant._storage.files import DTYPES, Entry, Writer
 
 RIGHT, FAILS, WRONG = OUTCOMES = "right", "fails", "wrong values"
@@ -80,7 +80,7 @@ def outcomes_by_logits(model_type, scratch):
         for skip in [], ["layers.0"], ["mlp" if model_type == "llama" else "experts"]:
             folder = scratch / f"{label} {skip}"
             cuquant.convert(scratch / "plain", folder, scheme, skip=skip, loader="cuquant")
-            plan = prepare(str(scratch / "plain"), Options(scheme, skip, loader="cuquant"), print)
+            plan = prepare(str(scratch / "plain"), Options(scheme, skip, loader="cuquant"), print).plan
             want = with_rounded_layers(original, folder)(tokens).logits.float()
             try:
                 model, problems = type(original).from_pretrained(folder, output_loading_info=True)
@@ -160,7 +160,7 @@ def outcomes_by_names(model_type, scratch):
         print(f"{model_type}: cannot be built from its default config, once that is shrunk")
         return
     for scheme, device in ("fp8_block", "GPU"), ("fp8_block", "CPU"), ("fp8_row", "CPU"), ("mxfp4", "CPU"):
-        plan = prepare(str(scratch), Options(scheme), print)
+        plan = prepare(str(scratch), Options(scheme), print).plan
         if not plan.converted:
             continue
         # It is this check that makes transformers dequantize where there is no GPU.

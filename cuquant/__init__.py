@@ -14,7 +14,8 @@ from ._api.quantized import Quantized
 from ._api.rotate import hadamard_matrix, rotate
 from ._api.zeros import zeros
 from ._backends import to_numpy
-from ._checkpoints.api import convert, load_model
+from ._calibration.api import calibrate
+from ._checkpoints.api import load_model
 from ._compat.deepgemm import (
     ceil_to_ue8m0,
     per_block_cast_to_fp8,
@@ -30,6 +31,7 @@ from ._compat.hadamard import (
     hadamard_transform_40n,
 )
 from ._compat.sglang import per_token_group_quant_8bit, sglang_per_token_group_quant_fp8
+from ._convert.api import convert
 from ._formats.gates import Gate
 from ._formats.rotations import Rotation
 from ._formats.schemes import SCHEMES, Scheme
@@ -52,6 +54,7 @@ __all__ = [
     "Scheme",
     "align",
     "attention",
+    "calibrate",
     "ceil_div",
     "ceil_to_ue8m0",
     "compare",

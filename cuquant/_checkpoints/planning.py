@@ -16,7 +16,7 @@ from .formats.compressed_writer import CompressedWriter
 from .formats.gpt_oss import GptOssWriter
 from .layers import choose, matching
 from .options import Options
-from .source import Source, open_source
+from .source import Source
 from .stacks import DOWN, GATE_UP
 from .written import Written
 
@@ -24,10 +24,8 @@ _GROUP_SIZES = 128, 64, 32  # those that every server's kernels take, the smalle
 _ANY_SHAPE = 1, 1
 
 
-def prepare(name: str, options: Options, warn: Warn) -> Conversion:
-    options.check()
+def plan_for(source: Source, options: Options, warn: Warn) -> Conversion:
     writer = formats.writer_for(options.scheme)
-    source = open_source(name, options.revision, options.requantize or writer is None, warn)
     plan = _with_stacks(source, options, writer) if writer else _to_bfloat16(source, options)
     for pattern in options.include:
         names = matching(pattern, plan.source.tensors)
@@ -38,7 +36,7 @@ def prepare(name: str, options: Options, warn: Warn) -> Conversion:
 
 def _with_stacks(source: Source, options: Options, writer: Writer) -> Conversion:
     """Convert stacked experts too, unless a loader would then give wrong values."""
-    if "gpt_oss" in model_types(source.checkpoint.config):
+    if "gpt_oss" in model_types(source.config):
         return _of_gpt_oss(source, options, writer)
     split_source = source.with_stacks_split()
     split = _quantized(split_source, options, writer)
@@ -86,7 +84,7 @@ def _quantized(source: Source, options: Options, writer: Writer) -> Conversion:
     left, modules = _choose(source, options, writer.multiples)
 
     converted = [name.removesuffix(".weight") for name in source.tensors if name not in left]
-    config = _plain_config(source.checkpoint.config)
+    config = _plain_config(source.config)
     config["quantization_config"] = writer.settings(modules, converted)
     advice = _advice_on_shapes(writer.scheme, [width for name, width in widths.items() if name in left])
     limits = loaders.limits(Written.of(writer.scheme, config, source.tensors, left, bool(source.experts)))
@@ -98,7 +96,7 @@ def _quantized(source: Source, options: Options, writer: Writer) -> Conversion:
 def _choose(source: Source, options: Options, multiples: tuple[int, int]) -> tuple[dict[str, str], list[str]]:
     aside = {name for name, stored in source.tensors.items() if stored.file in source.side_files}
     stacks = {name: matrix.stack for name, matrix in source.experts.items()}
-    config = source.checkpoint.config
+    config = source.config
     return choose(source.tensors, config, options.skip, multiples, options.include, aside, stacks)
 
 
@@ -125,12 +123,13 @@ def _to_bfloat16(source: Source, options: Options) -> Conversion:
     reasons, _ = _choose(source, options, _ANY_SHAPE)
     left = {}
     for name, stored in source.tensors.items():
-        reason = reasons.get(name) or ("bfloat16 already" if stored.dtype == "BF16" else "")
+        is_done = stored.dtype == "BF16" and not source.is_rewritten(name)
+        reason = reasons.get(name) or ("bfloat16 already" if is_done else "")
         is_half = stored.dtype == "F16" and stored.size and name.endswith(("weight", ".bias", GATE_UP, DOWN))
         must_convert = source.is_quantized(name) or (is_half and not reason.startswith("--skip"))
         if reason and not must_convert:
             left[name] = reason
-    config = _plain_config(source.checkpoint.config, dtype="bfloat16")
+    config = _plain_config(source.config, dtype="bfloat16")
     limits = loaders.limits(Written.of(None, config, source.tensors, left, has_split_stacks=False))
     return Conversion(source, options, None, config, left, source.shards(), limits=limits)
 

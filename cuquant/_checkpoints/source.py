@@ -1,11 +1,13 @@
 """A model as a conversion takes it: its tensors by shard, and the files that go with them."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .._formats.dtypes import FLOAT32
+from .._spec import Array
 from .._storage.files import Stored
 from . import contents
 from .checkpoint import Checkpoint, check_settings
@@ -21,6 +23,14 @@ from .stacks import ExpertMatrix, expert_matrices
 _OF_THE_OLD_FORMAT = (*SETTINGS_FILES, "quantization_config.json", "quant_config.json")
 
 
+class Rewrite(NamedTuple):
+    """Makes a tensor from one of the checkpoint's, a piece at a time and in float32."""
+
+    original: str
+    function: Callable[[Array], Array]
+    mixes_rows: bool  # so that a piece must be a whole matrix
+
+
 class Source(NamedTuple):
     name: str
     folder: Path
@@ -30,6 +40,8 @@ class Source(NamedTuple):
     side_files: list[Path]  # of tensors, which lay beside the model's own
     others: list[str]  # all other files
     experts: Mapping[str, ExpertMatrix]  # those that are cut from stacks
+    config: dict[str, Any]
+    rewrites: Mapping[str, Rewrite]  # by the name of a tensor or a stack
 
     @property
     def model(self) -> Model:
@@ -50,8 +62,22 @@ class Source(NamedTuple):
         return sorted({*self.others} - {*self.copied})
 
     def is_quantized(self, name: str) -> bool:
-        stored_name = self.experts[name].stack if name in self.experts else name
-        return stored_name in self.checkpoint.weights
+        return self._stored_name(name) in self.checkpoint.weights
+
+    def is_rewritten(self, name: str) -> bool:
+        return self._stored_name(name) in self.rewrites
+
+    def _stored_name(self, name: str) -> str:
+        return self.experts[name].stack if name in self.experts else name
+
+    def slabs(self, name: str, xp: Any, size: int) -> Iterator[Array]:
+        """Read a tensor or a stack as the checkpoint's `slabs` does, and rewrite it if that is due."""
+        if name not in self.rewrites:
+            return self.checkpoint.slabs(name, xp, size, FLOAT32)
+        original, function, mixes_rows = self.rewrites[name]
+        if mixes_rows:
+            size = math.prod(self.checkpoint.tensors[original].shape[-2:])
+        return (function(slab.astype(FLOAT32)) for slab in self.checkpoint.slabs(original, xp, size, FLOAT32))
 
     def shards(self) -> dict[Path, list[str]]:
         """List the tensors in each file."""
@@ -69,8 +95,19 @@ class Source(NamedTuple):
         return self._replace(tensors=tensors, experts=experts)
 
 
-def open_source(name: str, revision: str | None, may_be_quantized: bool, warn: Warn) -> Source:
-    check = partial(_check_settings, name, may_be_quantized)
+def open_source(
+    name: str,
+    revision: str | None,
+    may_be_quantized: bool,
+    warn: Warn,
+    check_config: Callable[[dict[str, Any]], object] | None = None,
+) -> Source:
+    def check(folder: Path) -> None:
+        """Refuse a model before its weights are downloaded."""
+        _check_settings(name, may_be_quantized, folder)
+        if check_config:
+            check_config(read_config(folder))
+
     path, remote_files, _ = locate_model(name, revision, warn, check, with_companions=True)
     folder, model = folder_of(path), Model(path)
     check(folder)
@@ -86,7 +123,18 @@ def open_source(name: str, revision: str | None, may_be_quantized: bool, warn: W
     if not tensors:
         raise ModelError(f"{name}: nothing to convert (it has no tensors)")
     others = _other_files(model, folder, remote_files)
-    return Source(name, folder, checkpoint, tensors, list(dropped), side_files, others, experts={})
+    return Source(
+        name,
+        folder,
+        checkpoint,
+        tensors,
+        list(dropped),
+        side_files,
+        others,
+        experts={},
+        config=config,
+        rewrites={},
+    )
 
 
 def _check_settings(name: str, may_be_quantized: bool, folder: Path) -> None:

@@ -26,7 +26,12 @@ class Values:
         """Read a tensor in C order. Each slab comes with the sum of its squares."""
         if name in self._source.experts:
             return self._measured(name, self._cut(self._stacks.read(self._source.experts[name])))
-        return self._measured(name, self._source.checkpoint.slabs(name, self._xp, self._slab_size, FLOAT32))
+        return self._measured(name, self._source.slabs(name, self._xp, self._slab_size))
+
+    def whole(self, name: str) -> Array:
+        """Read a tensor as float32."""
+        slabs = [x.astype(FLOAT32, copy=False).reshape(-1) for x, _ in self.slabs(name)]
+        return self._xp.concatenate(slabs).reshape(self._source.tensors[name].shape)
 
     def transposed_slabs(self, stack: str) -> Iterator[tuple[Array, float]]:
         """Read a stack as `slabs` does, but with each of its matrices transposed."""
@@ -34,9 +39,8 @@ class Values:
             yield from self._measured(stack, self._cut(expert.T))
 
     def _experts(self, stack: str) -> Iterator[Array]:
-        checkpoint = self._source.checkpoint
-        size = math.prod(checkpoint.tensors[stack].shape[1:])
-        for slab in checkpoint.slabs(stack, self._xp, size, FLOAT32):
+        size = math.prod(self._source.checkpoint.tensors[stack].shape[1:])
+        for slab in self._source.slabs(stack, self._xp, size):
             yield slab.reshape(slab.shape[-2:])
 
     def _cut(self, matrix: Array) -> Iterator[Array]:

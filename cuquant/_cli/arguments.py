@@ -119,6 +119,17 @@ def _add_convert_arguments(convert: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help=f"what will load the model: one of {', '.join(LOADERS)} (default: none of them may misread it)",
     )
+    convert.add_argument(
+        "--calibrate",
+        type=Path,
+        metavar="FILE",
+        help="round so that the model's outputs on this text change little, which 4 bits need",
+    )
+    convert.add_argument(
+        "--rotate",
+        action="store_true",
+        help="first fold Hadamard rotations into the weights; at 4 bits, use it with --calibrate",
+    )
     convert.add_argument("--search", action="store_true", help="try several scales for each block of 4 bits")
     convert.add_argument("--requantize", action="store_true", help="take a source that is quantized already")
     convert.add_argument("--revision", metavar="REV", help=_REVISION_HELP)
@@ -145,6 +156,8 @@ def _convert_options(arguments: argparse.Namespace, parser: argparse.ArgumentPar
     element = element_of(SCHEMES[name]) if name in SCHEMES else None
     if arguments.search and not (element and element.search):
         parser.error(f"--search needs a --scheme of 4 bits, got {name}")
+    if arguments.calibrate and name in ("fp8_block", "bfloat16"):
+        parser.error(f"--calibrate needs a --scheme of 4 bits, fp8_row or int8_row, got {name}")
     if arguments.group_size:
         if name not in ("int4", "uint4"):
             parser.error(f"--group-size needs --scheme int4 or uint4, got {name}")
@@ -161,6 +174,8 @@ def _convert_options(arguments: argparse.Namespace, parser: argparse.ArgumentPar
         requantize=arguments.requantize,
         revision=arguments.revision,
         loader=arguments.loader,
+        calibration=arguments.calibrate,
+        rotate=arguments.rotate,
     )
 
 

@@ -6,9 +6,8 @@ from .._checkpoints.contents import is_weights
 from .._checkpoints.conversion import Conversion
 from .._checkpoints.destination import check_destination, creating, size_text
 from .._checkpoints.options import Options
-from .._checkpoints.planning import prepare
 from .._checkpoints.signals import signals_raising
-from .._checkpoints.write import write_model
+from .._convert.job import Outcome, prepare
 from .._formats.schemes import Scheme
 from .._measure.hardware import Device, choose_device
 from .._progress import progress
@@ -20,14 +19,15 @@ _FILES_NAMED = 12
 
 def run(source: str, destination: str, options: Options, dry_run: bool) -> str:
     path = check_destination(destination)  # before any download
-    plan = prepare(source, options, warn)
+    job = prepare(source, options, warn)
+    plan = job.plan
     if dry_run:
         return _listing(plan, path)
     plan.require_work()
-    device, total = choose_device(), sum(stored.size for stored in plan.source.tensors.values())
-    with signals_raising(), creating(path, plan.size) as draft, progress(total, "B") as advance:
-        errors = write_model(plan, device, draft, advance)
-    return _summary(plan, path, device, errors)
+    device = choose_device()
+    with signals_raising(), creating(path, plan.size) as draft, progress(job.size, "B") as advance:
+        outcome = job.run(device, draft, advance)
+    return _summary(plan, path, device, outcome)
 
 
 def _listing(plan: Conversion, destination: Path) -> str:
@@ -49,10 +49,13 @@ def _listing(plan: Conversion, destination: Path) -> str:
 def _action(plan: Conversion, name: str) -> str:
     if name not in plan.left:
         return "convert"
-    return "dequantize" if plan.source.is_quantized(name) else "leave"
+    if plan.source.is_quantized(name):
+        return "dequantize"
+    return "rotate" if plan.source.is_rewritten(name) else "leave"
 
 
-def _summary(plan: Conversion, destination: Path, device: Device, errors: dict[str, float]) -> str:
+def _summary(plan: Conversion, destination: Path, device: Device, outcome: Outcome) -> str:
+    errors, divergences = outcome
     worst = max(errors, key=errors.__getitem__)
     return paragraphs(
         [f"Converted {_converted(plan)}", *_split(plan), computed_by(device)],
@@ -60,6 +63,7 @@ def _summary(plan: Conversion, destination: Path, device: Device, errors: dict[s
         _files("Copied", plan.source.copied) + _files("Did not copy", plan.source.not_copied),
         _limits(plan),
         [_sizes(plan), f"Worst relative error: {errors[worst]:.2%}, in {worst}", f"Wrote {destination}"],
+        [str(divergences)] if divergences else [],
     )
 
 
@@ -92,11 +96,13 @@ def _limits(plan: Conversion) -> list[str]:
 
 
 def _left(plan: Conversion, leave: str, drop: str) -> list[str]:
-    dequantized = {name: reason for name, reason in plan.left.items() if plan.source.is_quantized(name)}
-    unchanged = {name: reason for name, reason in plan.left.items() if name not in dequantized}
+    def reasons(action: str) -> dict[str, str]:
+        return {name: reason for name, reason in plan.left.items() if _action(plan, name) == action}
+
     return [
-        *by_reason(leave + " {} unchanged:", unchanged),
-        *by_reason(leave + " {} dequantized:", dequantized),
+        *by_reason(leave + " {} unchanged:", reasons("leave")),
+        *by_reason(leave + " {} plain, with the rotation folded in:", reasons("rotate")),
+        *by_reason(leave + " {} dequantized:", reasons("dequantize")),
         *by_reason(drop + " {}:", dict.fromkeys(plan.source.dropped, "for the old format's activations")),
         *(f"{advice}." for advice in plan.advice),
     ]

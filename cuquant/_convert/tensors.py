@@ -1,0 +1,50 @@
+"""The source of a conversion, as the layers of a model read it."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from .._checkpoints.errors import ModelError
+from .._checkpoints.source import Source
+from .._checkpoints.stacks import GATE_UP
+from .._checkpoints.values import Values
+from .._formats.dtypes import FLOAT32
+from .._measure.hardware import Device
+from .._models.config import Config, parse_config
+from .._models.layout import EMBEDDING, HEAD, tensor_shapes
+from .._models.loading import Reader
+from .._spec import Array
+
+_SLAB = 1 << 22  # values
+
+
+class Tensors(Mapping[str, Array]):
+    """Each is read when it is asked for, as float32 and with any rotation folded in."""
+
+    def __init__(self, source: Source, values: Values) -> None:
+        self._stored, self._values = source.tensors, values
+
+    def __getitem__(self, name: str) -> Array:
+        return self._values.whole(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+
+def checked_config(source: Source) -> Config:
+    """Refuse a model that `Model` would. A tensor that is not known might be left unrotated, or unused."""
+    config = parse_config(source.config)
+    Reader(source.name, Tensors(source, Values(source, Device(np, "NumPy"), _SLAB)), config, np, FLOAT32)
+    shapes = tensor_shapes(config, stacked=any(name.endswith(GATE_UP) for name in source.tensors))
+    if HEAD in source.tensors:
+        shapes[HEAD] = shapes[EMBEDDING]
+    for name, shape in shapes.items():
+        if (found := source.tensors[name].shape) != shape:
+            raise ModelError(f"{source.name}: {name} must have shape {shape} by its config, got {found}")
+    return config
