@@ -39,8 +39,7 @@ _SILU = cuquant.Gate()
 
 def weights(shape, scheme, number):
     """Small enough that the stream stays finite through all the layers."""
-    plain = normal(shape, start=2**20 * number)
-    plain *= BF16.type(shape[-1] ** -0.5 / 4)
+    plain = (normal(shape, start=2**20 * number).astype(np.float32) * (shape[-1] ** -0.5 / 4)).astype(BF16)
     return Linear(cuquant.quantize(plain, scheme).freeze() if scheme else plain)
 
 
@@ -57,7 +56,7 @@ def dense_layers(sizes, scheme):
 
 
 def _norm(hidden):
-    return RmsNorm(cupy.ones(hidden, BF16), 1e-5)
+    return RmsNorm(cupy.ones(hidden, np.float32).astype(BF16), 1e-5)
 
 
 def _seconds(layer, x, arguments):

@@ -10,6 +10,7 @@ from cuquant.testing import ComputeSanitizerTool, compute_sanitizer, to_device
 
 from ..formats.test_search import check_as_good
 from ..support.checks import (
+    BF16,
     TRANSFORMS,
     assert_same_bits,
     check_fused,
@@ -17,12 +18,16 @@ from ..support.checks import (
     check_transform,
     normal,
 )
-from ..support.products import check_groups, check_masked, check_product, operand
+from ..support.products import check_groups, check_masked, check_product, operand, uneven
 from ..support.targets import get
 from .test_both_ways import check_both_ways, check_ranges
+from .test_expert_layer import check_layer, check_route
 from .test_feedback import GIVEN, TRIED, check_feedback
 from .test_gates import GPT_OSS, check_gate
+from .test_linear import check_linear, layer_of
 from .test_rms_norm import check_fused_norm, check_norm
+from .test_rotary import check_plain, check_quantized
+from .test_tokens import check_embed, check_sample
 from .test_write_rows import check as check_write
 
 
@@ -157,9 +162,24 @@ def run_products_of_few_rows(tool):
     )
 
 
+def run_layers(tool):
+    gpu = get("gpu")
+    for scheme, rows, shape in (None, 3, (140, 200)), ("int4", 1, (9000, 1536)), ("nvfp4", 13, (172, 512)):
+        check_linear(gpu, uneven((rows, shape[1])), layer_of(shape, scheme), GPT_OSS)
+    check_route(gpu, normal((5, 37), np.float32), 3, renormalize=False)
+    check_layer(gpu, "mxfp4", 3, 20, GPT_OSS)
+    with get("gpu89").active() as ada:  # initcheck takes what TMA stores for unwritten
+        check_layer(ada, "mxfp4", 400, 5, GPT_OSS)
+    check_plain(gpu, 80, BF16, normalizes=True)
+    for scheme in "fp8_row", "uint4":
+        check_quantized(gpu, scheme)
+        check_embed(gpu, scheme, 133)
+    check_sample(gpu, 6001)
+
+
 @pytest.mark.parametrize("tool", ComputeSanitizerTool)
 @pytest.mark.parametrize(
-    "run", [run_casts_and_rotations, run_producers, run_products, run_products_of_few_rows]
+    "run", [run_casts_and_rotations, run_producers, run_products, run_products_of_few_rows, run_layers]
 )
 def test_the_kernels_are_clean(cupy, run, tool, request):
     compute_sanitizer(tools_to_check=[tool])(run)(tool, request=request)
