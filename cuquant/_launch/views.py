@@ -156,6 +156,14 @@ def view_in_place(buffer: Buffer, name: str) -> View:
     return _view(buffer, split)
 
 
+def first_entry(buffer: Buffer, name: str) -> tuple[View, int]:
+    """View ``buffer[0]`` in place, as aligned as every entry is. Also give the stride between entries."""
+    whole = buffer.spec
+    misalignment = gcd(whole.misalignment, whole.strides[0], VECTOR_BYTES) % VECTOR_BYTES
+    entry = Spec(whole.shape[1:], whole.strides[1:], whole.dtype, misalignment)
+    return view_in_place(buffer._replace(spec=entry), name), whole.strides[0] // whole.dtype.itemsize
+
+
 def as_one_row(*views: View) -> list[View]:
     """Join the rows of views of one shape, if all are flat."""
     size = prod(views[0].shape)

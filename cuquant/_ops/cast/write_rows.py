@@ -1,7 +1,7 @@
 """Quantizing into the slots of a cache, in place. See kernels/cast/write_rows.cu."""
 
 from dataclasses import dataclass
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from ..._formats.layouts import ROW, Layout
 from ..._formats.schemes import element_of
 from ..._launch import Buffer, Part, Plan, fast_divmod, updates
-from ..._launch.views import View, folded, per_batch, view_in_place
+from ..._launch.views import View, first_entry, folded, per_batch, view_in_place
 from ..._reference import slots
-from ..._spec import VECTOR_BYTES, Array, Arrays, Shape, Spec, Specs
+from ..._spec import Array, Arrays, Shape, Spec, Specs
 from ..base import Buffers, Operation, Orders, Partitioning
 from ..common import blocks
 from . import inputs, passes, sources
@@ -80,7 +80,7 @@ class WriteRows(Operation):
             folded(plan, {"rows": per_batch(operands["rows"])}, {}, keep_rows=True) as row_views,
         ):
             x, rows = views["x"], row_views["rows"]
-        codes, codes_stride = _one_slot(_as_batches(operands[CODES]), CODES)
+        codes, codes_stride = first_entry(_as_batches(operands[CODES]), CODES)
         codes = codes.as_codes(element_of(cast.scheme), x.shape[2])
         work = Work.ROW_SLOTS if slot_is_row else Work.MATRIX_SLOTS
         job = Job(x, codes, block, work, finds_scales=block is not None)
@@ -88,7 +88,7 @@ class WriteRows(Operation):
 
         strides = {"codes": codes_stride}  # between slots
         if self._has_scale_per_matrix:
-            given, strides["given_scales"] = _one_slot(per_batch(operands[TENSOR_SCALE.name]), SCALES)
+            given, strides["given_scales"] = first_entry(per_batch(operands[TENSOR_SCALE.name]), SCALES)
             source = ScaleSource.given(given)
         else:
             source = sources.choose(plan, cast, read, operands)
@@ -168,13 +168,5 @@ def _as_batches(buffer: Buffer) -> Buffer:
 
 
 def _in_slot(buffer: Buffer, name: str) -> tuple[View, int]:
-    """As `_one_slot`, but a buffer that is one matrix is viewed whole."""
-    return (view_in_place(buffer, name), 0) if len(buffer.spec.shape) == 2 else _one_slot(buffer, name)
-
-
-def _one_slot(buffer: Buffer, name: str) -> tuple[View, int]:
-    """A view of the first slot that is aligned as every slot is, and the stride between slots."""
-    whole = buffer.spec
-    misalignment = gcd(whole.misalignment, whole.strides[0], VECTOR_BYTES) % VECTOR_BYTES
-    slot = Spec(whole.shape[1:], whole.strides[1:], whole.dtype, misalignment)
-    return view_in_place(buffer._replace(spec=slot), name), whole.strides[0] // whole.dtype.itemsize
+    """As `first_entry`, but a buffer that is one matrix is viewed whole."""
+    return (view_in_place(buffer, name), 0) if len(buffer.spec.shape) == 2 else first_entry(buffer, name)

@@ -1,8 +1,8 @@
 """A product with the steps around it: a norm in front, and a gate and a residual behind."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from ..._formats.dtypes import float_dtype
 from ..._formats.gates import Gate, gate_config, gated_shape
@@ -19,6 +19,8 @@ from ..matmul.groupings import PICKED
 from ..matmul.product import Matmul, launch_fastest
 from . import matrices
 from .matrices import LocalOperation, as_rows, check_operand, view_of
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -128,5 +130,6 @@ class FusedProduct(LocalOperation):
         return {**operands, "a": normalized}, None
 
 
-def _of_norm(operands: Any) -> dict[str, Any]:
+def _of_norm(operands: Mapping[str, T]) -> dict[str, T]:
+    """The operands of a product's norm, by the names that a norm gives them."""
     return {"x": operands["a"], WEIGHT.name: operands[WEIGHT.name]}

@@ -8,9 +8,10 @@ import numpy as np
 
 from ..._integers import ceil_div
 from ..._launch import Buffer, Part, Plan, fast_divmod, reads, writes
+from ..._launch.entry import Pointer
 from ..._launch.views import View, view_in_place
 from ..._spec import DType, Shape, Spec, Specs
-from ..base import Operation, Partitioning
+from ..base import Buffers, Operation, Partitioning
 
 INT32: DType = np.dtype(np.int32)
 PACK = 8  # the values of a row that a thread takes
@@ -53,20 +54,23 @@ def as_rows(dense: Buffer) -> Buffer:
     return dense._replace(spec=Spec.dense((prod(leading), cols), dense.spec.dtype))
 
 
-def matrix(view: View, pointer: Callable[[int], Any], pack: int = PACK) -> Part:
+def matrix(view: View, pointer: Callable[[int], Pointer], pack: int = PACK) -> Part:
+    """Describe a `Reader` or a `Writer`, of which a thread moves so many elements at once."""
     return view.part(pointer, view.access(pack, shift=False))
 
 
-def reader(operands: Any, name: str, pack: int = PACK) -> Part | None:
+def reader(operands: Buffers, name: str, pack: int = PACK) -> Part | None:
     """Describe an operand as a `Reader`, if the call has it."""
     return matrix(view_of(operands[name], name), reads, pack) if name in operands else None
 
 
-def writer(operands: Any, name: str, pack: int = PACK) -> Part:
+def writer(operands: Buffers, name: str, pack: int = PACK) -> Part:
     return matrix(view_of(operands[name], name), writes, pack)
 
 
-def launch_packs(plan: Plan, kernel: str, shape: Shape, config: Any, arguments: Any) -> None:
+def launch_packs(
+    plan: Plan, kernel: str, shape: Shape, config: dict[str, Any], arguments: dict[str, Any]
+) -> None:
     """Launch a kernel that has a thread for each pack of a matrix, which it finds in its `PackGrid`."""
     rows, cols = shape
     across = ceil_div(cols, PACK)

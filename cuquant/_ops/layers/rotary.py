@@ -1,6 +1,6 @@
 """The rotary embedding, and the write of keys and values to a cache. See kernels/layers/rotary.cu."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ from ..._formats.dtypes import FLOAT32, float_dtype
 from ..._formats.schemes import Scheme, element_of
 from ..._integers import ceil_div, ceil_pow2
 from ..._launch import Buffer, Part, Plan, fast_divmod, updates, writes
+from ..._launch.entry import Pointer
+from ..._launch.views import first_entry
 from ..._reference import floats, norms, slots
 from ..._spec import Array, Arrays, Spec, Specs
 from ..base import Buffers
@@ -83,12 +85,11 @@ class Destination(NamedTuple):
         return Part(config, arguments)
 
 
-def _heads(buffer: Buffer, name: str, pointer: Any, pack: int) -> Part:
+def _heads(buffer: Buffer, name: str, pointer: Callable[[int], Pointer], pack: int) -> Part:
     """Describe the kernel's `Heads`, for an array of (batch, tokens, heads, width) with any strides."""
-    shape, strides, dtype, misalignment, _ = buffer.spec
-    first = Spec(shape[1:], strides[1:], dtype, np.gcd(misalignment, strides[0]).item() % 16)
-    sequence = matrices.matrix(matrices.view_of(buffer._replace(spec=first), name), pointer, pack)
-    return Part(sequence.config, {**sequence.arguments, "sequence_stride": strides[0] // dtype.itemsize})
+    first, sequence_stride = first_entry(buffer, name)
+    config, arguments = matrices.matrix(first, pointer, pack)
+    return Part(config, {**arguments, "sequence_stride": sequence_stride})
 
 
 @dataclass(frozen=True)
