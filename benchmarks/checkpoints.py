@@ -1,8 +1,8 @@
-"""Checks `cuquant convert` and the example model against transformers, and the commands' peak memory.
+"""Checks `cuquant convert` and `Model` against transformers, and the commands' peak memory.
 
     python -m benchmarks.checkpoints loss [MODEL]        # needs torch, transformers and accelerate
     python -m benchmarks.checkpoints schemes [MODEL]     # and compressed-tensors
-    python -m benchmarks.checkpoints perplexity [MODEL]  # and JAX
+    python -m benchmarks.checkpoints perplexity [MODEL]  # needs torch and transformers
     python -m benchmarks.checkpoints memory              # Linux
 
 None needs a GPU.
@@ -137,10 +137,7 @@ def largest_difference(folder, dtype):
 
 
 def compare_perplexities(name, scratch):
-    import jax.numpy as jnp
     import torch
-
-    from examples import llama
 
     model, tokenizer = load(name)
     text = tokenizer("\n\n".join(passages())).input_ids
@@ -152,9 +149,10 @@ def compare_perplexities(name, scratch):
     print(f"| transformers, float32 | | {theirs:.2f} |")
 
     def row(label, source, scheme=None, cache=None, head=None):
-        loaded = cuquant.load_model(source, jnp)
-        ours = llama.perplexity(
-            llama.config_of(loaded.config), llama.weights_of(loaded, scheme, head), text, cache, WINDOW
+        ours = (
+            cuquant.Model(source, scheme=scheme, head=head, cache=cache)
+            .evaluate(text, window=WINDOW)
+            .perplexity
         )
         print(f"| {label} | {cache or ''} | {ours:.2f} |", flush=True)
         return ours

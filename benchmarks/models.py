@@ -1,126 +1,236 @@
-"""The model of examples/llama.py at Llama-3-8B's shapes, and the time to load a checkpoint."""
+"""Times whole models through `Model.generate`, by the host's clock. The large ones have random weights.
 
+python -m benchmarks.models                             # every case, in CuPy and in JAX
+python -m benchmarks.models "Llama.*int4" --only cupy   # those that match a pattern
+"""
+
+import argparse
+import gc
+import os
+import re
+import subprocess
+import sys
 import tempfile
 import time
+import zlib
+from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
+from importlib import import_module
+from itertools import groupby
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 import cuquant
+from cuquant._models.config import parse_config
+from cuquant._models.layout import tensor_shapes
 
-from . import checkpoints
-
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "num_hidden_layers": 32,
-    "vocab_size": 128256,
-    "rope_theta": 5e5,
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONFIGS = {
+    "Llama-3-8B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+        "rope_theta": 5e5,
+    },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+    },
+    "Qwen3-30B-A3B": {
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "rope_theta": 1e6,
+    },
 }
-CONTEXT, PROMPT, STEPS = 256, 4096, 32
-SCHEMES = [None, "fp8_block", "int4"]
+NAMESPACES = {"cupy": "cupy", "jax": "jax.numpy", "numpy": "numpy"}
+SHORT_PROMPT, REPLY = 16, 256
+LONG_PROMPT, LONG_BATCH, LONG_STEPS = 4096, 16, 128
+_DISTINCT_VALUES = 2**22 + 1  # an odd count, so that no two rows of a matrix are the same
 
 
-def best_of_three(function):
-    """After a call that compiles, or fills the page cache."""
+class RandomTensors(Mapping):
+    """A plain model whose tensors are made on the device, each when it is asked for."""
+
+    def __init__(self, config, xp):
+        self.config, self._xp = config | {"dtype": "bfloat16"}, xp
+        self._shapes = tensor_shapes(parse_config(config), stacked=True)
+        self._values = (np.random.default_rng(0).standard_normal(_DISTINCT_VALUES) / 50).astype(
+            ml_dtypes.bfloat16
+        )
+        self._of_any_layer = {}
+
+    def __getitem__(self, name):
+        """All layers have the same values, in memory of their own."""
+        kind, shape = re.sub(r"\d+", "", name), self._shapes[name]
+        if kind not in self._of_any_layer:
+            values = np.ones(1, self._values.dtype) if "norm" in kind else self._values
+            bits = self._xp.asarray(np.roll(values, zlib.crc32(kind.encode())).view(np.uint16))
+            self._of_any_layer[kind] = self._xp.resize(bits, shape)
+        return self._of_any_layer[kind].copy().view(self._values.dtype)
+
+    def __contains__(self, name):
+        return name in self._shapes
+
+    def __iter__(self):
+        return iter(self._shapes)
+
+    def __len__(self):
+        return len(self._shapes)
+
+
+def best_time(function, repeats=3):
+    """Take the shortest of some calls, after one that compiles or fills the page cache."""
     times = []
-    for _ in range(4):
+    for _ in range(1 + repeats):
         start = time.perf_counter()
         function()
         times.append(time.perf_counter() - start)
     return min(times[1:])
 
 
-class RandomModel(dict):
-    """As `cuquant.load_model` gives one. Each tensor is drawn when it is asked for."""
-
-    def __init__(self, config):
-        self.config, self.rng = config, np.random.default_rng(0)
-        self["lm_head.weight"] = self.__missing__("lm_head.weight")
-
-    def __missing__(self, name):
-        import jax
-
-        width, inner, words = (self.config[f"{key}_size"] for key in ("hidden", "intermediate", "vocab"))
-        keys = width // self.config["num_attention_heads"] * self.config["num_key_value_heads"]
-        if "norm" in name:
-            return jax.numpy.ones(width, "bfloat16")
-        rows = {"k_proj": keys, "v_proj": keys, "gate_proj": inner, "up_proj": inner}
-        rows |= {"embed_tokens": words, "lm_head": words}
-        shape = rows.get(name.split(".")[-2], width), inner if "down" in name else width
-        return jax.random.normal(jax.random.key(self.rng.integers(2**31)), shape, "bfloat16") * 0.02
+def generating(model, batch, prompt, reply, repeats):
+    prompts = np.random.default_rng(0).integers(1000, size=(batch, prompt)).tolist()
+    return best_time(partial(model.generate, prompts, reply, stop=()), repeats)
 
 
-def tokens_a_second(settings, weights, batch, count):
-    """Each step waits for the last one's token, on the device."""
-    import jax.numpy as jnp
+def decoding(model, repeats):
+    """The time includes the short prompt's."""
+    return f"{REPLY / generating(model, 1, SHORT_PROMPT, REPLY, repeats):.0f}"
 
-    from examples import llama
 
-    config, steps = llama.config_of(settings), STEPS if count == 1 else 1
-    cache = llama.empty_cache(config, weights, batch, max(count, CONTEXT))
-    first = jnp.array(np.random.default_rng(0).integers(settings["vocab_size"], size=(batch, count)))
+def prefill(model, repeats):
+    return f"{LONG_PROMPT / generating(model, 1, LONG_PROMPT, 1, repeats):.0f}"
 
-    def run():
-        nonlocal cache
-        tokens = first
-        for i in range(steps):
-            tokens, cache = llama.step(
-                config, weights, tokens, cache, CONTEXT - STEPS + i if count == 1 else 0
+
+def long_step(model, repeats):
+    """Subtract the time of the prompts."""
+    few, many = (generating(model, LONG_BATCH, LONG_PROMPT, 2 + more, repeats) for more in (0, LONG_STEPS))
+    return f"{(many - few) / LONG_STEPS * 1e3:.2f}"
+
+
+MEASURES = {
+    decoding: "batch 1, tokens/s",
+    prefill: f"prefill of {LONG_PROMPT}, tokens/s",
+    long_step: f"batch {LONG_BATCH} with {LONG_PROMPT} keys, ms a step",
+}
+
+
+class Case(NamedTuple):
+    model: str
+    scheme: str | None
+    cache: str | None = None
+    measure: object = decoding
+
+    def __str__(self):
+        cache = f", {self.cache} cache" if self.cache else ""
+        return f"{self.model}, {self.scheme or 'bfloat16'}{cache}, {MEASURES[self.measure]}"
+
+
+CASES = [
+    Case("Llama-3-8B", None),
+    Case("Llama-3-8B", None, measure=prefill),
+    Case("Llama-3-8B", "fp8_block"),
+    Case("Llama-3-8B", "fp8_block", measure=prefill),
+    Case("Llama-3-8B", "fp8_block", "fp8_row", long_step),
+    Case("Llama-3-8B", "int4"),
+    Case("gpt-oss-20b", "mxfp4"),
+    Case("Qwen3-30B-A3B", "int4"),
+    *(Case("SmolLM2-135M", scheme) for scheme in (None, "fp8_row", "int4", "nvfp4")),
+]
+
+
+def rows(pattern="", backend="cupy", repeats=3, small_model=SMALL_MODEL):
+    """Cases that follow one another share a model where they can."""
+    xp = import_module(NAMESPACES[backend])
+    possible = (case for case in CASES if backend != "numpy" or case.model not in CONFIGS)
+    chosen = (case for case in possible if re.search(pattern, str(case)))
+    for (name, scheme, cache), cases in groupby(chosen, lambda case: case[:3]):
+        source = RandomTensors(CONFIGS[name], xp) if name in CONFIGS else small_model
+        model = cuquant.Model(source, xp, scheme=scheme, cache=cache)
+        del source
+        for case in cases:
+            yield {"case": str(case), "measured": case.measure(model, repeats)}
+        del model
+        gc.collect()
+        if backend == "cupy":
+            xp.get_default_memory_pool().free_all_blocks()
+
+
+def first_token_rows(pattern="", small_model=SMALL_MODEL):
+    """Time a new process from its start to its end, with a reply of one token."""
+    command = [
+        sys.executable,
+        "-m",
+        "cuquant",
+        "generate",
+        small_model,
+        "Why is the sky blue?",
+        "--max-tokens",
+        "1",
+    ]
+    for scheme in None, "int4":
+        name = f"SmolLM2-135M, {scheme or 'bfloat16'}, first token, s"
+        if not re.search(pattern, name):
+            continue
+        row, options = {"case": name}, ["--scheme", scheme] if scheme else []
+        with tempfile.TemporaryDirectory() as kernels:
+            environment = os.environ | {"CUPY_CACHE_DIR": kernels, "CUDA_CACHE_PATH": kernels}
+            for state in "empty kernel cache", "warm":
+                start = time.perf_counter()
+                subprocess.run([*command, *options], env=environment, check=True, capture_output=True)
+                row[state] = f"{time.perf_counter() - start:.1f}"
+        yield row
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names of cases")
+    parser.add_argument(
+        "--only", nargs="+", choices=NAMESPACES, default=["cupy", "jax"], help="numpy runs the small model"
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="how many calls to take the best of")
+    parser.add_argument("--small-model", default=SMALL_MODEL, help="a folder to take in the place of SmolLM2")
+    options = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    for backend in options.only:
+        for row in rows(options.pattern, backend, options.repeats, options.small_model):
+            print(backend, *row.values(), sep=" | ", flush=True)
+    if "cupy" in options.only:
+        for row in first_token_rows(options.pattern, options.small_model):
+            print(
+                "cupy",
+                row.pop("case"),
+                *(f"{state}: {figure}" for state, figure in row.items()),
+                sep=" | ",
+                flush=True,
             )
-        tokens.block_until_ready()
-
-    return batch * count * steps / best_of_three(run)
 
 
-def llama_rows(settings=LLAMA_3_8B):
-    from examples import llama
-
-    cases = {"decoding, batch 1": (1, 1), "decoding, batch 16": (16, 1), f"prefill of {PROMPT}": (1, PROMPT)}
-    speeds = {}
-    for scheme in SCHEMES:
-        weights = llama.weights_of(RandomModel(settings), scheme)
-        speeds[scheme] = {name: tokens_a_second(settings, weights, *shape) for name, shape in cases.items()}
-        if scheme:
-            weights = weights._replace(head=cuquant.quantize(weights.head, scheme))
-            speeds[f"{scheme} with its head"] = {
-                name: tokens_a_second(settings, weights, *shape)
-                for name, shape in cases.items()
-                if shape[1] == 1
-            }
-        del weights
-    for name, plain in speeds.pop(None).items():
-        gains = {f"{key}, times": f"{own[name] / plain:.2f}" for key, own in speeds.items() if name in own}
-        yield {"case": name, "bfloat16, tokens/s": f"{plain:.0f}"} | gains
-
-
-def loading_rows():
-    """From the page cache, beside reading each file into a new array."""
-    import cupy
-    import jax
-    import jax.numpy as jnp
-
-    def load(folder, namespace):
-        jax.block_until_ready(dict(cuquant.load_model(folder, namespace)))
-        cupy.cuda.Device().synchronize()
-
-    with tempfile.TemporaryDirectory() as scratch:
-        checkpoints.generate(plain := Path(scratch, "bfloat16"), shards=2, layers=4)
-        for scheme in "bfloat16", "fp8_block", "uint4", "nvfp4":
-            if (folder := Path(scratch, scheme)) != plain:
-                cuquant.convert(plain, folder, scheme)
-            files = list(folder.glob("*.safetensors"))
-            reading = best_of_three(lambda files=files: [np.fromfile(file, np.uint8) for file in files])
-            row = {
-                "scheme": scheme,
-                "reading, GB/s": f"{sum(f.stat().st_size for f in files) / reading / 1e9:.1f}",
-            }
-            for name, namespace in ("CuPy", cupy), ("JAX", jnp):
-                row[f"{name}, time over that"] = (
-                    f"{best_of_three(partial(load, folder, namespace)) / reading:.2f}"
-                )
-            yield row
+if __name__ == "__main__":
+    main()

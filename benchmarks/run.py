@@ -20,6 +20,7 @@ from . import (
     experts,
     few_rows,
     jax_calls,
+    loading,
     mixtures,
     models,
     overhead,
@@ -54,7 +55,8 @@ OTHERS = [
     "portable",
     "jax-products",
     "mixtures",
-    "llama",
+    "models",
+    "jax-models",
     "loading",
     "training",
     "experts",
@@ -211,10 +213,13 @@ def main():
         table("Experts of 4 bits, by tokens", mixtures.four_bits(copy))
         if "jax.jit" in peers.installed():
             table("An expert layer in JAX, under jit", mixtures.whole_layer())
-    if "llama" in wanted and "jax.jit" in peers.installed():
-        table("The example's model, at Llama-3-8B's shapes", models.llama_rows())
+    if "models" in wanted:
+        table("Models in CuPy, through generate", models.rows())
+        table("A model's first token, from a new process", models.first_token_rows())
+    if "jax-models" in wanted and "jax.jit" in peers.installed():
+        table("Models in JAX, through generate", models.rows("Llama", "jax"))
     if "loading" in wanted and "jax.jit" in peers.installed():
-        table("Loading a model", models.loading_rows())
+        table("Loading a model", loading.rows())
     if "training" in wanted and "jax.jit" in peers.installed():
         table("A gated MLP, forward and backward", training.mlp_rows())
         table("Experts, forward and backward", training.expert_rows())

@@ -6,6 +6,7 @@ from typing import Any as _Any
 
 from ._api.attention import attention
 from ._api.caches import write_rows
+from ._api.experts import mixture_of_experts
 from ._api.joins import concatenate, stack
 from ._api.matmul import matmul
 from ._api.norm import rms_norm
@@ -71,6 +72,7 @@ __all__ = [
     "load",
     "load_model",
     "matmul",
+    "mixture_of_experts",
     "per_block_cast_to_fp8",
     "per_channel_cast_to_fp8",
     "per_custom_dims_cast_to_fp8",

@@ -38,6 +38,7 @@ _NOT_IMPLEMENTED = {
     "use_mrope": False,
 }
 _HEAD_WIDTHS = range(16, 257, 16)  # those that `attention` takes
+_MOST_LAYERS = _MOST_EXPERTS = 1024  # far beyond any real model, so that a wrong count is refused at once
 
 
 class Mixture(NamedTuple):
@@ -92,7 +93,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     head_width = settings.count("head_dim", hidden // heads)
     if head_width not in _HEAD_WIDTHS:
         raise Settings({"head_dim": head_width}).refuse("head_dim", "must be a multiple of 16 up to 256")
-    layers = range(settings.count("num_hidden_layers"))
+    layers = range(settings.count("num_hidden_layers", most=_MOST_LAYERS))
     return Config(
         model_type=model_type,
         vocabulary=settings.count("vocab_size"),
@@ -137,7 +138,8 @@ def _gate(settings: Settings, family: Family) -> Gate:
 
 
 def _mixture(settings: Settings, layers: range) -> Mixture:
-    experts = settings.count("num_local_experts" if "num_local_experts" in settings else "num_experts")
+    spelling = "num_local_experts" if "num_local_experts" in settings else "num_experts"
+    experts = settings.count(spelling, most=_MOST_EXPERTS)
     chosen = settings.count("num_experts_per_tok")
     if chosen > experts:
         raise settings.refuse("num_experts_per_tok", f"must not exceed the {experts} experts")

@@ -23,10 +23,10 @@ class Settings:
         found = f"got {self.values[key]!r}" if key in self else "and is missing"
         return ModelError(f"config.json: {self._prefix}{key} {rule}, {found}")
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
         value = self.values.get(key, default)
-        if type(value) is not int or value < least:
-            raise self.refuse(key, f"must be an integer of {least} or more")
+        if type(value) is not int or not least <= value <= most:
+            raise self.refuse(key, f"must be an integer from {least} to {most}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
