@@ -10,7 +10,7 @@ import cuquant
 from cuquant import matmul
 from cuquant.testing import assert_close
 
-from . import jax_calls, manual, peers, timing
+from . import jax_calls, peers, timing
 from .cases import BF16
 from .products import rested_seconds, values
 
@@ -157,24 +157,31 @@ def four_bits(copy):
                 yield row
 
 
-def whole_layer():
-    """The manual's, and the same code with `jax.lax.ragged_dot` in bfloat16."""
+def _plain_layer(x, router, gate_up, down, top_k):
+    """In JAX alone, with the stacks as (experts, in, out)."""
     import jax
+    import jax.numpy as jnp
 
-    def plain_experts(x, gate_up, down, sizes):
-        gate, up = jax.numpy.split(jax.lax.ragged_dot(x, gate_up, sizes), 2, axis=-1)
-        return jax.lax.ragged_dot(jax.nn.silu(gate) * up, down, sizes)
+    scores, chosen = jax.lax.top_k(jnp.matmul(x, router.T, preferred_element_type=np.float32), top_k)
+    order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=len(router))
+    gate, up = jnp.split(jax.lax.ragged_dot(x[order // top_k], gate_up, sizes), 2, axis=-1)
+    y = jax.lax.ragged_dot(jax.nn.silu(gate) * up, down, sizes)[jnp.argsort(order).reshape(chosen.shape)]
+    return (jax.nn.softmax(scores)[..., None] * y).sum(1).astype(x.dtype)
+
+
+def whole_layer():
+    """`mixture_of_experts`, and the same layer with `jax.lax.ragged_dot` in bfloat16."""
+    import jax
 
     experts, taken, width, inner = MODELS["Qwen3-30B-A3B"]
     shapes = (experts, width), (experts, 2 * inner, width), (experts, width, inner)
     router, *weights = (jax_calls.to_jax(normal(shape)) * shape[-1] ** -0.5 for shape in shapes)
-    ours, plain = manual.expert_layer(), manual.expert_layer(run_experts=plain_experts)
-    layers = {"bfloat16": (plain, [w.mT for w in weights])}
-    layers["fp8_block"] = ours, [cuquant.quantize(w, "fp8_block") for w in weights]
+    layers = {"bfloat16": (_plain_layer, [w.mT for w in weights])}
+    layers["fp8_block"] = cuquant.mixture_of_experts, [cuquant.quantize(w, "fp8_block") for w in weights]
     for tokens in 16, 1024:
         x, times = jax_calls.to_jax(normal((tokens, width))), {}
         for name, (layer, stacks) in layers.items():
-            program = jax.jit(partial(layer, jax.numpy, k=taken))
+            program = jax.jit(partial(layer, top_k=taken))
             times[name] = jax_calls.seconds(program, x, router, *stacks, calls=20 if tokens == 16 else 2)
         yield {
             "case": f"Qwen3-30B-A3B, {tokens} tokens",
