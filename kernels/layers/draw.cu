@@ -1,32 +1,21 @@
 // The second kernel of sampling, which chooses the token and lengthens its sequence. See logits.cuh.
 //
-// Layout: a CTA takes a row. It finds a filter's threshold by histograms of ever narrower ranges of keys,
-// with a bin for each thread. Their weights are integers, so the order in which they are added does not
-// matter.
-#include "common/mask.cuh"
+// Layout: a CTA takes a row. Its warps share out the groups that it must look at again.
 #include "layers/logits.cuh"
+#include "layers/selection.cuh"
 
 template <class Config>
 struct Draw {
   static constexpr u32 THREADS = Config::THREADS, WARPS = THREADS / 32;
-  static constexpr int GROUPS_AT_ONCE = 4;       // that a warp has in flight
-  static constexpr float WHOLE_MASS = 0x1p31f;   // as an integer weight
-  static constexpr float WEIGHTLESS_DEPTH = 23;  // so many temperatures below the peak, a weight rounds to 0
-
-  // The bin in which a sum reaches its target, and what is left of the target there.
-  struct alignas(8) Crossing {
-    u32 bin, rest;
-  };
+  static constexpr int GROUPS_AT_ONCE = 4;  // that a warp has in flight
 
   struct Shared {
-    u32 bins[THREADS];
-    union {
-      Bid bids[32];
-      u32 words[32];
-      float sums[32];
-    } of_warps;
-    Crossing crossing;
+    Selection<THREADS> selection;
+    Bid bids[32];
+    u32 keys[32];
+    float masses[32];
   };
+  static_assert(sizeof(Shared) <= Config::SHARED_BYTES);
 
   Logits<typename Config::Logits> logits;
   Reader<typename Config::TopK> top_k;
@@ -51,17 +40,18 @@ struct Draw {
       best = larger(best, group.best());
       peak = larger(peak, group.peak());
     });
+    best = max_over_cta<THREADS>(best, shared().bids);
 
-    bool keeps_count = count > 0 && count < logits.vocabulary, keeps_share = share < 1;
-    if (draws.temperature > 0 && (keeps_count || keeps_share)) {
-      peak = max_over_cta<THREADS>(peak, shared().of_warps.words);
-      __syncthreads();
-      u32 least = keeps_count ? least_of_top_k(count, peak) : 1;
-      if (keeps_share) least = least_of_top_p(share, draws, least, peak);
-      best = 0;
-      each_quad(least, [&](const Quad& quad) { best = larger(best, draws.best(quad, least)); });
+    bool keeps_count = count > 0 && count < logits.vocabulary;
+    if (draws.temperature > 0 && (keeps_count || share < 1)) {
+      peak = max_over_cta<THREADS>(peak, shared().keys);
+      u32 least = keeps_count ? least_of_top_k(count, peak) : LEAST_KEY;
+      if (key_of_token(best) < least) best = best_from(least, draws);
+      if (share < 1) {
+        float total = keeps_count ? mass_from(least, draws, peak) : whole_mass(draws, peak);
+        best = best_of_top_p(best, multiply(share, total), draws, peak);
+      }
     }
-    best = max_over_cta<THREADS>(best, shared().of_warps.bids);
     if (threadIdx.x == 0) {
       tokens.set(row(), 0, token_of(best));
       lengths.set(0, row(), length + 1);
@@ -70,61 +60,43 @@ struct Draw {
 
   // So many groups hold at least so many tokens that reach their peaks. That bound spares most of the logits.
   DEVICE u32 least_of_top_k(u32 count, u32 peak) const {
-    auto target = [&](u32) { return count; };
-    auto one = [](u32) { return 1u; };
     auto each_peak = [&](u32, auto f) { each_summary([&](Summary group) { f(group.peak()); }); };
-    u32 bound = count <= groups ? threshold(1, peak, each_peak, one, target) : 1;
-    return threshold(bound, peak, [&](u32 low, auto f) { each_key(low, f); }, one, target);
+    u32 bound = count <= groups ? shared().selection.threshold(count, LEAST_KEY, peak, each_peak) : LEAST_KEY;
+    return shared().selection.threshold(count, bound, peak, [&](u32 low, auto f) { each_key(low, f); });
   }
 
-  // Among the keys from `least` on.
-  DEVICE u32 least_of_top_p(float share, Draws draws, u32 least, u32 peak) const {
+  // Top-p keeps a token if the likelier ones have less than the `limit` of mass. The best token usually
+  // passes. If it does not, no less likely one does, and the best of the likelier ones is tried.
+  DEVICE Bid best_of_top_p(Bid best, float limit, Draws draws, u32 peak) const {
+    for (u32 key; (key = key_of_token(best)) < peak && mass_from(key + 1, draws, peak) >= limit;) {
+      best = best_from(key + 1, draws);
+    }
+    return best;
+  }
+
+  DEVICE u32 key_of_token(Bid bid) const {
+    return logits.key_of_logit(logits.values.at(row(), token_of(bid)));
+  }
+
+  // These two take the tokens whose keys reach `least`. Masses are in units of the peak's.
+  DEVICE Bid best_from(u32 least, Draws draws) const {
+    Bid best = 0;
+    each_quad(least, [&](const Quad& quad) { best = larger(best, draws.best(quad, least)); });
+    __syncthreads();  // before the last maximum's places are used again
+    return max_over_cta<THREADS>(best, shared().bids);
+  }
+
+  DEVICE float mass_from(u32 least, Draws draws, u32 peak) const {
+    float mass = 0;
+    each_key(least, [&](u32 key) { mass = add(mass, key >= least ? draws.mass(key, peak) : 0); });
+    __syncthreads();
+    return sum_over_cta<THREADS>(mass, shared().masses);
+  }
+
+  DEVICE float whole_mass(Draws draws, u32 peak) const {
     float mass = 0;
     each_summary([&](Summary group) { accumulate(mass, group.mass(), draws.mass(group.peak(), peak)); });
-    float unit = divide(WHOLE_MASS, sum_over_cta<THREADS>(mass, shared().of_warps.sums));
-    __syncthreads();
-    auto weight = [&](u32 key) { return u32(multiply_add(draws.mass(key, peak), unit, 0.5f)); };
-    auto target = [&](u32 total) { return larger(smaller(u32(multiply(share, total)), total), 1u); };
-    least = larger(least, key_of(multiply_add(-WEIGHTLESS_DEPTH, draws.temperature, value_of(peak))));
-    return threshold(least, peak, [&](u32 low, auto f) { each_key(low, f); }, weight, target);
-  }
-
-  // Finds the largest key such that the weights of the keys that reach it add up to a target.
-  //
-  // Only keys from `low` to `high` count. `each(low, f)` calls `f` for this thread's share of them, and maybe
-  // for others. `target_of` takes the total of their weights, and gives from 1 to that.
-  DEVICE u32 threshold(u32 low, u32 high, auto each, auto weight_of, auto target_of) const {
-    for (u32 target = 0; low < high;) {
-      int shift = 0;
-      while ((high - low) >> shift >= THREADS) shift++;
-      write_shared(shared().bins + threadIdx.x, 0u);
-      __syncthreads();
-      each(low, [&](u32 key) {
-        if (key >= low && key <= high) add_to_shared(shared().bins + ((high - key) >> shift), weight_of(key));
-      });
-      __syncthreads();
-      Crossing crossing = find_crossing([&](u32 total) { return target ? target : target_of(total); });
-      target = crossing.rest;
-      high -= crossing.bin << shift;
-      low = high - smaller(high - low, (1u << shift) - 1);
-    }
-    return low;
-  }
-
-  // Adds up the bins, from the first on.
-  static DEVICE Crossing find_crossing(auto target_of) {
-    u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    u32 own = read_shared(shared().bins + threadIdx.x), through_own = inclusive_scan(own);
-    if (lane == 31) write_shared(shared().of_warps.words + warp, through_own);
-    __syncthreads();
-    u32 of_warp = lane < WARPS ? read_shared(shared().of_warps.words + lane) : 0;
-    u32 through_warp = inclusive_scan(of_warp);
-    u32 target = target_of(__shfl_sync(~0u, through_warp, 31));
-    u32 before = __shfl_sync(~0u, through_warp - of_warp, warp) + through_own - own;
-    if (before < target && target <= before + own)
-      write_shared(&shared().crossing, Crossing{threadIdx.x, target - before});
-    __syncthreads();
-    return read_shared(&shared().crossing);
+    return sum_over_cta<THREADS>(mass, shared().masses);
   }
 
   DEVICE Summary summary(u32 group) const { return read<Summary>(summaries + u64(row()) * groups + group); }

@@ -2,18 +2,18 @@
 //
 // A token is drawn by adding Gumbel noise, times the temperature, to every logit and taking the largest sum.
 // That needs no running total, so rounding can only decide a near tie. summarize.cu does it for each group of
-// logits. draw.cu takes the best of the groups or, under top-k or top-p, finds the lowest logit that those
-// keep and looks again at the few groups that reach it.
+// logits, and draw.cu takes the best of the groups. Under top-k or top-p it looks again, at the few groups
+// whose largest logit is high enough to matter.
 //
 // Layout: the logits are (batch, vocabulary). A warp takes a group, and a lane a quad.
 #pragma once
 #include "common/fold.cuh"
-#include "common/ptx_math.cuh"
 #include "formats/gates.cuh"
 #include "formats/noise.cuh"
 #include "layers/matrix.cuh"
 
 constexpr int QUAD = 4, GROUP = 32 * QUAD;
+constexpr u32 LEAST_KEY = 1;  // which every logit's key reaches
 
 // A token with its noisy logit. The larger of two has the larger logit or, in a tie, the lower token.
 using Bid = u64;
@@ -52,7 +52,7 @@ struct Draws {
     return key == peak ? 1 : rough_exp2(multiply(-depth, divide(gates::LOG2_E, temperature)));
   }
 
-  // The best bid among the tokens whose keys reach `least`, which is positive, or 0.
+  // The best bid among the tokens whose keys reach `least`, or 0 if none does.
   DEVICE Bid best(const Quad& quad, u32 least) const {
     u32 bits[QUAD] = {};
     if (temperature > 0) philox(seed, u64(step) << 32 | quad.first / QUAD, bits);
@@ -88,16 +88,17 @@ struct Logits {
     return {temperature.at(0, row), u64(seeds.at(row, 1)) << 32 | seeds.at(row, 0), step};
   }
 
+  static DEVICE u32 key_of_logit(float logit) {
+    return key_of(logit > -LARGEST ? fminf(logit, LARGEST) : -LARGEST);
+  }
+
   // This lane's part of a group.
   DEVICE Quad load(i64 row, u32 group) const {
     Quad quad = {group * GROUP + threadIdx.x % 32 * QUAD};
     auto pack = values.template load<QUAD>(row, quad.first, vocabulary);
     UNROLL
-    for (int i = 0; i < QUAD; i++) {
-      float logit = decode(pack, i);
-      logit = logit > -LARGEST ? fminf(logit, LARGEST) : -LARGEST;
-      quad.keys[i] = quad.first + i < vocabulary ? key_of(logit) : 0;
-    }
+    for (int i = 0; i < QUAD; i++)
+      quad.keys[i] = quad.first + i < vocabulary ? key_of_logit(decode(pack, i)) : 0;
     return quad;
   }
 };

@@ -118,6 +118,18 @@ def test_a_filter_keeps_exactly_its_tokens(anywhere, settings):
     assert {*drawn(anywhere, logits, mixed([settings] * 24), np.zeros(24, np.int32))} == {5, 141, 299}
 
 
+def test_any_filter_on_logits_with_many_ties(kernels):
+    random = np.random.default_rng(0)
+    logits = np.round(normal((40, 1500), np.float32) * 8) / 4
+    counts, shares = random.choice([0, 1, 2, 12, 13, 300], 40), random.choice([0.02, 0.3, 0.8, 1], 40)
+    sampling, lengths = (
+        mixed([(1.5, k, p) for k, p in zip(counts, shares, strict=True)]),
+        np.zeros(40, np.int32),
+    )
+    want = drawn(targets.get("numpy"), logits, sampling, lengths)
+    np.testing.assert_array_equal(drawn(kernels, logits, sampling, lengths), want)
+
+
 def test_extreme_logits_and_settings(anywhere):
     logits = np.zeros((5, 200), np.float32)
     logits[0, [0, 150, 170]] = np.nan, 2, 2

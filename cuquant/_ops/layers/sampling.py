@@ -18,7 +18,7 @@ _UINT32: DType = np.dtype(np.uint32)
 _QUAD = 4  # the logits that a lane takes
 _SUMMARY_WORDS = 4
 _DRAWING_THREADS = 1024
-_DRAWING_BYTES = 4 * _DRAWING_THREADS + 8 * WARP + 16  # the kernel's `Shared`
+_DRAWING_BYTES = 4 * _DRAWING_THREADS + 1024  # room for the kernel's `Shared`
 
 
 @dataclass(frozen=True)
@@ -85,5 +85,10 @@ class Sample(LocalOperation):
             "groups": groups,
         }
         plan.launch(
-            "layers/draw", {}, arguments, ctas=batch, threads=_DRAWING_THREADS, shared_bytes=_DRAWING_BYTES
+            "layers/draw",
+            {"SHARED_BYTES": _DRAWING_BYTES},
+            arguments,
+            ctas=batch,
+            threads=_DRAWING_THREADS,
+            shared_bytes=_DRAWING_BYTES,
         )
