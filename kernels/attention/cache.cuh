@@ -194,16 +194,6 @@ struct Cache {
       row.tensor_scale = read<float>(tensor_scale_slots.in(slot, scales.tensor_scales.data));
   }
 
-  // Brings a whole row into the L2 cache.
-  template <int PB>
-  DEVICE void prefetch_row(const Head& head, Slot slot) const {
-    const Element* row = code_slots.in(slot, head.codes) - offset_of(loaded_column(0));
-    UNROLL
-    for (int col = 0; col < WIDTH; col += 8 * PB / BITS_OF<Element>) prefetch(row + offset_of(col));
-    if constexpr (QUANTIZED) prefetch(scale_slots.in(slot, head.scales[0]));
-    if constexpr (HAS_ZERO_POINTS) prefetch(zero_point_slots.in(slot, head.zero_points[0]));
-  }
-
   // A loaded row, which decodes a pair at a time: all its pairs at once would take too many registers.
   struct Decoded {
     const Row& row;

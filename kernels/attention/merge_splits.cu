@@ -24,7 +24,7 @@ struct MergeSplits {
     u32 query = (blockIdx.x * WARPS + warp) >> log2_query_warps;
     u32 sequence = query;
     int head = heads.divmod(sequence), token = tokens.divmod(sequence);
-    i64 part_floats = tokens.value * heads.value * Partial::GLOBAL_FLOATS;
+    u32 part_bytes = u32(tokens.value) * u32(heads.value) * Partial::GLOBAL_FLOATS * sizeof(float);
     const float* of_part_0 = partials + i64(query) * Partial::GLOBAL_FLOATS;
     await_previous_kernel(/*let_next_start=*/false);
 
@@ -33,14 +33,17 @@ struct MergeSplits {
     if (query < queries) {
       auto [first, last] = read<Vector<2>>(part_ranges + sequence).words;
       int own_splits = int(last - first + query_warps - turn) >> log2_query_warps;
-      sum = Partial::template sum_of<false>(of_part_0 + (first + turn) * part_floats,
-                                            query_warps * part_floats, own_splits);
+      const float* first_row = bytes_on(of_part_0, first + turn, part_bytes);
+      sum = Partial::template sum_of<Config::AT_ONCE>(own_splits, [&](int i) {
+        return Partial::from_global(bytes_on(first_row, i, query_warps * part_bytes));
+      });
     }
     if (query_warps > 1) {
       float* own_row = shared_memory<float>() + warp * Partial::SHARED_FLOATS;
-      sum.template store<true>(own_row);
+      sum.to_shared(own_row);
       __syncthreads();
-      if (turn == 0) sum = Partial::template sum_of<true>(own_row, Partial::SHARED_FLOATS, query_warps);
+      auto of_turn = [&](int i) { return Partial::from_shared(own_row + i * Partial::SHARED_FLOATS); };
+      if (turn == 0) sum = Partial::template sum_of<4>(query_warps, of_turn);
     }
     if (turn == 0 && query < queries) result.finish(sum, sequence, token, head, sink);
   }

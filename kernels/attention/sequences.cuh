@@ -27,9 +27,7 @@ struct PageSize {
   DEVICE u32 page_of(u32 key) const { return u32(u64(2 * key) * multiplier >> 32) >> shift; }
 };
 
-// With GUESSES, the lengths and the page table may still be changing. Whatever they hold, slots lie in the
-// cache.
-template <class Config, bool GUESSES = false>
+template <class Config>
 struct Sequences {
   static constexpr bool HAS_LENGTHS = USED<typename Config::Length>;
   static constexpr bool PAGED = USED<typename Config::Entry>;
@@ -45,19 +43,8 @@ struct Sequences {
   PageSize page_size;
   u32 pages;
 
-  DEVICE Sequences<Config, true> guesses() const {
-    return {count, capacity, tokens, causal, window, lengths, page_table, page_size, pages};
-  }
-
-  template <class T>
-  static DEVICE T fetch(const T* address) {
-    return GUESSES ? peek(address) : read<T>(address);
-  }
-
   DEVICE int length(int sequence) const {
-    return HAS_LENGTHS
-               ? larger<Length>(smaller<Length>(fetch(lengths.data + sequence * lengths.stride), capacity), 0)
-               : capacity;
+    return HAS_LENGTHS ? larger<Length>(smaller<Length>(lengths[sequence], capacity), 0) : capacity;
   }
 
   // For a whole warp. The shuffle tells the compiler that the lanes agree, and so saves registers.
@@ -105,7 +92,7 @@ struct Sequences {
   }
 
   DEVICE Entry entry(int sequence, u32 index) const {
-    return fetch(bytes_on(page_table.data + sequence * page_table.stride, index, sizeof(Entry)));
+    return read<Entry>(bytes_on(page_table.data + sequence * page_table.stride, index, sizeof(Entry)));
   }
 
   DEVICE bool exists(Entry page) const { return Either<sizeof(Entry) == 8, u64, u32>(page) < pages; }

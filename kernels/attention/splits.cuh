@@ -32,8 +32,7 @@ struct Splits {
   int log2_round_keys, starting_rounds;
 
   DEVICE void leave(const Partial& partial, int part, Split split, int query) const {
-    partial.template store<false>(partials +
-                                  (i64(part + split.sequence) * queries + query) * Partial::GLOBAL_FLOATS);
+    partial.to_global(partials + (i64(part + split.sequence) * queries + query) * Partial::GLOBAL_FLOATS);
     if (query == 0 && threadIdx.x % 32 == 0) {
       if (split.is_first) write(&part_ranges[split.sequence].first, part);
       if (split.is_last) write(&part_ranges[split.sequence].last, part);
@@ -45,7 +44,7 @@ struct Splits {
     return starting_rounds + (larger(keys.size() - 1, 0) >> log2_round_keys) + 1;
   }
 
-  // Calls `work` for each split of a part, while that returns true. Every warp works them out for itself, and
+  // Calls `work` for each split of a part. Every warp works them out for itself, and
   // so waits for no other.
   DEVICE void each_split(const auto& sequences, int part, auto work) const {
     int lane = threadIdx.x % 32;
@@ -73,7 +72,7 @@ struct Splits {
       start += cost_of(seen);
       auto key_at = [&](int round) { return seen.first + ((round - keys_start) << log2_round_keys); };
       KeyRange keys = seen.within({key_at(larger(keys_start, 0)), key_at(smaller<int>(start, share))});
-      if (!work(Split{sequence, length, keys, keys_start >= 0, start <= int(share)})) break;
+      work(Split{sequence, length, keys, keys_start >= 0, start <= int(share)});
     }
   }
 

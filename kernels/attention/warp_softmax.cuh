@@ -132,21 +132,22 @@ struct WarpSoftmax {
 
   // Leaves a Partial in shared memory for each of the first `queries`.
   DEVICE void store(float* rows, int queries) const {
-    int lane = lane_here(), g = lane / 4, t = lane % 4;
+    int g = lane_here() / 4;
+    // Row g of a transposed pair is what the lane with the place g / 2 had in the pair's half g % 2.
+    constexpr int HALVES_APART = V::in_pair(0, 1) - V::in_pair(0, 0);
+    int lane_place = Partial::place_of(V::column(g / 2, 0)) + g % 2 * HALVES_APART;
     UNROLL
     for (int i = 0; i < 2; i++) {
       float total = totals[i];
       UNROLL
       for (int distance = 4; distance < 32; distance *= 2) total += __shfl_xor_sync(~0u, total, distance);
-      if (2 * t + i >= queries) continue;
-      float* row = rows + (2 * t + i) * Partial::SHARED_FLOATS;
+      if (own_query(i) >= queries) continue;
+      float* row = rows + own_query(i) * Partial::SHARED_FLOATS;
       if (g < 2) write_shared(row + Partial::BASE + g, g ? total : bases[i]);
-
-      // Row g of a transposed pair is what the lane with place g / 2 had in the pair's half g % 2.
       UNROLL
       for (int pair = 0; pair < V::PAIRS; pair++) {
-        int col = g % 2 ? V::column(g / 2, V::in_pair(pair, 1)) : V::column(g / 2, V::in_pair(pair, 0));
-        write_shared(row + Partial::place_of(col), sums[pair / 2][pair % 2 * 2 + i]);
+        int place = lane_place + Partial::place_of(V::column(0, V::in_pair(pair, 0)));
+        write_shared(row + place, sums[pair / 2][pair % 2 * 2 + i]);
       }
     }
   }

@@ -259,15 +259,11 @@ DEVICE u32 max_u16x2(u32 a, u32 b) {
 }
 #endif
 
-#if __CUDA_ARCH__ >= 900 && !defined(UNDER_XLA)  // whose own kernels may load before their wait
-constexpr bool KERNELS_OVERLAP = true;
-#else
-constexpr bool KERNELS_OVERLAP = false;
-#endif
-
 // On Hopper a kernel starts while the one before it drains, once that one has called this or ended.
 DEVICE void let_next_kernel_start() {
-  if constexpr (KERNELS_OVERLAP) asm volatile("griddepcontrol.launch_dependents;");
+#if __CUDA_ARCH__ >= 900 && !defined(UNDER_XLA)  // whose own kernels may load before their wait
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 // Every thread calls this before it writes global memory, or reads any that may change. No pointer is
@@ -292,18 +288,6 @@ DEVICE bool any_in_cta(bool vote) { return __syncthreads_or(vote); }
 template <class V>
 DEVICE V read(const void* address) {
   return *static_cast<const V*>(address);
-}
-
-// May come before the wait for the previous kernel, and so may give a stale integer. It leaves none in the L1
-// cache.
-template <class T>
-DEVICE T peek(const T* address) {
-  T value;
-  if constexpr (sizeof(T) == 4)
-    asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(value) : "l"(address));
-  if constexpr (sizeof(T) == 8)
-    asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(address));
-  return value;
 }
 
 // For bytes that nothing reads again, so the L1 cache keeps other data instead. The L2 cache fetches all the

@@ -38,6 +38,11 @@ class Call(NamedTuple):
         return self.q.spec.shape[2] // self.keys.heads
 
     @property
+    def head_queries(self) -> int:
+        """How many queries of a sequence read one head of the caches."""
+        return self.q.spec.shape[1] * self.group
+
+    @property
     def capacity(self) -> int:
         return self.keys.page_size * (self.page_table.spec.shape[1] if self.page_table else 1)
 

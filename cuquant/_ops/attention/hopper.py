@@ -25,7 +25,7 @@ _SCRATCH_BYTES = 2**29
 def takes(gpu: Gpu, call: Call) -> bool:
     """Whether this kernel can compute the call on this GPU, and is the faster one."""
     tokens = call.q.spec.shape[1]
-    is_prompt = tokens >= _LEAST_TOKENS and tokens * call.group >= _LEAST_HEAD_QUERIES
+    is_prompt = tokens >= _LEAST_TOKENS and call.head_queries >= _LEAST_HEAD_QUERIES
     is_narrow = {call.q.spec.dtype, call.out.spec.dtype} <= {FLOAT16, BFLOAT16}
     return has_wgmma(gpu) and is_prompt and is_narrow and call.capacity > 0
 

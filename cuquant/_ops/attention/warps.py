@@ -5,116 +5,122 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._formats.dtypes import FLOAT32
-from ..._integers import align, ceil_div, ceil_pow2
-from ..._launch import WARP, Gpu, Part, Plan, fast_divmod, reads, writes
+from ..._integers import align, ceil_div, ceil_pow2, floor_pow2
+from ..._launch import REGISTER_FILE, WARP, Gpu, Part, Plan, fast_divmod, reads, writes
 from ..._spec import VECTOR_BYTES
 from .call import Call, heads_part
 
 _TILE_KEYS, _OCTET = 16, 8
-_PARTIAL_SPACING = 40  # floats in memory for each 32 columns of a `Partial`
+_MOST_WARPS = 8  # of a CTA
+_OTHER_REGISTERS = 60  # that a lane needs beside those for a tile and for its sums
+_WIDEST_FOR_TWO_OCTETS = 128
+
+# A round, in which each warp takes a tile, lasts about a microsecond, and splitting the batch costs two or
+# three. So sequences stay whole up to so many rounds. If they have CTAs for every multiprocessor, they stay
+# whole for longer, though one long sequence among short ones then takes a few microseconds more.
+_MOST_WHOLE_ROUNDS, _MOST_WHOLE_ROUNDS_OF_FULL_GPU = 4, 8
+_FULL_SHARE = 0.9  # of the multiprocessors
 _MOST_ROUNDS = 2**30  # of a whole batch, which `Splits` counts in an int
-_MERGE_WARPS = 8
+_STARTING_ROUNDS = 1  # that a sequence counts for, beside those of its keys
+
+# Each warp of the merge has the loads of so many splits in flight at once.
+_MERGE_WARPS, _MERGED_AT_ONCE = 16, 4
 
 
-class Tiles(NamedTuple):
-    octets: int
+class Layout(NamedTuple):
+    """How a call's work is divided among warps. See bundles.cuh, cluster.cuh and splits.cuh."""
+
+    octets: int  # of queries, in a bundle
     warps: int
-    bundle_warps: int
     resident_ctas: int  # on a multiprocessor
-    splits: bool
-    starting_rounds: int = 2
-    least_share: int = 1
-    ahead: int = 0
-    early: int = 2
-    pb: int = 128
-    waves: int = 1
-    merge_each: int = 8
+    bundle_warps: int = 1
+    cluster: int = 1
+    splits: bool = False
 
     @property
     def round_keys(self) -> int:
         return self.warps // self.bundle_warps * _TILE_KEYS
 
+    def head_bundles(self, call: Call) -> int:
+        return ceil_div(call.head_queries, self.octets * _OCTET)
 
-def choose(gpu: Gpu, call: Call) -> Tiles:
-    batch, tokens, _, width = call.q.spec.shape
-    octets = 2 if tokens * call.group > _OCTET and width <= 128 else 1
-    bundles = call.keys.heads * ceil_div(tokens * call.group, octets * _OCTET)
-    tile_registers = _TILE_KEYS * (call.keys.row_bytes + call.values.row_bytes) // (4 * WARP)
-    registers = tile_registers + octets * width // 4 + 60
-    warps = 4 if registers > 128 else 8
-    is_full = batch * bundles >= 8 * gpu.multiprocessors
-    bundle_warps = min(ceil_pow2(bundles), warps if is_full else 2)
-    rounds = batch * (ceil_div(call.most_seen_keys, _TILE_KEYS) + 4)
-    splits = call.most_seen_keys > 256 and bundles <= gpu.multiprocessors and rounds < _MOST_ROUNDS
-    return Tiles(octets, warps, bundle_warps, 2, splits)
+    def bundle_queries(self, call: Call) -> int:
+        return min(call.head_queries, self.octets * _OCTET)
+
+    def sequence_ctas(self, call: Call) -> int:
+        """How many CTAs, or clusters, it takes to hold all the queries of one sequence."""
+        return ceil_div(call.keys.heads * self.head_bundles(call), self.bundle_warps)
+
+    def warp_bytes(self, call: Call) -> int:
+        """Of shared memory."""
+        return align(self.bundle_queries(call) * _shared_partial_bytes(call), VECTOR_BYTES)
+
+
+def choose_layout(gpu: Gpu, call: Call) -> Layout:
+    layout, batch = _fitting(gpu, call), call.q.spec.shape[0]
+    bundles, room = batch * layout.sequence_ctas(call), gpu.multiprocessors * layout.resident_ctas
+    rounds = ceil_div(call.most_seen_keys, layout.round_keys)
+
+    # Few bundles leave multiprocessors for clusters. Many can share CTAs, whose warps then go further alone.
+    most_cluster = gpu.largest_cluster if gpu.arch >= 90 else 1
+    cluster = floor_pow2(max(min(gpu.multiprocessors // bundles, ceil_pow2(rounds), most_cluster), 1))
+    bundle_warps = floor_pow2(max(min(bundles // (2 * room), layout.warps, layout.sequence_ctas(call)), 1))
+    whole = layout._replace(cluster=cluster, bundle_warps=bundle_warps)
+    is_full = bundles * cluster >= _FULL_SHARE * gpu.multiprocessors
+    if rounds <= cluster * (_MOST_WHOLE_ROUNDS_OF_FULL_GPU if is_full else _MOST_WHOLE_ROUNDS):
+        return whole
+
+    # The bundles of one KV head share its keys in the L1 cache, and two neighbouring heads share their sectors.
+    bundle_warps = min(max(layout.head_bundles(call), 2), layout.sequence_ctas(call), layout.warps)
+    split = layout._replace(bundle_warps=floor_pow2(bundle_warps), splits=True)
+    has_two_parts = 2 * split.sequence_ctas(call) <= room
+    return split if has_two_parts and _most_rounds(call, split) < _MOST_ROUNDS else whole
+
+
+def _fitting(gpu: Gpu, call: Call) -> Layout:
+    """The largest bundles and CTAs that registers and shared memory have room for."""
+    width = call.keys.width
+    octets = 2 if call.head_queries > _OCTET and width <= _WIDEST_FOR_TWO_OCTETS else 1
+    layout = Layout(octets, _MOST_WARPS, resident_ctas=1)
+    while (
+        layout.warps * layout.warp_bytes(call) + _inbox_bytes(call, layout, gpu.largest_cluster)
+        > gpu.shared_bytes
+    ):
+        layout = layout._replace(warps=layout.warps // 2)
+
+    tile_bytes = _TILE_KEYS * (call.keys.row_bytes + call.values.row_bytes)
+    sums_bytes = octets * _OCTET * width * FLOAT32.itemsize
+    registers = (tile_bytes + sums_bytes) // (4 * WARP) + _OTHER_REGISTERS
+    two_fit = 2 * layout.warps * WARP * registers <= REGISTER_FILE
+    return layout._replace(resident_ctas=2 if two_fit else 1)
 
 
 def launch(plan: Plan, call: Call) -> None:
     """Add the launches to the plan."""
-    tiles = choose(plan.gpu, call)
+    layout = choose_layout(plan.gpu, call)
     batch, tokens, heads, width = call.q.spec.shape
-    head_queries, bundle_queries = tokens * call.group, tiles.octets * _OCTET
-    head_bundles = ceil_div(head_queries, bundle_queries)
-    sequence_ctas = ceil_div(call.keys.heads * head_bundles, tiles.bundle_warps)
-    warp_bytes = align(min(head_queries, bundle_queries) * _shared_row_bytes(width), VECTOR_BYTES)
-    arguments = {
-        "queries": heads_part(call.q, reads(call.q.slot), call.keys.run),
-        "rotation": call.rotation_part(call.k_rotation),
-        "keys": call.keys.part,
-        "values": call.values.part,
-        "sequences": call.sequences_part(),
-        "scoring": call.scoring_part(call.scoring.scale),
-        "bundles": {
-            "kv_heads": call.keys.heads,
-            "head_queries": head_queries,
-            "group": fast_divmod(call.group),
-            "head_bundles": fast_divmod(head_bundles),
-            "log2_bundle_warps": _log2(tiles.bundle_warps),
-        },
-        "sequence_ctas": fast_divmod(sequence_ctas),
-        "warp_floats": warp_bytes // FLOAT32.itemsize,
-        "ahead": tiles.ahead,
-        "early": tiles.early,
-    }
-
-    def attend(parts: int, splits: Part | None, result: Part | None) -> None:
-        plan.launch(
-            "attention/warp_attention",
-            {
-                "OCTETS": tiles.octets,
-                "READS_ONCE": head_bundles == 1,
-                "AHEAD": tiles.ahead > 0,
-                "PB": tiles.pb,
-            },
-            {**arguments, "splits": splits, "result": result},
-            ctas=parts * sequence_ctas,
-            threads=tiles.warps * WARP,
-            shared_bytes=tiles.warps * warp_bytes,
-            min_ctas=tiles.resident_ctas,
-        )
-
-    if not tiles.splits:
-        attend(batch, None, call.result_part)
+    if not layout.splits:
+        _attend(plan, call, layout, batch, splits=None, result=call.result_part)
         return
 
-    most_rounds = batch * (ceil_div(call.most_seen_keys, tiles.round_keys) + tiles.starting_rounds)
-    room = plan.gpu.multiprocessors * tiles.resident_ctas * tiles.waves
-    parts = min(max(room // sequence_ctas, 1), ceil_div(most_rounds, tiles.least_share))
-    partials = plan.scratch((parts + batch - 1, tokens * heads, _partial_floats(width)), FLOAT32)
+    room = plan.gpu.multiprocessors * layout.resident_ctas
+    parts = min(room // layout.sequence_ctas(call), _most_rounds(call, layout))
+    partial_floats = align(width, WARP) + 8  # with a sector for the base and the total
+    partials = plan.scratch((parts + batch - 1, tokens * heads, partial_floats), FLOAT32)
     part_ranges = plan.scratch((batch, 2), np.dtype(np.int32))
     splits = {
         "partials": writes(partials.slot),
         "part_ranges": writes(part_ranges.slot),
         "queries": tokens * heads,
         "parts": fast_divmod(parts),
-        "log2_round_keys": _log2(tiles.round_keys),
-        "starting_rounds": tiles.starting_rounds,
+        "log2_round_keys": _log2(layout.round_keys),
+        "starting_rounds": _STARTING_ROUNDS,
     }
-    attend(parts, Part({"WIDTH": width}, splits), None)
+    _attend(plan, call, layout, parts, splits=Part({"WIDTH": width}, splits), result=None)
 
     queries = batch * tokens * heads
-    query_warps = min(ceil_pow2(ceil_div(parts, batch * tiles.merge_each)), _MERGE_WARPS)
-    merging = {
+    query_warps = min(ceil_pow2(ceil_div(parts, batch * _MERGED_AT_ONCE)), _MERGE_WARPS)
+    arguments = {
         "partials": reads(partials.slot),
         "part_ranges": reads(part_ranges.slot),
         "queries": queries,
@@ -125,21 +131,69 @@ def launch(plan: Plan, call: Call) -> None:
     }
     plan.launch(
         "attention/merge_splits",
-        {},
-        merging,
+        {"AT_ONCE": _MERGED_AT_ONCE},
+        arguments,
         ctas=ceil_div(queries * query_warps, _MERGE_WARPS),
         threads=_MERGE_WARPS * WARP,
-        shared_bytes=_MERGE_WARPS * _shared_row_bytes(width),
+        shared_bytes=_MERGE_WARPS * _shared_partial_bytes(call),
     )
+
+
+def _attend(
+    plan: Plan, call: Call, layout: Layout, parts: int, splits: Part | None, result: Part | None
+) -> None:
+    """A part is a whole sequence, or else a share of the batch."""
+    warps_bytes = layout.warps * layout.warp_bytes(call)
+    cluster = {"log2_ctas": _log2(layout.cluster), "first_float": warps_bytes // FLOAT32.itemsize}
+    bundles = {
+        "kv_heads": call.keys.heads,
+        "head_queries": call.head_queries,
+        "group": fast_divmod(call.group),
+        "head_bundles": fast_divmod(layout.head_bundles(call)),
+        "log2_bundle_warps": _log2(layout.bundle_warps),
+    }
+    arguments = {
+        "queries": heads_part(call.q, reads(call.q.slot), call.keys.run),
+        "rotation": call.rotation_part(call.k_rotation),
+        "keys": call.keys.part,
+        "values": call.values.part,
+        "sequences": call.sequences_part(),
+        "scoring": call.scoring_part(call.scoring.scale),
+        "bundles": bundles,
+        "splits": splits,
+        "cluster": Part({"WIDTH": call.keys.width}, cluster) if layout.cluster > 1 else None,
+        "result": result,
+        "sequence_ctas": fast_divmod(layout.sequence_ctas(call)),
+        "warp_floats": layout.warp_bytes(call) // FLOAT32.itemsize,
+    }
+    plan.launch(
+        "attention/warp_attention",
+        {"OCTETS": layout.octets, "READS_ONCE": layout.head_bundles(call) == 1},
+        arguments,
+        ctas=parts * layout.sequence_ctas(call) * layout.cluster,
+        threads=layout.warps * WARP,
+        shared_bytes=warps_bytes + (_inbox_bytes(call, layout, layout.cluster) if layout.cluster > 1 else 0),
+        min_ctas=layout.resident_ctas,
+        cluster=layout.cluster,
+    )
+
+
+def _most_rounds(call: Call, layout: Layout) -> int:
+    """Of the whole batch, as `Splits` counts them."""
+    return call.q.spec.shape[0] * (ceil_div(call.most_seen_keys, layout.round_keys) + _STARTING_ROUNDS)
+
+
+def _shared_partial_bytes(call: Call) -> int:
+    """Of a `Partial` in shared memory, where each 32 columns take 40 floats."""
+    return (ceil_div(call.keys.width, WARP) * 40 + 1) * FLOAT32.itemsize
+
+
+def _inbox_bytes(call: Call, layout: Layout, cluster: int) -> int:
+    """The shared memory of `Cluster`: 16 barriers, and a letter from each CTA for each query that one owns."""
+    lane_floats = ceil_div(call.keys.width, WARP) + 2
+    letter_bytes = WARP * align(lane_floats * FLOAT32.itemsize, VECTOR_BYTES)
+    return 16 * 8 + align(layout.bundle_queries(call), cluster) * letter_bytes
 
 
 def _log2(power_of_two: int) -> int:
     return power_of_two.bit_length() - 1
-
-
-def _partial_floats(width: int) -> int:
-    return ceil_div(width, WARP) * _PARTIAL_SPACING
-
-
-def _shared_row_bytes(width: int) -> int:
-    return (_partial_floats(width) + 1) * FLOAT32.itemsize

@@ -91,7 +91,6 @@ void mma(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 }
 #endif
 
-constexpr bool KERNELS_OVERLAP = __CUDA_ARCH__ >= 900;
 inline void let_next_kernel_start() {}
 inline void await_previous_kernel(bool = true) { note_wait(); }
 
@@ -112,13 +111,6 @@ template <class V>
 void write(void* address, V value) {
   check_access(address, sizeof(V), true);
   *static_cast<V*>(address) = value;
-}
-
-// Odd CTAs get a value that has nothing to do with the true one, as if it had not been written yet.
-template <class T>
-T peek(const T* address) {
-  check_address(address, sizeof(T), false);
-  return blockIdx.x % 2 ? T(u32(*address + blockIdx.x) * 0x9e3779b1 >> blockIdx.x % 32) : *address;
 }
 
 inline Vector<4> read_once(const void* address) { return read<Vector<4>>(address); }
