@@ -7,18 +7,18 @@ import numpy as np
 
 from .. import _backends
 from .._backends.foreign import keeps_type
-from .._formats.dtypes import FLOAT32
+from .._formats.dtypes import FLOAT32, float_dtype
 from .._formats.gates import Gate, as_gate
 from .._ops.base import check_rank
 from .._ops.cast.options import RESIDUAL
-from .._ops.layers.lookup import Lookup
-from .._ops.layers.routing import Combine, Route, SortPairs
+from .._ops.layers.routing import Combine, Route, SortPairs, check_top_k
 from .._ops.matmul.groupings import GROUPED, PICKED
 from .._spec import Array
 from .layers import Experts, Layer, Linear, RmsNorm, activations, as_matrix, parts_of, project, shaped_like
 from .norm import rms_norm
-from .products import multiply
+from .products import array_of, check_weights, multiply
 from .quantized import Quantized
+from .tokens import embed
 
 # With up to so many rows an expert on average, few rows share one. Sorting would cost more than it saves.
 _MOST_UNSORTED_ROWS = 0.5
@@ -79,26 +79,31 @@ def mixture_of_experts(
         raise TypeError(f"renormalize must be True or False, got {renormalize!r}")
     if not isinstance(biases, tuple | list) or len(biases) != 3:
         raise TypeError("biases must be a tuple of three: for router, gate_up and down")
-    _check_shapes(x, router=router, gate_up=gate_up, down=down)
-    gate, (router_bias, gate_up_bias, down_bias) = as_gate(activation), biases
-    scores = multiply(x, router.T, router_bias, dtype=FLOAT32)
-    routing = route(scores, int(top_k), renormalize=renormalize)
-    return expert_layer(x, routing, Linear(gate_up, gate_up_bias), Linear(down, down_bias), gate)
+    gate, layers = as_gate(activation), [*map(Linear, (router, gate_up, down), biases)]
+    _check_layers(x, *layers)
+    check_top_k(top_k, experts=router.shape[0])
+    # Unlike a model's own router, the caller's may still be being written, so it is no `linear`.
+    scores = multiply(x, router.T, biases[0], dtype=FLOAT32)
+    return expert_layer(x, route(scores, int(top_k), renormalize=renormalize), layers[1], layers[2], gate)
 
 
-def _check_shapes(x: Array, **weights: Quantized | Array) -> None:
-    arrays = {name: w.codes if isinstance(w, Quantized) else w for name, w in weights.items()}
-    _backends.common_backend({"x": x, **arrays})
+def _check_layers(x: Array, router: Linear, gate_up: Linear, down: Linear) -> None:
+    layers = {"router": router, "gate_up": gate_up, "down": down}
+    weights = {name: array_of(layer.weight) for name, layer in layers.items()}
+    biases = {f"the bias of {name}": layer.bias for name, layer in layers.items() if layer.bias is not None}
+    _backends.common_backend({"x": x, **weights, **biases})
     check_rank(x, "x")
-    shapes = [w.shape for w in weights.values()]
-    if len(shapes[-1]) == 3:
-        experts, width, inner = shapes[-1]
-        if x.shape[-1] == width and shapes[:2] == [(experts, width), (experts, 2 * inner, width)]:
-            return
-    raise ValueError(
-        "router, gate_up and down must be (experts, width), (experts, 2 * inner, width) and "
-        f"(experts, width, inner) for x of width {x.shape[-1]}, got {', '.join(map(str, shapes))}"
-    )
+    float_dtype(x.dtype, "x")
+    width = x.shape[-1]
+    check_weights("router", *router, width, is_stack=False)
+    check_weights("gate_up", *gate_up, width, is_stack=True)
+    experts, inner = router.weight.shape[0], gate_up.weight.shape[1] // 2
+    if (gate_up.weight.shape, down.weight.shape) != ((experts, 2 * inner, width), (experts, width, inner)):
+        raise ValueError(
+            f"gate_up and down must be (experts, 2 * inner, width) and (experts, width, inner) beside a "
+            f"router of {router.weight.shape}, got {gate_up.weight.shape} and {down.weight.shape}"
+        )
+    check_weights("down", *down, inner, is_stack=True)
 
 
 def route(scores: Array, top_k: int, *, renormalize: bool = True) -> Routing:
@@ -138,7 +143,7 @@ def expert_layer(
     else:
         sizes, places, sources = _backends.run(SortPairs(count), {"experts": experts})
         normalized = rms_norm(rows, norm.weight, eps=norm.eps) if norm else rows
-        (gathered,) = _backends.run(Lookup(None, normalized.dtype), {"table": normalized, "rows": sources})
+        gathered = embed(normalized, sources, x.dtype)
         groups = Experts(GROUPED, sizes)
         inner = activations(gathered, gate_up, down, gate, experts.size // count, groups)
         inputs = {"y": project(inner, down, groups), "places": places}

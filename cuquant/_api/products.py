@@ -30,7 +30,7 @@ def multiply(
 ) -> Array:
     grouping, counts = _grouping(a, masked_m, group_sizes)
     others = {"bias": bias, grouping.counts: counts, "out": out}
-    operands = {"a": _array_of(a), "b": _array_of(b)}
+    operands = {"a": array_of(a), "b": array_of(b)}
     _backends.common_backend(operands | {name: x for name, x in others.items() if x is not None})
 
     a_shape, b_shape = a.shape, b.shape
@@ -73,20 +73,7 @@ def with_weights(
     counts: Array | None,
 ) -> tuple[Matmul, dict[str, Array]]:
     """The operation for ``x @ weight.mT + bias``, and its inputs. Plain weights count as constant."""
-    shape, axes = weight.shape, ("out", "in") if counts is None else ("experts", "out", "in")
-    if len(shape) != len(axes) or shape[-1] != x.shape[-1] or 0 in shape[:-2]:
-        raise ValueError(
-            f"weight must be ({', '.join(axes)}) for an input of width {x.shape[-1]}, got {shape}"
-        )
-    if isinstance(weight, Fields) and (not _is_quantized_along(weight, -1) or weight.masked_m is not None):
-        raise ValueError(f"weight must be quantized along its last axis, with no mask, got {weight}")
-    if bias is not None and bias.shape != shape[:-1]:
-        raise ValueError(
-            f"bias must have shape {shape[:-1]}, a value for each row of weights, got {bias.shape}"
-        )
-    if counts is not None and grouping is GROUPED:
-        grouping.check(counts, x.shape, shape)
-
+    check_weights("weight", weight, bias, x.shape[-1], is_stack=counts is not None)
     if isinstance(weight, Fields) and weight.rotation:
         x = rotate(x, weight.rotation)
     is_constant = not isinstance(weight, Fields) or sharing.is_frozen(weight)
@@ -96,7 +83,24 @@ def with_weights(
     return operation, x_inputs | inputs | others
 
 
-def _array_of(operand: Fields | Array) -> Array:
+def check_weights(
+    name: str, weight: Fields | Array, bias: Array | None, width: int, *, is_stack: bool
+) -> None:
+    """Check a layer, or a stack of experts, for an input of this width."""
+    shape, axes = weight.shape, ("experts", "out", "in") if is_stack else ("out", "in")
+    if len(shape) != len(axes) or shape[-1] != width or 0 in shape[:-2]:
+        raise ValueError(f"{name} must be ({', '.join(axes)}) for an input of width {width}, got {shape}")
+    if not isinstance(weight, Fields):
+        float_dtype(weight.dtype, name)
+    elif not _is_quantized_along(weight, -1) or weight.masked_m is not None:
+        raise ValueError(f"{name} must be quantized along its last axis, with no mask, got {weight}")
+    if bias is not None:
+        float_dtype(bias.dtype, f"the bias of {name}")
+        if bias.shape != shape[:-1]:
+            raise ValueError(f"the bias of {name} must have shape {shape[:-1]}, got {bias.shape}")
+
+
+def array_of(operand: Fields | Array) -> Array:
     return operand.codes if isinstance(operand, Fields) else operand
 
 

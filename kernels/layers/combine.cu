@@ -28,8 +28,9 @@ struct Combine {
   u32 count;  // of experts. One beyond them adds nothing, whatever its row holds
 
   DEVICE void run() const {
+    let_next_kernel_start();
     auto [_, token, col] = grid.place();
-    await_previous_kernel();
+    await_previous_kernel(/*let_next_start=*/false);
     if (token >= grid.rows) return;
     Values stream = {};
     if constexpr (ADDS) stream = residual.template load<PACK>(token, col, grid.cols);

@@ -17,8 +17,9 @@ struct GateAndAdd {
   Writer<typename Config::Out> out;
 
   DEVICE void run() const {
+    let_next_kernel_start();
     auto [_, row, col] = grid.place();
-    await_previous_kernel();
+    await_previous_kernel(/*let_next_start=*/false);
     if (row >= grid.rows) return;
     Line<const Element> line = {x.address(row, 0), x.strides.col, grid.cols};
     LineReader<Element, Config::X::ACCESS, typename Config::Gate> through_gate = {line, 0, grid.cols};

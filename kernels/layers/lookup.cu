@@ -18,8 +18,9 @@ struct Lookup {
   u64 table_rows;
 
   DEVICE void run() const {
+    let_next_kernel_start();
     auto [_, i, col] = grid.place();
-    await_previous_kernel();
+    await_previous_kernel(/*let_next_start=*/false);
     if (i >= grid.rows) return;
     i64 row = rows.at(0, i);
     out.store(i, col, grid.cols, u64(row) < table_rows ? values_at(row, col) : Pack<Element, PACK>{});

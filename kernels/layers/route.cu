@@ -22,9 +22,10 @@ struct Route {
   i64 tokens;
 
   DEVICE void run() const {
+    let_next_kernel_start();
     Shared& shared = *shared_memory<Shared>();
     u32 token = blockIdx.x, expert = threadIdx.x;
-    await_previous_kernel();
+    await_previous_kernel(/*let_next_start=*/false);
     float score = decode(scores.template load<1>(token, expert, EXPERTS), 0);
     // NaN comes first, so that the weights show it. Spare threads come last.
     u32 key = expert >= EXPERTS ? 0 : score != score ? ~0u : key_of(score);

@@ -22,10 +22,11 @@ struct SortPairs {
   FastDivmod top_k;
 
   DEVICE void run() const {
+    let_next_kernel_start();
     Tally* tallies = shared_memory<Tally>();
     u32 expert = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     auto total = [](u32 value) { return fold_lanes<32>(value, [](u32 a, u32 b) { return a + b; }); };
-    await_previous_kernel();
+    await_previous_kernel(/*let_next_start=*/false);
 
     Tally tally = {};
     each_pair([&](u32, u32, u32 other) {

@@ -1,12 +1,13 @@
 """Routing, and the layer of experts, against float64."""
 
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from cuquant import _backends, to_numpy
+from cuquant import Rotation, _backends, quantize, stack, to_numpy
 from cuquant._api.experts import Routing, expert_layer, mixture_of_experts, route
 from cuquant._api.layers import Linear, RmsNorm
 from cuquant._ops.layers.routing import SortPairs
@@ -127,6 +128,39 @@ def test_the_whole_mixture(library, renormalize):
     assert_rows_close(got, expected(x, routing, gate_up, down, GPT_OSS, None).reshape(2, 3, WIDTH))
 
 
+def mixture_case(tokens, width=64, inner=32, dtype=BF16):
+    shapes = (tokens, width), (4, width), (4, 2 * inner, width), (4, width, inner)
+    return [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda x, *weights: (x.astype(np.float64), *weights),
+        lambda x, *weights: (np.asfortranarray(x)[::-1], *(w.mT.copy().mT for w in weights)),
+        lambda x, *weights: (x[0], *weights),
+        lambda x, router, gate_up, down: (x[:, :37], router[:, :37], gate_up[:, :10, :37], down[:, :37, :5]),
+        lambda x, router, gate_up, down: (x, router, gate_up[:, :0], down[..., :0]),
+        lambda x, *weights: (x, *(quantize(w, "int8_row", rotation=Rotation(32, 1)) for w in weights)),
+        lambda x, router, *stacks: (x, router, *(stack([quantize(w, "nvfp4") for w in s]) for s in stacks)),
+    ],
+    ids=["float64", "strided", "vector", "ragged", "no inner width", "rotated", "a tensor scale each"],
+)
+def test_any_kind_of_array(kernels, changed, tokens):
+    arguments = changed(*mixture_case(tokens))
+    want = mixture_of_experts(*arguments, 2)
+    got = to_numpy(mixture_of_experts(*(there(kernels, each) for each in arguments), 2))
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    assert np.linalg.norm(exact(got) - exact(want)) <= 0.012 * np.linalg.norm(exact(want))
+
+
+def test_vmap(in_jax):
+    x, *weights = map(in_jax.put, mixture_case(6))
+    got = jax.vmap(lambda rows: mixture_of_experts(rows, *weights, 2))(x.reshape(2, 3, -1))
+    assert_rows_close(got.reshape(x.shape), exact(mixture_of_experts(x, *weights, 2)))
+
+
 @pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("tokens", [1, 7])
 def test_a_mixture_leaves_sharded_experts_where_they_are(tokens, axis_type):
@@ -159,7 +193,7 @@ def test_a_mixture_leaves_sharded_experts_where_they_are(tokens, axis_type):
 )
 def test_bad_arguments(changes, error, message):
     weights = {"router": normal((4, 16)), "gate_up": normal((4, 16, 16)), "down": normal((4, 16, 8))}
-    with pytest.raises(error, match=message):
+    with mock.patch.object(_backends, "run", side_effect=AssertionError), pytest.raises(error, match=message):
         mixture_of_experts(normal((2, 16)), **{**weights, "top_k": 2, **changes})
 
 

@@ -22,6 +22,13 @@ _MOST_EXPERTS = 1024  # each has a thread of one CTA
 _FEW_PAIRS, _THREADS_FOR_MANY_PAIRS = 1024, 1024
 
 
+def check_top_k(top_k: int, experts: int) -> None:
+    if experts > _MOST_EXPERTS:
+        raise ValueError(f"a layer may have at most {_MOST_EXPERTS} experts, got {experts}")
+    if not 1 <= top_k <= experts:
+        raise ValueError(f"top_k must be from 1 to the count of experts, {experts}, got {top_k}")
+
+
 @dataclass(frozen=True)
 class Route(LocalOperation):
     """From "scores" to each token's best "experts" and their "weights". See kernels/layers/route.cu.
@@ -36,10 +43,7 @@ class Route(LocalOperation):
     def results(self, inputs: Specs) -> dict[str, Spec]:
         tokens, experts = shape_of_rank(inputs, "scores", "tokens", "experts")
         float_dtype(inputs["scores"].dtype, "scores")
-        if experts > _MOST_EXPERTS:
-            raise ValueError(f"a layer may have at most {_MOST_EXPERTS} experts, got {experts}")
-        if not 1 <= self.top_k <= experts:
-            raise ValueError(f"top_k must be from 1 to the count of experts, {experts}, got {self.top_k}")
+        check_top_k(self.top_k, experts)
         shape = tokens, self.top_k
         return {"experts": Spec.dense(shape, INT32), "weights": Spec.dense(shape, FLOAT32)}
 
