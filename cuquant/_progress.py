@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress(total: int, unit: str = " values") -> Iterator[Callable[[float], object]]:
+def progress(total: int, unit: str = " values") -> Iterator[Callable[[int], object]]:
     """Gives a function to call with each count of units done. The bar is erased at the end."""
     try:
         from tqdm.auto import tqdm

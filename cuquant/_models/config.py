@@ -82,6 +82,8 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     model_type = Settings(values).choice("model_type", FAMILIES)
     family = FAMILIES[model_type]
     settings = Settings({**family.defaults, **values})
+    if values.get("rope_parameters") and not values.get("rope_scaling"):
+        settings.values.pop("rope_scaling", None)  # the family's default, in the older spelling
     for key, neutral in _NOT_IMPLEMENTED.items():
         if settings.values.get(key, neutral) != neutral:
             raise settings.refuse(key, "is not implemented")

@@ -22,19 +22,20 @@ class Evaluation(NamedTuple):
 
 
 def windows_of(
-    pieces: Iterable[tuple[list[int], int]], window: int, advance: Callable[[float], object]
+    pieces: Iterable[tuple[list[int], int]], window: int, advance: Callable[[int], object]
 ) -> Iterator[list[int]]:
     """Regroup pieces of a text's ids. Each has a size, which `advance` is given as its ids are used up."""
     held: list[int] = []
     for ids, size in pieces:
         start = 0
         while start < len(ids):
-            taken = ids[start : start + window - len(held)]
-            held, start = held + taken, start + len(taken)
+            end = min(start + window - len(held), len(ids))
+            held += ids[start:end]
             if len(held) == window:
                 yield held
                 held = []
-            advance(size * len(taken) / len(ids))
+            advance(size * end // len(ids) - size * start // len(ids))
+            start = end
     if len(held) > 1:
         yield held
 

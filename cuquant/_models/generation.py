@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from .._api.tokens import Sampling
 from .batches import similar_lengths
+from .layers import Batch
 from .memory import explaining_cache
 from .runners.base import Decoder, Runner, map_tensors
 
@@ -68,15 +69,15 @@ class Generation:
         with explaining_cache(runner, rows, length):
             with runner.current():
                 decoder, cached = self._decoder(prompts, rows, length, request.is_seeded)
-                decoder.start(runner.buckets.chunks(prompts, rows, cached), sampling)
-            try:
-                for tokens in _drawn(runner, decoder, request.max_tokens):
+            chunks = runner.buckets.chunks(prompts, rows, cached)
+            # A caller that has seen enough closes this generator, which leaves the decoder sound.
+            with (
+                suppress(GeneratorExit),
+                closing(_drawn(runner, decoder, chunks, sampling, request.max_tokens)) as steps,
+            ):
+                for tokens in steps:
                     reply.append(tokens[0])
                     yield tokens
-            except GeneratorExit:  # the caller has seen enough, which leaves the decoder sound
-                pass
-        with runner.current():
-            decoder.finish()
         self._idle.append(_Idle(decoder, prompts[0] if rows == 1 else [], reply))
 
     def _decoder(
@@ -112,15 +113,22 @@ def _cached_tokens(idle: _Idle, prompt: list[int]) -> int:
     return known + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _drawn(runner: Runner, decoder: Decoder, count: int) -> Iterator[list[int]]:
-    """Give the tokens that the prompts led to, and then those of each step, while the device runs ahead."""
-    with runner.current():
-        first = decoder.fetch()()
-    yield first  # before any step is compiled or captured
+def _drawn(
+    runner: Runner, decoder: Decoder, chunks: list[Batch], sampling: Sampling, count: int
+) -> Generator[list[int], None, None]:
+    """Give the tokens that the prompts lead to, and then those of each step, while the device runs ahead."""
     on_their_way: deque[Callable[[], list[int]]] = deque()
-    for remaining in range(count - 1, 0, -1):
+    try:
         with runner.current():
-            while len(on_their_way) < min(remaining, runner.steps_ahead + 1):
-                decoder.step()
-                on_their_way.append(decoder.fetch())
-        yield on_their_way.popleft()()
+            decoder.start(chunks, sampling)
+            first = decoder.fetch()
+        yield first()  # before any step is compiled or captured
+        for remaining in range(count - 1, 0, -1):
+            with runner.current():
+                while len(on_their_way) < min(remaining, runner.steps_ahead + 1):
+                    decoder.step()
+                    on_their_way.append(decoder.fetch())
+            yield on_their_way.popleft()()
+    finally:
+        with runner.current():
+            decoder.finish()

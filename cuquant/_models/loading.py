@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from .._api.layers import Linear, parts_of
+from .._api.quantize import dequantize
 from .._api.quantized import Quantized
-from .._backends import to_numpy
+from .._backends import backend_of, to_numpy
 from .._backends.moves import moved
 from .._checkpoints.errors import ModelError
 from .._checkpoints.side_tensors import is_of_activations
@@ -61,7 +62,10 @@ class Reader:
         return HEAD not in self._shapes
 
     def embedding(self) -> Tensor:
-        return self._read(EMBEDDING)
+        table = self._read(EMBEDDING)
+        if isinstance(table, Quantized) and table.axis % 2 == 0:  # GPTQ's blocks run across tokens
+            return dequantize(table, self._dtype)
+        return table
 
     def frequencies(self) -> Array:
         return self._xp.asarray(np.array(self._config.rope.frequencies, np.float32))
@@ -133,10 +137,8 @@ class Reader:
         return moved(tensor, self._xp).astype(self._dtype, copy=False)
 
     def _check_tensor(self, name: str, tensor: Any, shape: Shape) -> None:
-        if not hasattr(tensor, "dtype"):
-            raise TypeError(
-                f"{self._name}: {name} must be an array or a Quantized, got {type(tensor).__name__}"
-            )
+        if not isinstance(tensor, Quantized):
+            backend_of(tensor, f"{name}, unless it is a Quantized,")
         if tensor.shape != shape:
             raise ModelError(
                 f"{self._name}: {name} must have shape {shape} by its config, got {tensor.shape}"

@@ -1,5 +1,6 @@
 """Says how much memory a model or a cache needs when there is too little, and what would fit."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -43,18 +44,23 @@ def explaining_weights(source: Source, runner: Runner, schemes: Schemes, dtype: 
         advice = _advice(config, free, dtype, "its plain original with ")
     else:
         needed = weight_bytes(config, schemes, dtype)
-        advice = _advice(config, free and min(free, needed), dtype, "")
+        # If this much turns out not to fit, the advice must be smaller, however much seemed free.
+        advice = _advice(config, min(free or needed, needed), dtype, "")
 
     room = "" if free is None else f", and {runner} has {size_text(free)} free"
     shortage = MemoryError(f"{source.name}: its weights need {size_text(needed)}{room}; {advice}")
-    if free is not None and needed > free and (source.files or runner.decoded_dtype or schemes.layers):
+    is_certain = (
+        source.files or schemes.layers or runner.decoded_dtype
+    )  # a mapping may hold quantized weights
+    if is_certain and free is not None and needed > free:
         raise shortage
     try:
         yield
     except Exception as error:
-        if runner.is_out_of_memory(error):
-            raise shortage from None
-        raise
+        if not runner.is_out_of_memory(error):
+            raise
+        traceback.clear_frames(error.__traceback__)  # a notebook keeps them, with the arrays that they hold
+        raise shortage from None
 
 
 def _advice(config: Config, free: int | None, dtype: DType, subject: str) -> str:
@@ -74,6 +80,7 @@ def explaining_cache(runner: Runner, rows: int, length: int) -> Iterator[None]:
     except Exception as error:
         if not runner.is_out_of_memory(error):
             raise
+        traceback.clear_frames(error.__traceback__)
         tokens = rows * runner.buckets.capacity(rows, length)
         size = size_text(runner.cache_format.bytes_for(runner.config, tokens))
         smaller = "" if runner.cache_format.scheme else ", or halve the cache with cache='fp8_row'"

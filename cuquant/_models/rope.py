@@ -20,6 +20,9 @@ def read_rope(config: Settings, head_width: int) -> Rope:
     """Newer configs have `rope_parameters`, and older ones `rope_theta` beside `rope_scaling`."""
     section = "rope_parameters" if config.values.get("rope_parameters") else "rope_scaling"
     own = Settings(config.values.get(section, {}), f"{section}.").values
+    older = Settings(config.values.get("rope_scaling", {}), "rope_scaling.").values
+    if not older.items() <= ({"type": own.get("rope_type")} | own).items():
+        raise config.refuse("rope_scaling", "must not contradict rope_parameters")
     context = config.count("max_position_embeddings")
     inherited = {
         "rope_theta": config.values.get("rope_theta", 10000.0),

@@ -157,6 +157,7 @@ def test_new_lengths_and_batch_sizes_compile_nothing_in_jax():
 def test_a_step_is_one_graph_on_the_gpu(cupy):
     model = Model(tensors_of("gpt_oss", dtype="bfloat16"), cupy, scheme="mxfp4")
     reply = model.generate(PROMPT[:9], 20)
+    model.generate(PROMPT[2:9], 2)  # captures the prompt's chunk too
     with cupy.cuda.Stream(non_blocking=True):
-        assert fed_by(model, lambda: model.generate(PROMPT[1:9], 20)) == [(1, 16)]
+        assert fed_by(model, lambda: model.generate(PROMPT[1:9], 20)) == []
         assert model.generate(PROMPT[:9], 20) == reply

@@ -22,6 +22,7 @@ from .makers import CONTEXT, WORDS, Tensors, tensors_of
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.rope_type.*'dynamic'"),
         ({"rope_parameters": {"mrope_section": [4, 6, 6]}}, "rope_parameters.mrope_section"),
         ({"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.factor.*missing"),
+        ({"rope_parameters": {"rope_theta": 1e4}, "rope_scaling": {"type": "yarn"}}, "must not contradict"),
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types.*linear_attention"),
         ({"layer_types": ["sliding_attention"] * 2}, "layer_types.*sliding window"),

@@ -3,6 +3,7 @@
 The host replays it a few steps ahead of the tokens that it has read back, so the GPU never waits.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -24,6 +25,9 @@ from ..config import Config
 from ..layers import Batch, Cache, Weights
 from .base import Decoder, Runner, map_tensors
 
+# A longer pass keeps the GPU busy while the host makes its calls, and a graph would only pin its activations.
+_MOST_GRAPHED_TOKENS = 256
+
 
 class CudaRunner(Runner):
     xp = cupy
@@ -35,6 +39,8 @@ class CudaRunner(Runner):
         super().__init__(config, cache_format)
         self._device = cupy.cuda.runtime.getDevice()
         self._compiled: set[tuple[str, Shape, int]] = set()
+        # The default stream cannot capture. CuPy pools memory by stream, so one serves all the captures.
+        self._capture_stream, self._capturing = cupy.cuda.Stream(non_blocking=True), threading.Lock()
 
     def __str__(self) -> str:
         return f"CuPy on GPU {self._device}"
@@ -59,6 +65,10 @@ class CudaRunner(Runner):
     def decoder(self, rows: int, capacity: int) -> Decoder:
         return _GraphDecoder(self, rows, capacity)
 
+    def capture(self, work: Callable[[], None]) -> Any:
+        with self._capturing, self._capture_stream:
+            return graphs.capture(work)[0]
+
     def compile_forward(self, cache: Cache, chunks: Sequence[Batch]) -> None:
         self.compile("forward", self.forward, cache, chunks)
 
@@ -77,36 +87,39 @@ class CudaRunner(Runner):
 
 
 class _GraphDecoder(Decoder):
-    """All that a step reads and writes stays at one address, for the graph."""
+    """All that a pass reads and writes stays at one address, so that a graph of it can be replayed."""
 
     _runner: CudaRunner
 
     def __init__(self, runner: CudaRunner, rows: int, capacity: int) -> None:
         super().__init__(runner, rows, capacity)
         self._sampling = map_tensors(runner.put, Sampling.on_host(rows))
-        self._graph: Any = None
+        self._chunks: dict[Shape, Batch] = {}
+        self._graphs: dict[Shape, Any] = {}  # None for a pass that has run only once
         mailboxes = cupyx.empty_pinned((runner.steps_ahead + 1, rows, 1), np.int32)
         self._mailboxes = cycle([(tokens, cupy.cuda.Event(disable_timing=True)) for tokens in mailboxes])
 
     def start(self, chunks: Sequence[Batch], sampling: Sampling) -> None:
-        stream, lengths = cupy.cuda.get_current_stream(), self._batch.lengths
-        for on_device, on_host in zip(self._sampling, sampling, strict=True):
-            on_device.set(on_host, stream)
-        batches = [Batch(self._runner.put(chunk.tokens), lengths) for chunk in chunks]
+        _upload(sampling, self._sampling)
+        for shape in {chunk.tokens.shape for chunk in chunks} - self._chunks.keys():
+            self._chunks[shape] = Batch(cupy.empty(shape, np.int32), self._batch.lengths)
         advance = partial(self._runner.advance, sampling=self._sampling, drawn=self._batch.tokens)
-        self._runner.compile("advance", advance, self._cache, [*batches, self._batch])
-        for chunk, batch in zip(chunks, batches, strict=True):
-            lengths.set(chunk.lengths, stream)
+        self._runner.compile("advance", advance, self._cache, [*self._chunks.values(), self._batch])
+        for chunk in chunks:
+            batch = self._chunks[chunk.tokens.shape]
+            _upload(chunk, batch)
             self._advance(batch)
 
-    def step(self) -> None:
-        if self._graph is not None:
-            self._graph.launch(cupy.cuda.get_current_stream())
+    def _advance(self, batch: Batch) -> None:
+        """A pass is called the first time, which a capture needs, and is a graph from then on."""
+        shape, call = batch.tokens.shape, partial(super()._advance, batch)
+        if shape not in self._graphs or batch.tokens.size > _MOST_GRAPHED_TOKENS or interpreting():
+            call()
+            self._graphs[shape] = None
             return
-        super().step()  # the call that a capture needs before it
-        if not interpreting():
-            with cupy.cuda.Stream(non_blocking=True):  # the default stream cannot capture
-                self._graph, _ = graphs.capture(super().step)
+        if self._graphs[shape] is None:
+            self._graphs[shape] = self._runner.capture(call)
+        self._graphs[shape].launch()
 
     def fetch(self) -> Callable[[], list[int]]:
         stream, (tokens, arrived) = cupy.cuda.get_current_stream(), next(self._mailboxes)
@@ -121,3 +134,8 @@ class _GraphDecoder(Decoder):
 
     def finish(self) -> None:
         cupy.cuda.get_current_stream().synchronize()
+
+
+def _upload(on_host: Sequence[Array], on_device: Sequence[Array]) -> None:
+    for source, destination in zip(on_host, on_device, strict=True):
+        destination.set(source, cupy.cuda.get_current_stream())

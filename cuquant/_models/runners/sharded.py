@@ -22,7 +22,7 @@ from ..config import Config
 from ..layers import Attention, Cache, Layer, Mlp, Weights
 from ..products import joined, rows_of
 from .base import map_tensors
-from .xla import XlaRunner
+from .xla import Pass, XlaRunner
 
 T = TypeVar("T")
 Block = TypeVar("Block", Attention, Mlp)
@@ -48,9 +48,6 @@ class ShardedRunner(XlaRunner):
         self._mesh = mesh
         self._placement = NamedSharding(mesh, PartitionSpec())
         self._by_device = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
-
-    def __str__(self) -> str:
-        return f"JAX on a mesh of {self._mesh.size} {self._mesh.devices[0].platform.upper()} devices"
 
     def adopt(self, part: T) -> T:
         copies: list[Any] = [part] * self._mesh.size
@@ -80,26 +77,39 @@ class ShardedRunner(XlaRunner):
 
         return jax.make_array_from_callback((len(arrays), *arrays[0].shape), self._by_device, of_device)
 
-    def _on_devices(self, function: Callable[..., tuple[Any, Cache]]) -> Callable[..., tuple[Any, Cache]]:
-        def on_one(weights: Weights, cache: Cache, arguments: Any) -> tuple[Any, Cache]:
-            weights, cache = jax.tree.map(lambda array: array[0], (weights, cache))
-            result, cache = function(weights, cache, *arguments)
-            return result, jax.tree.map(lambda array: array[None], cache)
+    def _on_devices(self, function: Pass) -> Pass:
+        return _on_each_device(self._mesh, function)
 
-        own, shared = self._by_device.spec, self._placement.spec
-        on_all = jax.shard_map(
-            on_one, mesh=self._mesh, in_specs=(own, own, shared), out_specs=(shared, own), check_vma=False
+    def keep(self, weights: Weights) -> None:
+        super().keep(weights)
+        self._empty_cache = jax.jit(
+            partial(_empty_cache, self._mesh, self.cache_format), static_argnums=(1, 2)
         )
-        return lambda weights, cache, *arguments: on_all(weights, cache, arguments)
 
     def empty_cache(self, rows: int, capacity: int) -> Cache:
-        def of_one_device(weights: Weights, _: None) -> tuple[None, Cache]:
-            return None, [
-                self.cache_format.empty(layer.attention, rows, capacity, jnp) for layer in weights.layers
-            ]
+        return self._empty_cache(self.weights, rows, capacity)  # type: ignore[no-any-return]
 
-        cache: Cache = jax.jit(self._on_devices(of_one_device))(self.weights, None)[1]
-        return cache
+
+def _on_each_device(mesh: Mesh, function: Pass) -> Pass:
+    """Each device has its own weights and cache. The other arguments and the result are the same on all."""
+
+    def on_one(weights: Weights, cache: Cache, arguments: Any) -> tuple[Any, Cache]:
+        weights, cache = jax.tree.map(lambda array: array[0], (weights, cache))
+        result, cache = function(weights, cache, *arguments)
+        return result, jax.tree.map(lambda array: array[None], cache)
+
+    own, shared = PartitionSpec(*mesh.axis_names), PartitionSpec()
+    on_all = jax.shard_map(
+        on_one, mesh=mesh, in_specs=(own, own, shared), out_specs=(shared, own), check_vma=False
+    )
+    return lambda weights, cache, *arguments: on_all(weights, cache, arguments)
+
+
+def _empty_cache(mesh: Mesh, cache_format: CacheFormat, weights: Weights, rows: int, capacity: int) -> Cache:
+    def on_one(own: Weights, _: None) -> tuple[None, Cache]:
+        return None, [cache_format.empty(layer.attention, rows, capacity, jnp) for layer in own.layers]
+
+    return _on_each_device(mesh, on_one)(weights, None)[1]
 
 
 def _marked(shard: Block, index: int, share: float) -> Block:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from ..layers import Batch, Cache, Weights, advance, forward
 from .base import Decoder, Runner
 
 T = TypeVar("T")
+Pass: TypeAlias = Callable[..., tuple[Any, Cache]]  # of the weights, the cache and more
 
 
 class XlaRunner(Runner):
@@ -30,8 +31,9 @@ class XlaRunner(Runner):
         self._placement: Any = jax.device_put(np.zeros(())).sharding
 
     def __str__(self) -> str:
-        (device,) = self._placement.device_set
-        return f"JAX on {device.platform.upper()} {device.id}"
+        first, *others = self._placement.device_set
+        kind = first.platform.upper()
+        return f"JAX on {len(others) + 1} {kind} devices" if others else f"JAX on {kind} {first.id}"
 
     def free_bytes(self) -> int | None:
         known = [device.memory_stats() for device in self._placement.device_set]
@@ -53,7 +55,7 @@ class XlaRunner(Runner):
         # Taking hundreds of `Quantized` apart anew for each step would take longer than the step.
         self._leaves, structure = jax.tree.flatten(weights)
 
-        def program(function: Callable[..., tuple[Any, Cache]]) -> Any:
+        def program(function: Pass) -> Any:
             def run(leaves: list[Array], *arguments: Any) -> tuple[Any, Cache]:
                 return on_devices(jax.tree.unflatten(structure, leaves), *arguments)
 
@@ -62,8 +64,8 @@ class XlaRunner(Runner):
 
         self._forward, self._advance = program(forward), program(advance)
 
-    def _on_devices(self, function: Callable[..., tuple[Any, Cache]]) -> Callable[..., tuple[Any, Cache]]:
-        """Adapt a function of the weights, the cache and more to the way in which the first two are kept."""
+    def _on_devices(self, function: Pass) -> Pass:
+        """Adapt a pass to the form in which the weights and the cache are kept."""
         return function
 
     def empty_cache(self, rows: int, capacity: int) -> Cache:
