@@ -115,25 +115,30 @@ def caches(arguments, scratch):
         print_row(f"`{scheme}`", *cells)
 
 
-def perplexity_in_transformers(folder, text, dtype):
+def perplexity_in_transformers(folder, ids, dtype):
     import torch
     import transformers
 
     auto = transformers.AutoModelForCausalLM
     model, problems = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not any(problems.values()), problems
-    ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
-    windows = [window for window in ids.split(WINDOW, dim=1) if window.numel() > 1]
+    windows = [window for window in torch.tensor([ids]).split(WINDOW, dim=1) if window.numel() > 1]
     with torch.no_grad():
         surprise = sum(model(window, labels=window).loss.item() * (window.numel() - 1) for window in windows)
     return math.exp(surprise / sum(window.numel() - 1 for window in windows))
 
 
 def in_transformers(arguments, scratch):
-    text = read_text(arguments.evaluation)
+    """The texts go through its tokenizer, since it needs an older `tokenizers` than cuquant does."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    sample, text = (
+        tokenizer(read_text(file)).input_ids for file in (arguments.calibration, arguments.evaluation)
+    )
     print_head("model", "cuquant", "transformers")
     for scheme in arguments.schemes or ("bfloat16", "int4", "nvfp4"):
-        options = {} if scheme == "bfloat16" else {"calibration": arguments.calibration}
+        options = {} if scheme == "bfloat16" else {"calibration": [sample]}
         if scheme != "nvfp4":
             options["rotate"] = True
         folder = converted(arguments.model, scratch, scheme, **options)

@@ -27,7 +27,8 @@ class NotFinite(ValueError):
 
 class Factored(NamedTuple):
     order: Array  # of the columns
-    factor: Array  # for the columns in that order
+    gram: Array  # damped, and for the columns in that order
+    factor: Array
     mean_energy: Array  # which the sums were divided by
 
 
@@ -38,14 +39,16 @@ def factored(xp: Any, statistics: Statistics, block_width: int) -> Factored:
     energies = xp.diagonal(statistics.gram)
     order = _by_energy(xp, energies, block_width)
     mean_energy = xp.maximum(energies.mean(), np.finfo(np.float32).tiny)
-    # Cholesky's factor of the reversed matrix, reversed again, is the upper triangular one of the matrix.
-    backwards = order[::-1]
-    reversed_gram = statistics.gram[backwards[:, None], backwards] / mean_energy
+    gram = statistics.gram[order[:, None], order] / mean_energy
 
     damping = max(_LEAST_DAMPING, _DAMPING_OF_SQUARE_INPUTS * len(order) / statistics.rows)
-    while (lower := _cholesky(xp, reversed_gram, damping)) is None:
-        damping *= _MORE_DAMPING  # no entry exceeds the width, so this ends once it passes the width's square
-    return Factored(order, _inverse(xp, lower)[::-1, ::-1].T.copy(), mean_energy)
+    while True:  # no entry exceeds the width, so this ends once the damping passes the width's square
+        damped = gram + damping * xp.eye(len(gram), dtype=np.float32)
+        # Cholesky's factor of the reversed matrix, reversed again, is the upper triangular one of the matrix.
+        lower = _cholesky(xp, damped[::-1, ::-1])
+        if lower is not None:
+            return Factored(order, damped, _inverse(xp, lower)[::-1, ::-1].T.copy(), mean_energy)
+        damping *= _MORE_DAMPING
 
 
 def _by_energy(xp: Any, energies: Array, block_width: int) -> Array:
@@ -57,10 +60,10 @@ def _by_energy(xp: Any, energies: Array, block_width: int) -> Array:
     return xp.concatenate([within[xp.argsort(-blocks.sum(axis=1))].reshape(-1), rest])
 
 
-def _cholesky(xp: Any, matrix: Array, damping: float) -> Array | None:
-    """The lower factor of the damped matrix, or None if that is not positive definite."""
+def _cholesky(xp: Any, matrix: Array) -> Array | None:
+    """The lower factor, or None if the matrix is not positive definite."""
     try:
-        lower = xp.linalg.cholesky(matrix + damping * xp.eye(len(matrix), dtype=np.float32))
+        lower = xp.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
         return None
     return None if is_known_not_finite(xp.diagonal(lower)) else lower

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .. import _backends
-from .._api.quantize import quantize
+from .._api.quantize import dequantize, quantize
 from .._api.quantized import Quantized
 from .._formats.dtypes import FLOAT32
 from .._formats.schemes import Scheme, as_scheme, element_of, factors_of, rule_of
@@ -31,6 +31,7 @@ _TRIALS = {
     "uint4": Factors(99 / 128, 2 / 128, 15),
 }
 _TENSOR_SCALE_ROOM = 2  # for the trials above the plain scale, in the block that has the largest value
+_REVISIONS = 2  # the first gains about 0.15 dB, the second 0.04, and a third less again
 _SMALLEST_STEP = np.finfo(np.float32).tiny  # whose inverse is finite
 
 
@@ -53,8 +54,11 @@ def rounded(weight: Array, scheme: Scheme, statistics: Statistics) -> Quantized:
         inputs = factored(xp, statistics, block_width or 1)
         target = _refitted(xp, weight.T[inputs.order], inputs, statistics)
         if block_width:
-            return _with_trials(xp, target, inputs, scheme, block_width)
-        return _with_scales_chosen_first(xp, target, inputs, scheme)
+            q = _with_trials(xp, target, inputs, scheme, block_width)
+        else:
+            q = _nearest(_in_place_again(xp, target, inputs.order), scheme)
+            q = _with_new_codes(xp, q, target, inputs.factor, inputs.order)
+        return _revised(xp, q, target, inputs)
 
 
 def _is_one_row_high(scheme: Scheme) -> bool:
@@ -95,20 +99,14 @@ def _with_trials(xp: Any, target: Array, inputs: Factored, scheme: Scheme, block
     operation = Feedback(scheme, factors_of(scheme) if rule.powers_of_two else _TRIALS[scheme.element])
     shared = {}
     if rule.two_levels:
-        shared["tensor_scale"] = xp.asarray(
-            tensor_scale_for(xp, _TENSOR_SCALE_ROOM * abs(target).max(), scheme)
-        )
+        amax = _TENSOR_SCALE_ROOM * abs(target).max()
+        shared["tensor_scale"] = xp.asarray(tensor_scale_for(xp, amax, scheme))
+    bits = np.dtype(f"u{rule.dtype.itemsize}")  # as which the scales are moved, since CuPy joins no float8
 
     def round_block(columns: slice, values: Array, factor: Array) -> Sequence[Array]:
-        errors, codes, scales, *zero_points = _backends.run(
-            operation, {"values": values, "factor": factor, **shared}
-        )
-        return (
-            errors,
-            codes,
-            backend.typed(scales, np.dtype(f"u{scales.itemsize}")),
-            *zero_points,
-        )  # CuPy joins no float8
+        operands = {"values": values, "factor": factor, **shared}
+        errors, codes, scales, *zero_points = _backends.run(operation, operands)
+        return errors, codes, backend.typed(scales, bits), *zero_points
 
     _, codes, *of_blocks = _by_halves(xp, target, inputs.factor, 0, block_width, round_block)
     blocks = inputs.order[::block_width] // block_width
@@ -123,33 +121,42 @@ def _with_trials(xp: Any, target: Array, inputs: Factored, scheme: Scheme, block
     )
 
 
-def _with_scales_chosen_first(xp: Any, target: Array, inputs: Factored, scheme: Scheme) -> Quantized:
-    """Keep the scales that rounding to nearest has, and choose only the codes."""
-    weight = _in_place_again(xp, target, inputs.order)
-    q = _nearest(weight, scheme)
+def _revised(xp: Any, q: Quantized, target: Array, inputs: Factored) -> Quantized:
+    """Give each column in turn the codes that are best now that all the others have theirs."""
+    couplings = inputs.gram / xp.diagonal(inputs.gram)[:, None]
+    for _ in range(_REVISIONS):
+        previous = dequantize(q).T[inputs.order]
+        best = previous + couplings @ (target - previous)  # for each column, if no other moved
+        q = _with_new_codes(xp, q, best, couplings, inputs.order, previous=previous)
+    return q
+
+
+def _with_new_codes(
+    xp: Any, q: Quantized, values: Array, factor: Array, order: Array, **given: Array
+) -> Quantized:
+    """Round columns under the scales of `q`. `given` has any more of `Feedback`'s inputs for each value."""
 
     def for_each_value(of_blocks: Array) -> Array:
-        spread = casts.spread(xp, of_blocks.astype(FLOAT32), scheme.block, weight.shape)
-        return xp.broadcast_to(spread, weight.shape).T[inputs.order]
+        return xp.broadcast_to(casts.spread(xp, of_blocks, q.scheme.block, q.shape), q.shape).T[order]
 
-    steps = for_each_value(q.scales) * (1 if q.tensor_scale is None else q.tensor_scale)
-    given = {"given_steps": xp.maximum(steps, _SMALLEST_STEP)}
+    steps = q.scales.astype(FLOAT32) * (1 if q.tensor_scale is None else q.tensor_scale)
+    given["given_steps"] = for_each_value(xp.where(abs(steps) < _SMALLEST_STEP, _SMALLEST_STEP, steps))
     if q.zero_points is not None:
-        given["given_zeros"] = for_each_value(q.zero_points)
-    operation = Feedback(scheme, None)
+        given["given_zeros"] = for_each_value(q.zero_points.astype(FLOAT32))
+    operation = Feedback(q.scheme, None)
 
     def round_columns(columns: slice, values: Array, factor: Array) -> Sequence[Array]:
         own = {name: array[columns] for name, array in given.items()}
         return _backends.run(operation, {"values": values, "factor": factor, **own})
 
-    _, codes = _by_halves(xp, target, inputs.factor, 0, MOST_COLUMNS, round_columns)
+    _, codes = _by_halves(xp, values, factor, 0, MOST_COLUMNS, round_columns)
     return Quantized(
-        _stored_codes(xp, codes, inputs.order, scheme),
+        _stored_codes(xp, codes, order, q.scheme),
         q.scales,
-        scheme,
+        q.scheme,
         tensor_scale=q.tensor_scale,
         zero_points=q.zero_points,
-        width=len(target),
+        width=len(values),
     )
 
 

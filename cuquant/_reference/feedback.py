@@ -26,11 +26,12 @@ class Grid(NamedTuple):
 
 
 def rounded_in_turn(
-    xp: Any, values: Array, factor: Array, element: Element, grid: Grid
+    xp: Any, values: Array, factor: Array, element: Element, grid: Grid, previous: Array | None = None
 ) -> tuple[Array, Array]:
     """Round each column less what it owes for the earlier ones, and return the errors and the codes.
 
-    `values` broadcasts against the grid, whose columns are vectors. The codes are one to a byte.
+    `values` broadcasts against the grid, whose columns are vectors. The codes are one to a byte. If the
+    columns have `previous` rounded values, their errors are how far they move from those.
     """
 
     def round_column(column: Any, owed: Array) -> tuple[Array, Array]:
@@ -38,7 +39,8 @@ def rounded_in_turn(
         value = values[column] - owed.reshape(grid.steps.shape[1:])
         codes = elements.encode_singly(xp, value * grid.inverses[column], element, zero_points=zero_points)
         rounded = elements.decode_singly(xp, codes, element, zero_points) * grid.steps[column]
-        return (value - rounded) / factor[column, column], codes.view(np.uint8)
+        error = (value - rounded) / factor[column, column] if previous is None else rounded - previous[column]
+        return error, codes.view(np.uint8)
 
     return _substituted(xp, factor, round_column, grid.steps.shape)
 

@@ -1,10 +1,12 @@
 // Rounds a few columns of a weight in turn, and makes up for each one's error in those that follow, as GPTQ
 // does. With `Factors`, the columns are one block: each candidate scale goes through all of them, and the one
-// whose errors are least is kept. Otherwise every value's scale is given.
+// whose errors are least is kept. Otherwise every value's scale is given. With REVISES the columns have been
+// rounded before, and what each passes on is how far it moves from its `previous` value.
 //
-// Layout: arrays are (columns, rows), which is the weight transposed, and `factor` is (columns, columns) and
-// lower triangular. TRIALS neighbouring lanes take a row, one for each candidate. Each thread has a slot of
-// shared memory for each column, which holds the value until it is rounded, and its error from then on.
+// Layout: arrays are (columns, rows), which is the weight transposed, and `factor` is (columns, columns), of
+// which the lower triangle is read. TRIALS neighbouring lanes take a row, one for each candidate. Each thread
+// has a slot of shared memory for each column, which holds the value until it is rounded, and its error from
+// then on.
 #include "cast/search.cuh"
 
 template <class T>
@@ -30,7 +32,7 @@ struct Feedback {
 
   int columns;
   i64 rows;
-  Matrix<const float> values, factor, given_steps, given_zeros;
+  Matrix<const float> values, factor, given_steps, given_zeros, previous;
   const float* tensor_scale;
   Matrix<float> errors;
   Matrix<u8> codes, zero_points;
@@ -70,11 +72,12 @@ struct Feedback {
   }
 
   // Rounds every column, and returns the sum of the squared errors, each times `unit`.
-  DEVICE float round_in_turn(auto grid_of, float unit) const {
+  DEVICE float round_in_turn(i64 row, auto grid_of, float unit) const {
     float loss = 0;
     for (int column = 0; column < columns; column++) {
       Grid grid = grid_of(column);
       float pivot = read<float>(factor.at(column, column)), owed = 0;
+      float before = Config::REVISES ? read<float>(previous.at(column, row)) : 0;
 #pragma unroll 8
       for (int earlier = 0; earlier < column; earlier++)
         accumulate(owed, read<float>(factor.at(column, earlier)), read_shared(slot(earlier, threadIdx.x)));
@@ -84,7 +87,7 @@ struct Feedback {
       if constexpr (HAS_ZERO_POINT<Code>) scaled = round_and_add(scaled, grid.zero);
       auto code = encode<Code, 1>(&scaled);
       float rounded = multiply(subtract(decode(code, 0), grid.zero), grid.step);
-      float error = divide(subtract(value, rounded), pivot);
+      float error = Config::REVISES ? subtract(rounded, before) : divide(subtract(value, rounded), pivot);
 
       write_shared(slot(column, threadIdx.x), error);
       write_shared(code_slot(column, threadIdx.x), u8(code.get(0)));
@@ -113,7 +116,7 @@ struct Feedback {
     // Losses count in the plain rule's steps, whose squares stay within float32.
     float unit = candidate(extent, 1, tensor).inverse;
 
-    int best = best_thread(round_in_turn([&](int) { return grid; }, unit));
+    int best = best_thread(round_in_turn(row, [&](int) { return grid; }, unit));
     if (is_live && best == threadIdx.x) {
       write_element(scales.at(0, row), encode<StoredScale, 1>(&scale.value).get(0));
       if constexpr (HAS_ZERO_POINT<Code>) write(zero_points.at(0, row), u8(scale.zero));
@@ -138,7 +141,7 @@ struct Feedback {
       best = try_scales(row, is_live, extent);
       __syncwarp();
     } else {
-      round_in_turn([&](int column) { return given_grid(column, row); }, 0);
+      round_in_turn(row, [&](int column) { return given_grid(column, row); }, 0);
     }
     if (!is_live) return;
     for (int column = threadIdx.x % TRIALS; column < columns; column += TRIALS) {

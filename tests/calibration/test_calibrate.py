@@ -63,11 +63,21 @@ def test_a_rotation_is_applied_to_both_and_kept(library):
     check_closer(library, "int4", rotation=Rotation(64, seed=1))
 
 
+@pytest.mark.parametrize("scheme", ["int4", "uint4", "nvfp4", "int8_row"])
+def test_each_revision_lowers_the_error(monkeypatch, scheme):
+    weight, x, errors = normal((100, WIDTH)), correlated(15_000), []
+    damped = np.concatenate([x, np.sqrt(0.01 * len(x) * np.mean(x * x)) * np.eye(WIDTH)])
+    for revisions in range(3):
+        monkeypatch.setattr(rounding, "_REVISIONS", revisions)
+        errors.append(error_on(damped, calibrate(weight, scheme, x), weight))
+    assert errors[0] > errors[1] > errors[2]
+
+
 def test_a_wide_factor_is_inverted_by_halves(monkeypatch):
     monkeypatch.setattr(factors, "_WIDEST_INVERTED", 25)
     statistics, x = Statistics(), correlated(30_000, width=101)
     statistics.add(x)
-    order, factor, mean_energy = factors.factored(np, statistics, 16)
+    order, _, factor, mean_energy = factors.factored(np, statistics, 16)
     damped = (x.T @ x)[np.ix_(order, order)] / mean_energy + 0.01 * np.eye(101)
     np.testing.assert_allclose(factor.T @ damped @ factor, np.eye(101), atol=1e-3)
     assert not np.triu(factor, 1).any()

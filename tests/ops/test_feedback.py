@@ -48,11 +48,18 @@ def stood_for(operation, inputs, results):
     return elements.decode_singly(np, codes, element, zero_points) * steps * inputs.get("tensor_scale", 1)
 
 
-def check_feedback(target, operation, columns, rows):
+def check_feedback(target, operation, columns, rows, revises=False):
     inputs = inputs_for(operation, columns, rows)
+    if revises:
+        inputs["previous"] = normal((columns, rows), np.float32, seed=3)
     results = results_of(target, operation, inputs)
-    lost = inputs["values"] - stood_for(operation, inputs, results)
-    np.testing.assert_allclose(inputs["factor"] @ results["errors"], lost, atol=1e-5)
+    rounded = stood_for(operation, inputs, results)
+    if revises:
+        np.testing.assert_allclose(results["errors"], rounded - inputs["previous"], atol=1e-5)
+    else:
+        np.testing.assert_allclose(
+            inputs["factor"] @ results["errors"], inputs["values"] - rounded, atol=1e-5
+        )
 
     # Sums in another order may tip a tie, after which the rest of that row differs.
     wanted = dict(zip(results, _backends.run(operation, inputs), strict=True))
@@ -71,6 +78,12 @@ def test_trials_choose_the_references_scales_and_codes(kernels, name):
 @pytest.mark.parametrize("name", GIVEN)
 def test_given_scales_give_the_references_codes(kernels, name):
     check_feedback(kernels, GIVEN[name], 45, 70)
+
+
+@pytest.mark.with_jax
+@pytest.mark.parametrize("scheme", ["mxfp4", "int4"])
+def test_a_revision_passes_on_how_far_each_column_moves(kernels, scheme):
+    check_feedback(kernels, Feedback(SCHEMES[scheme], None), 45, 70, revises=True)
 
 
 @pytest.mark.parametrize("name", TRIED)

@@ -26,14 +26,15 @@ _CODES = np.dtype(np.uint8)
 
 @dataclass(frozen=True)
 class Feedback(Operation):
-    """From float32 "values" of (columns, rows) and a lower triangular "factor", to "errors" and "codes".
+    """From float32 "values" of (columns, rows) and a square "factor", to "errors" and "codes".
 
     Column `c` is rounded from ``values[c] - factor[c, :c] @ errors[:c]``, and its error is what that loses,
     over ``factor[c, c]``. The codes are one to a byte.
 
     With `factors`, each row is one block. It gets the candidate scale whose squared errors are least, under
     any "tensor_scale", and there are "scales" and any "zero_points" of (1, rows) too. Without, each value has
-    its own of "given_steps" and of any "given_zeros", as float32.
+    its own of "given_steps" and of any "given_zeros", as float32. It may then have a "previous" rounded
+    value too, and its error is then how far it moves from that.
     """
 
     scheme: Scheme
@@ -58,7 +59,9 @@ class Feedback(Operation):
         steps = inputs["given_steps"]
         zero_points = inputs["given_zeros"].astype(ZERO_POINT) if "given_zeros" in inputs else None
         grid = feedback.Grid(steps, divide(xp, np.float32(1), steps), zero_points)
-        return feedback.rounded_in_turn(xp, values, factor, element_of(self.scheme), grid)
+        return feedback.rounded_in_turn(
+            xp, values, factor, element_of(self.scheme), grid, inputs.get("previous")
+        )
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
         columns, rows = operands["values"].spec.shape
@@ -70,6 +73,7 @@ class Feedback(Operation):
             "StoredScale": rule_of(self.scheme).dtype,
             "Factors": search.config(self.factors) if self.factors else None,
             "TRIALS": trials,
+            "REVISES": "previous" in operands,
         }
         arguments: dict[str, Any] = {"columns": columns, "rows": rows}
         for name, buffer in operands.items():
