@@ -11,7 +11,7 @@ import numpy as np
 import cuquant
 from cuquant import Rotation
 
-from . import peers, timing
+from . import jax_calls, peers, timing
 from .cases import BF16
 
 PAGE = 16
@@ -156,6 +156,26 @@ def decoding_rows(with_peers):
 def prompt_rows(with_peers):
     for name, times, relative_error in _table(["bfloat16", "fp8_row", "int4, rotated"], PROMPTS, with_peers):
         yield _row(name, times) | {"error": relative_error}
+
+
+def jax_rows():
+    """A program makes the calls that a graph makes for CuPy, or the first 32 of them."""
+    import jax
+
+    def program(q, k, v, lengths, tables):
+        return [cuquant.attention(q, k, v, lengths=lengths, page_table=table) for table in tables]
+
+    for name in "fp8_row", "int4, rotated":
+        times = {}
+        k, v = (x.to(jax.numpy) for x in caches(name, 8, 128))
+        for label, case in (DECODING | {"prompt of 4096": PROMPTS["4096"]}).items():
+            each = calls(name, case)[:32]
+            lengths, *tables = (
+                jax.numpy.asarray(x.get()) for x in (each[0]["lengths"], *(c["page_table"] for c in each))
+            )
+            arguments = jax_calls.to_jax(each[0]["q"].copy()), k, v, lengths, tables
+            times[label] = jax_calls.seconds(jax.jit(program), *arguments, calls=10) / len(each)
+        yield _row(name, times)
 
 
 def shape_rows(copy):

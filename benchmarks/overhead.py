@@ -48,6 +48,8 @@ def warm_calls():
     calls["per_token_group_quant_8bit"] = partial(cuquant.per_token_group_quant_8bit, x, 128)
     for function in cuquant.per_token_cast_to_fp8, cuquant.hadamard_transform:
         calls[function.__name__] = partial(function, x)
+    cache = cuquant.quantize(x.reshape(1, 16, 8, 128), "fp8_row")
+    calls["attention"] = partial(cuquant.attention, x[:1].reshape(1, 1, 8, 128), cache, cache)
     times = {name: _microseconds(call) for name, call in calls.items()}
     base = times["CuPy's a + 1"]
     return [{"call": name, "us": f"{t:.1f}", "times a + 1": f"{t / base:.2f}"} for name, t in times.items()]

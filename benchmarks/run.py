@@ -14,6 +14,7 @@ from pathlib import Path
 import cupy
 
 from . import (
+    attention,
     caches,
     cases,
     consumers,
@@ -52,6 +53,7 @@ OTHERS = [
     "layers",
     "few-rows",
     "steps",
+    "attention",
     "portable",
     "jax-products",
     "mixtures",
@@ -225,6 +227,13 @@ def main():
         table("Experts, forward and backward", training.expert_rows())
     if "experts" in wanted:
         table("Masked experts", experts.rows(copy, bool(rivals)))
+    if "attention" in wanted:
+        table("Attention, decoding", attention.decoding_rows(bool(rivals)))
+        table("Attention, prompts", attention.prompt_rows(bool(rivals)))
+        table("Attention, other batches", attention.shape_rows(copy))
+        if "jax.jit" in rivals:
+            table("Attention in JAX, under jit", attention.jax_rows())
+        attention.caches.cache_clear()
     if "caches" in wanted:
         table("Writing into a KV cache", caches.rows(copy))
     if "consumers" in wanted and "torch.compile" in rivals:

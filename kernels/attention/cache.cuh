@@ -10,17 +10,15 @@
 //   a plain, wider row   the Values are relative to the row's amax
 #pragma once
 #include "attention/sequences.cuh"
+#include "common/fold.cuh"
 #include "formats/layouts.cuh"
 #include "mma/widening.cuh"
 
 constexpr int ROW_LANES = 4;
 
-// The largest of a magnitude that each of a row's lanes has. It passes over NaN.
-DEVICE float max_in_row(float magnitude) {
-  UNROLL
-  for (int distance = 1; distance < ROW_LANES; distance *= 2)
-    magnitude = fmaxf(magnitude, __shfl_xor_sync(~0u, magnitude, distance));
-  return magnitude;
+// The largest of a number that each of a row's lanes has. It passes over NaN.
+DEVICE float max_in_row(float number) {
+  return fold_lanes<ROW_LANES>(number, [](float a, float b) { return fmaxf(a, b); });
 }
 
 // A power of two. Divided by it, the largest of some magnitudes is at least 2^LOG2_LARGEST, and under twice

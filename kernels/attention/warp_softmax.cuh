@@ -105,13 +105,19 @@ struct WarpSoftmax {
     }
   }
 
-  DEVICE void move_bases(float (&tops)[2]) {
+  // Over the eight lanes that have the same queries.
+  static DEVICE float fold_keys(float value, auto join) {
+    UNROLL
+    for (int distance = ROW_LANES; distance < 32; distance *= 2)
+      value = join(value, __shfl_xor_sync(~0u, value, distance));
+    return value;
+  }
+
+  DEVICE void move_bases(const float (&tops)[2]) {
     UNROLL
     for (int i = 0; i < 2; i++) {
-      UNROLL
-      for (int distance = 4; distance < 32; distance *= 2)
-        tops[i] = fmaxf(tops[i], __shfl_xor_sync(~0u, tops[i], distance));
-      float base = fmaxf(bases[i], tops[i] - LOG2_WEIGHT);
+      float top = fold_keys(tops[i], [](float a, float b) { return fmaxf(a, b); });
+      float base = fmaxf(bases[i], top - LOG2_WEIGHT);
       float shrink = rough_exp2(bases[i] - base);
       bases[i] = base;
       totals[i] *= shrink;
@@ -138,9 +144,7 @@ struct WarpSoftmax {
     int lane_place = Partial::place_of(V::column(g / 2, 0)) + g % 2 * HALVES_APART;
     UNROLL
     for (int i = 0; i < 2; i++) {
-      float total = totals[i];
-      UNROLL
-      for (int distance = 4; distance < 32; distance *= 2) total += __shfl_xor_sync(~0u, total, distance);
+      float total = fold_keys(totals[i], [](float a, float b) { return a + b; });
       if (own_query(i) >= queries) continue;
       float* row = rows + own_query(i) * Partial::SHARED_FLOATS;
       if (g < 2) write_shared(row + Partial::BASE + g, g ? total : bases[i]);

@@ -66,8 +66,5 @@ struct WarpgroupSoftmax {
     for (int i = 0; i < N; i++) sums[i] *= shrinks[query_of(i)];
   }
 
-  DEVICE float total(int query) const {
-    float sum = totals[query] + __shfl_xor_sync(~0u, totals[query], 1);
-    return sum + __shfl_xor_sync(~0u, sum, 2);
-  }
+  DEVICE float total(int query) const { return sum_over_lanes<ROW_LANES>(totals[query]); }
 };

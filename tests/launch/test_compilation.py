@@ -23,6 +23,7 @@ from cuquant._ops import (
     Feedback,
     Hadamard,
     Quantize,
+    WritePlainRows,
     WriteRows,
 )
 from cuquant._ops.cast.cast import ScaleChoice
@@ -34,6 +35,7 @@ from ..support.checks import BF16
 from ..support.plans import (
     FLOAT16,
     SHARED_KB,
+    attention_launches,
     down_columns,
     gpu_of,
     launches,
@@ -89,6 +91,7 @@ def covering_launches(gpu):
     given = {"tensor_scale": dense((), FLOAT32), "tensor_zero_point": dense((), np.dtype(np.uint8))}
     cache = {"cache.codes": cache["cache.codes"]}
     yield from launches(gpu, WriteRows(Cast(Scheme("uint4", None))), x, rows=rows, **given, **cache)
+    yield from launches(gpu, WritePlainRows(), x, rows=rows, cache=x)
     for order, width, dtype in [
         (1, 137, FLOAT16),
         (12, 48, FLOAT32),
@@ -111,6 +114,10 @@ def covering_launches(gpu):
     for rows in 1, 32:
         yield from layer_launches(gpu, "int4", rows)
     yield from step_launches(gpu)
+    yield from attention_launches(gpu, "uint4", 16, 1, 8192, Transform(1, 128, seed=1), soft_cap=30.0)
+    yield from attention_launches(gpu, "fp8_row", 1, 1024, 1024)
+    yield from attention_launches(gpu, "nvfp4", 1, 4, 1024)
+    yield from attention_launches(gpu, None, 1, 1024, 1024, dtype=FLOAT16)
 
 
 def need_nvrtc():
@@ -180,6 +187,15 @@ def test_nvrtc_does_not_spill_a_whole_layer(scheme):
     (launch,) = layer_launches(gpu_of(90), scheme, rows=1)
     _, report = nvrtc.compile_source(source(launch.kernel), "sm_90a", ["--ptxas-options=-v"])
     assert " 0 bytes spill stores" in report
+
+
+@pytest.mark.parametrize(("scheme", "tokens"), [("fp8_row", 1), ("int4", 1), (None, 8192)])
+def test_nvrtc_neither_spills_nor_serializes_attention(scheme, tokens):
+    need_nvrtc()
+    for launch in attention_launches(gpu_of(90), scheme, 16, tokens, 8192)[:2]:
+        _, report = nvrtc.compile_source(source(launch.kernel), "sm_90a", ["--ptxas-options=-v"])
+        assert " 0 bytes spill stores" in report
+        assert "serialized" not in report
 
 
 def test_a_plan_compiles_its_kernels_side_by_side():

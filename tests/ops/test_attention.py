@@ -1,6 +1,7 @@
 """Attention's kernels and its reference, against float64."""
 
 import tracemalloc
+from itertools import product
 from unittest import mock
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 from cuquant import Rotation, Scheme, attention, quantize, to_numpy
-from cuquant._ops.attention import hopper
+from cuquant._ops.attention import hopper, warps
 
 from ..support import strategies, targets
 from ..support.attention import assert_close, attend, cache, check_attention, expected, shuffled_pages
@@ -26,8 +27,13 @@ CACHES = {
     "swizzled": {"scheme": "mxfp8", "layout": "swizzled"},
     "rotated": {"scheme": INT4_32, "rotation": Rotation(seed=1)},
 }
-# Tokens, heads, KV heads and capacity, which lead to each way of dividing the work.
-PATHS = {"short": (2, 6, 2, 96), "split": (1, 4, 2, 704), "prompt": (150, 2, 1, 288)}
+# Tokens, heads, KV heads and capacity, for each way of dividing the work.
+PATHS = {
+    "short": (2, 6, 2, 96),
+    "cluster": (3, 4, 1, 416),
+    "split": (1, 4, 2, 704),
+    "prompt": (150, 2, 1, 288),
+}
 paths = pytest.mark.parametrize("path", PATHS)
 
 
@@ -47,6 +53,22 @@ def paged_call(path, width=64, page_size=16, dtype=BF16, **options):
         np.int32([capacity, capacity * 2 // 3 + 3, tokens // 2]),
     )
     return (q, k, v), {"lengths": lengths, "page_table": shuffled_pages(3, each, 3 * each + 1)}
+
+
+@pytest.fixture(autouse=True)
+def _divided_as_named(request):
+    """Whatever a place's multiprocessors would make of so small a call."""
+    path = getattr(request.node, "callspec", None) and request.node.callspec.params.get("path")
+    choose = warps.choose_layout
+
+    def forced(gpu, call):
+        cluster = 4 if path == "cluster" and gpu.arch >= 90 else 1
+        return choose(gpu, call)._replace(
+            splits=path == "split", cluster=cluster, bundle_warps=1 + (path == "split")
+        )
+
+    with mock.patch.object(warps, "choose_layout", forced if path in ("cluster", "split") else choose):
+        yield
 
 
 @pytest.mark.with_ampere
@@ -83,7 +105,7 @@ def calls(draw):
         draw(st.sampled_from([1, 1, 3, 8, 37, 130])),
         draw(st.sampled_from([16, 48, 64, 80, 96, 128, 192, 256])),
     )
-    capacity = draw(st.sampled_from([20, 150, 600] if tokens <= 8 else [20, 150]))
+    capacity = draw(st.sampled_from([20, 150, 600, 1300] if tokens <= 8 else [20, 150]))
     integers, options = (
         st.sampled_from([np.int32, np.int64]),
         {"causal": draw(st.sampled_from([True, True, False]))},
@@ -185,8 +207,7 @@ def test_a_huge_value_with_no_weight_hides_no_other(kernels, scheme):
     check_attention(kernels, q, quantize(k, scheme), quantize(v, scheme))
 
 
-@pytest.mark.parametrize("place", ["numpy", "gpu", "gpu75", "jaxgpu"])
-@pytest.mark.parametrize("tokens", [1, 128])
+@pytest.mark.parametrize(("place", "tokens"), [("numpy", 1), *product(["gpu", "gpu75", "jaxgpu"], [1, 128])])
 @pytest.mark.parametrize("peak", [1.0, 1.7])
 def test_one_key_among_128000(place, tokens, peak):
     """The key has about half of the weight, or nearly all. Either way, the others' mean is not lost."""

@@ -9,6 +9,7 @@ from cuquant._formats.schemes import SCHEMES
 from cuquant.testing import ComputeSanitizerTool, compute_sanitizer, to_device
 
 from ..formats.test_search import check_as_good
+from ..support.attention import cache, check_attention, shuffled_pages
 from ..support.checks import (
     BF16,
     TRANSFORMS,
@@ -177,9 +178,29 @@ def run_layers(tool):
     check_sample(gpu, 6001)
 
 
+def run_attention(tool):
+    """In one CTA, in clusters, in splits, and as a prompt."""
+    gpu = get("gpu")
+    for scheme, tokens, each in (None, 3, 4), ("fp8_row", 1, 40), ("uint4", 2, 700), ("nvfp4", 200, 20):
+        options = {"rotation": Rotation(seed=1)} if scheme else {}
+        k, v = (cache((2 * each, 16, 2, 64), scheme, seed=seed, **options) for seed in (1, 2))
+        pages = {"lengths": np.int32([each * 16 - 3, 21]), "page_table": shuffled_pages(2, each, 2 * each)}
+        check_attention(gpu, normal((2, tokens, 6, 64)), k, v, **pages, sinks=normal(6))
+    x = normal((3, 2, 64))
+    assert_same_bits(x[::-1], cuquant.write_rows(gpu.put(x), gpu.put(np.array([2, 1, 0])), gpu.put(x)))
+
+
 @pytest.mark.parametrize("tool", ComputeSanitizerTool)
 @pytest.mark.parametrize(
-    "run", [run_casts_and_rotations, run_producers, run_products, run_products_of_few_rows, run_layers]
+    "run",
+    [
+        run_casts_and_rotations,
+        run_producers,
+        run_products,
+        run_products_of_few_rows,
+        run_layers,
+        run_attention,
+    ],
 )
 def test_the_kernels_are_clean(cupy, run, tool, request):
     compute_sanitizer(tools_to_check=[tool])(run)(tool, request=request)

@@ -12,6 +12,7 @@ from cuquant._formats.matrices import Transform, order_of
 from cuquant._formats.schemes import SCHEMES
 from cuquant._launch import Gpu
 from cuquant._ops import (
+    Attention,
     Cast,
     Dequantize,
     FakeQuantize,
@@ -29,6 +30,7 @@ from cuquant._ops.layers.rotary import Destination, RotateHeads
 from cuquant._ops.layers.routing import Combine, Route, SortPairs
 from cuquant._ops.layers.sampling import Sample
 from cuquant._ops.matmul.groupings import DENSE
+from cuquant._reference.attention import Scoring
 from cuquant._spec import Spec
 
 from .checks import BF16
@@ -130,3 +132,19 @@ def producers(gpu, rows, width):
         yield from launches(gpu, quantizing("fp8", norm=norm, transform=transform), x, **more)
     yield from launches(gpu, quantizing("fp8", gate=Gate("gelu", 7, beta=1, interleaved=True)), x)
     yield from launches(gpu, FakeQuantize(quantizing("fp8", transform=narrow).cast, unrotate=True), x)
+
+
+def attention_launches(gpu, scheme, batch, tokens, keys, rotation=None, dtype=BF16, **options):
+    """Of 32 heads that read 8, of width 128, in pages of 16."""
+    shape, integers = (batch * keys // 16, 16, 8, 128), np.dtype(np.int32)
+    inputs = {
+        "q": Spec.dense((batch, tokens, 32, 128), dtype),
+        "lengths": Spec.dense((batch,), integers),
+        "page_table": Spec.dense((batch, keys // 16), integers),
+    }
+    arrays = {"": Spec.dense(shape, dtype)}
+    if scheme:
+        arrays = {name[3:]: spec for name, spec in quantizing(scheme).results({"x": arrays[""]}).items()}
+    inputs |= {cache + name: spec for cache in "kv" for name, spec in arrays.items()}
+    reader = scheme and Dequantize(SCHEMES[scheme], FLOAT32)
+    return launches(gpu, Attention(Scoring(0.1, **options), reader, reader, rotation, rotation), **inputs)

@@ -70,7 +70,7 @@ def choose_layout(gpu: Gpu, call: Call) -> Layout:
     if rounds <= cluster * (_MOST_WHOLE_ROUNDS_OF_FULL_GPU if is_full else _MOST_WHOLE_ROUNDS):
         return whole
 
-    # The bundles of one KV head share its keys in the L1 cache, and two neighbouring heads share their sectors.
+    # The bundles of one KV head share its keys in the L1 cache, and two neighbouring heads their scales.
     bundle_warps = min(max(layout.head_bundles(call), 2), layout.sequence_ctas(call), layout.warps)
     split = layout._replace(bundle_warps=floor_pow2(bundle_warps), splits=True)
     has_two_parts = 2 * split.sequence_ctas(call) <= room
@@ -189,7 +189,7 @@ def _shared_partial_bytes(call: Call) -> int:
 
 
 def _inbox_bytes(call: Call, layout: Layout, cluster: int) -> int:
-    """The shared memory of `Cluster`: 16 barriers, and a letter from each CTA for each query that one owns."""
+    """The shared memory of `Cluster`: 16 barriers, and a letter from each CTA for each query it owns."""
     lane_floats = ceil_div(call.keys.width, WARP) + 2
     letter_bytes = WARP * align(lane_floats * FLOAT32.itemsize, VECTOR_BYTES)
     return 16 * 8 + align(layout.bundle_queries(call), cluster) * letter_bytes
