@@ -106,9 +106,7 @@ struct Norm {
     each_segment(at, round, [&](int c, Coord) {
       each_pack<Tile>([&](int, int p) {
         auto& pack = h[c].packs[0][p];
-        if constexpr (ADDS) {
-          pack = mapped(pack, [&](float value, int i) { return add(value, decode(more[c].packs[0][p], i)); });
-        }
+        if constexpr (ADDS) pack = added(pack, more[c].packs[0][p]);
         UNROLL
         for (int i = 0; i < Tile::PACK; i++) accumulate(squares[i % 2], decode(pack, i), decode(pack, i));
       });

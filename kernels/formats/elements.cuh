@@ -268,6 +268,12 @@ DEVICE Pack<T, N> mapped(const Pack<T, N>& pack, auto f) {
   return encode<T, N>(values);
 }
 
+// The sum of two packs, rounded to their type.
+template <class T, int N>
+DEVICE Pack<T, N> added(const Pack<T, N>& a, const Pack<T, N>& b) {
+  return mapped(a, [&](float value, int i) { return add(value, decode(b, i)); });
+}
+
 // Rounds stochastically, by 16 random bits each.
 template <class T, int N>
 DEVICE Pack<T, N> encode(float* values, const Pack<u16, N>& noise) {

@@ -58,12 +58,6 @@ struct PackGrid {
   }
 };
 
-// The sum of two packs, rounded to their type.
-template <class T, int N>
-DEVICE Pack<T, N> added(const Pack<T, N>& a, const Pack<T, N>& b) {
-  return mapped(a, [&](float value, int i) { return add(value, decode(b, i)); });
-}
-
 // A float as an unsigned integer that orders in the same way. The two zeros have one key.
 DEVICE u32 key_of(float value) {
   u32 bits = __float_as_uint(add(value, 0.f));

@@ -12,9 +12,6 @@ struct FusedOutput : Output<Config> {
   using Gate = Config::Gate;
   static constexpr int SUMS = USED<Gate> ? 2 : 1;  // that make a result
 
-  const Element* residual;  // only if it ADDS_RESIDUAL
-  Strides residual_strides;
-
   // The row of b that makes a column of the sums.
   static DEVICE int row_of_b(int col, int b_rows) {
     if constexpr (USED<Gate>) {
@@ -27,18 +24,14 @@ struct FusedOutput : Output<Config> {
   // `end_col`.
   DEVICE u32 load_residual(Tile tile, int row, int col, int end_col) const {
     if (!Config::ADDS_RESIDUAL || tile.col + col >= end_col) return 0;
-    return read_element(residual +
-                        residual_strides.offset(tile.batch, tile.row + row, (tile.col + col) / SUMS));
+    return read_element(this->residual_at(tile.batch, tile.row + row, (tile.col + col) / SUMS));
   }
 
   // Each step is rounded as a kernel of its own would round it.
   DEVICE void store(Tile tile, int row, int col, int end_col, const float (&sums)[SUMS], u32 residual) const {
     auto result = encode<Element, 1>(sums);
     if constexpr (USED<Gate>) result = gated<Gate>(result, encode<Element, 1>(sums + 1));
-    if constexpr (Config::ADDS_RESIDUAL) {
-      result = mapped(result,
-                      [&](float value, int) { return add(value, decode(Pack<Element, 1>{{residual}}, 0)); });
-    }
+    if constexpr (Config::ADDS_RESIDUAL) result = added(result, {{residual}});
     store_result(tile, row, col, end_col, result);
   }
 

@@ -27,11 +27,18 @@ struct Output {
   using Element = Config::Element;
   static constexpr Access ACCESS = Config::ACCESS;
   static constexpr bool USES_TMA = Config::USES_TMA;
+  static constexpr bool ADDS_RESIDUAL = Config::ADDS_RESIDUAL;  // to the rounded sums
   static constexpr int CHUNK_COLS = CHUNK_BYTES / sizeof(Element);
 
   Element* data;
   Strides strides;
   TensorMap map;  // only if it USES_TMA
+  const Element* residual;
+  Strides residual_strides;
+
+  DEVICE const Element* residual_at(int batch, int row, int col) const {
+    return residual + residual_strides.offset(batch, row, col);
+  }
 
   DEVICE Line<Element> line(int batch, int row, int cols) const {
     return {data + strides.offset(batch, row), strides.col, cols};

@@ -3,6 +3,8 @@
 // The warp has 16 rows of the lhs by all RHS_ROWS of the rhs (accumulator.cuh). It divides them along the rhs
 // into boxes, and writes each box to a buffer, laid out as the result is. TMA then stores the box while the
 // warp goes on. Where TMA cannot, the lanes store it, a chunk each at a time.
+//
+// A residual's box is first copied into the buffer, where the lanes find it beside their accumulators.
 #pragma once
 #include "common/ptx_async.cuh"
 #include "matmul/output.cuh"
@@ -20,6 +22,8 @@ struct OutputWriter {
       smaller(RHS_ROWS & -RHS_ROWS, BUFFER_BYTES / FRAGMENT_ROWS / ELEMENT_BYTES);
   static constexpr int BOXES = RHS_ROWS / BOX_RHS_ROWS;
   static constexpr int BOX_COLS = SWAP_AB ? FRAGMENT_ROWS : BOX_RHS_ROWS;  // of the result
+  static constexpr int BOX_CHUNKS = FRAGMENT_ROWS * BOX_RHS_ROWS / CHUNK_COLS;
+  static constexpr int ROW_CHUNKS = BOX_COLS / CHUNK_COLS;  // of a box
   static_assert(!Out::USES_TMA || BOX_COLS * ELEMENT_BYTES == STEP_BYTES, "TMA takes rows of 128 bytes");
 
   // A box's rows lie end to end in a buffer, and each 128 bytes of them are swizzled as a panel's row is.
@@ -42,11 +46,24 @@ struct OutputWriter {
       return Offset{SWAP_AB ? box * BOX_RHS_ROWS : warp_row, SWAP_AB ? warp_row : box * BOX_RHS_ROWS};
     };
 
+    auto corner_of = [&](int box) {
+      return Tile{tile.batch, tile.row + offset_of(box).row, tile.col + offset_of(box).col, tile.end_row};
+    };
+
     UNROLL
     for (int first_box = 0; first_box < BOXES; first_box += BUFFERS) {
       // Whatever the buffers held must have left them.
       if (Out::USES_TMA && is_elected()) await_tma_stores<0>();
       __syncwarp();
+      if constexpr (Out::ADDS_RESIDUAL) {
+        UNROLL
+        for (int i = 0; i < BUFFERS; i++) {
+          if (first_box + i < BOXES) copy_residual(buffers[i], out, corner_of(first_box + i), cols);
+        }
+        commit_copies();
+        await_copies<0>();
+        __syncwarp();
+      }
 
       UNROLL
       for (int i = 0; i < BUFFERS; i++) {
@@ -64,8 +81,7 @@ struct OutputWriter {
       UNROLL
       for (int i = 0; i < BUFFERS; i++) {
         int box = first_box + i;
-        Tile corner = {tile.batch, tile.row + offset_of(box).row, tile.col + offset_of(box).col,
-                       tile.end_row};
+        Tile corner = corner_of(box);
         if (box >= BOXES) break;
         if (by_tma) {
           bool one_matrix = HAS_COUNTS && !out.strides.batch;  // which grouped experts share
@@ -74,6 +90,29 @@ struct OutputWriter {
           store_by_lanes(buffers[i], out, corner, cols);
         }
       }
+    }
+  }
+
+  // Asks the L2 cache for the residual of the warp's results, which it will need after the mainloop.
+  static DEVICE void prefetch_residual(int warp_row, const Out& out, Tile tile, int cols) {
+    constexpr int ROWS = SWAP_AB ? RHS_ROWS : FRAGMENT_ROWS, COLS = SWAP_AB ? FRAGMENT_ROWS : RHS_ROWS;
+    constexpr int LINE_COLS = STEP_BYTES / ELEMENT_BYTES, ROW_LINES = (COLS + LINE_COLS - 1) / LINE_COLS;
+    for (u32 i = threadIdx.x % 32; i < ROWS * ROW_LINES; i += 32) {
+      int row = tile.row + (SWAP_AB ? 0 : warp_row) + i / ROW_LINES;
+      int col = tile.col + (SWAP_AB ? warp_row : 0) + i % ROW_LINES * LINE_COLS;
+      if (row < tile.end_row && col < cols) prefetch(out.residual_at(tile.batch, row, col));
+    }
+  }
+
+  // Starts copying the residual of the box that begins at `corner`. Its rows are whole, aligned chunks.
+  static DEVICE void copy_residual(Buffer& buffer, const Out& out, Tile corner, int cols) {
+    UNROLL
+    for (u32 i = threadIdx.x % 32; i < BOX_CHUNKS; i += 32) {
+      int row = i / ROW_CHUNKS, col = i % ROW_CHUNKS * CHUNK_COLS;
+      if (corner.row + row >= corner.end_row || corner.col + col >= cols) continue;
+      const Element* from = out.residual_at(corner.batch, corner.row + row, corner.col + col);
+      copy_chunk(reinterpret_cast<Chunk*>(address(buffer, row, col)), reinterpret_cast<const u8*>(from),
+                 CHUNK_BYTES);
     }
   }
 
@@ -100,20 +139,22 @@ struct OutputWriter {
         using Bits = Either<ELEMENT_BYTES == 2, u16, u32>;
         UNROLL
         for (int j = 0; j < 2; j++) {
-          write_shared(reinterpret_cast<Bits*>(address(buffer, rhs + j, lhs)), Bits(rounded.get(j)));
+          auto* place = reinterpret_cast<Bits*>(address(buffer, rhs + j, lhs));
+          Pack<Element, 1> result = {rounded.get(j)};
+          if constexpr (Out::ADDS_RESIDUAL) result = added(result, {{read_shared(place)}});
+          write_shared(place, Bits(result.words[0]));
         }
       } else {
         using Pair = Vector<ELEMENT_BYTES / 2>;
-        write_shared(reinterpret_cast<Pair*>(address(buffer, lhs, rhs)),
-                     *reinterpret_cast<Pair*>(rounded.words));
+        auto* place = reinterpret_cast<Pair*>(address(buffer, lhs, rhs));
+        if constexpr (Out::ADDS_RESIDUAL) rounded = added(rounded, relabel<Element, 2>(read_shared(place)));
+        write_shared(place, *reinterpret_cast<Pair*>(rounded.words));
       }
     }
   }
 
   // Stores the box that begins at `corner` without TMA. Neighbouring lanes take neighbouring chunks of a row.
   static DEVICE void store_by_lanes(Buffer& buffer, const Out& out, Tile corner, int cols) {
-    constexpr int BOX_CHUNKS = FRAGMENT_ROWS * BOX_RHS_ROWS / CHUNK_COLS;
-    constexpr int ROW_CHUNKS = BOX_COLS / CHUNK_COLS;
     _Pragma("unroll 2") for (u32 i = threadIdx.x % 32; i < BOX_CHUNKS; i += 32) {
       int row = i / ROW_CHUNKS;
       int col = i % ROW_CHUNKS * CHUNK_COLS;

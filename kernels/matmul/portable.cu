@@ -53,6 +53,8 @@ struct Portable {
   };
   static_assert(sizeof(Shared) <= Config::SHARED_BYTES);
 
+  static_assert(!Out::ADDS_RESIDUAL);
+
   A a;
   B b;
   Bias<typename Config::Bias> bias;

@@ -8,10 +8,11 @@ import cuquant
 from cuquant import Gate, Rotation, quantize, to_numpy
 from cuquant._api.layers import Linear, RmsNorm, feed_forward, gated, linear
 from cuquant._ops.matmul.few_rows import Pipeline, WarpLayout
+from cuquant._ops.matmul.tilings import TileConfig
 
-from ..support.checks import BF16, normal
+from ..support.checks import BF16, assert_same_bits, normal
 from ..support.plans import gpu_of, layer_launches
-from ..support.products import exact, placed, uneven
+from ..support.products import exact, placed, tiled, uneven
 from .test_few_rows import laid_out
 from .test_gates import GPT_OSS
 
@@ -105,6 +106,29 @@ def test_a_tile_of_odd_width_keeps_each_gate_with_its_up(kernels, cols):
         check_linear(kernels, x, layer, SILU, normalizes=False)
 
 
+@pytest.mark.parametrize("place", ["cpu90", "gpu"])
+@pytest.mark.parametrize(
+    ("scheme", "dtype", "tiles"),
+    [
+        ("fp8_block", BF16, TileConfig(256, swap_ab=False, multicast_ctas=2)),
+        (None, np.float16, TileConfig(256, swap_ab=False)),
+        ("fp8_row", np.float32, TileConfig(160, swap_ab=False, splits=2)),
+        ("int4", BF16, TileConfig(64, swap_ab=True)),
+    ],
+)
+def test_hoppers_kernel_adds_a_residual(place, scheme, dtype, tiles):
+    """It must give the bits of a sum that follows the product."""
+    with tiled(place, tiles) as target:
+        x, layer = target.put(uneven((150, 512), dtype)), there(target, layer_of((296, 512), scheme, dtype))
+        residual = normal((150, 304), dtype)
+        got = linear(x, layer, residual=target.put(residual)[:, 8:])
+        assert_same_bits(to_numpy(linear(x, layer)) + residual[:, 8:], got)
+
+
+def test_a_residual_that_is_not_aligned(anywhere):
+    check_linear(anywhere, uneven((20, 128)), layer_of((37, 128), "int4"))
+
+
 def test_the_last_tokens_of_a_batch_give_float32_logits(anywhere):
     x, layer, norm = uneven((2, 3, 128)), layer_of((97, 128), None, bias=False), RmsNorm(normal(128), EPS)
     got = linear(anywhere.put(x)[:, -1], there(anywhere, layer), norm=there(anywhere, norm), dtype=np.float32)
@@ -182,16 +206,17 @@ def test_inner_widths_shard(in_jax):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "rows", "kernels_used"),
+    ("scheme", "rows", "gate", "kernels_used"),
     [
-        ("int4", 1, ["few_rows"]),
-        ("fp8_block", 2, ["few_rows"]),
-        ("fp8_block", 16, ["rms_norm", "few_rows"]),
-        ("int4", 64, ["rms_norm", "hopper", "gate_and_add"]),
+        ("int4", 1, SILU, ["few_rows"]),
+        ("fp8_block", 2, SILU, ["few_rows"]),
+        ("fp8_block", 16, SILU, ["rms_norm", "few_rows"]),
+        ("int4", 64, None, ["rms_norm", "hopper"]),
+        ("int4", 64, SILU, ["rms_norm", "hopper", "gate_and_add"]),
     ],
 )
-def test_few_rows_take_few_launches(scheme, rows, kernels_used):
-    assert [launch.kernel.name for launch in layer_launches(gpu_of(90), scheme, rows)] == kernels_used
+def test_steps_are_fused_where_a_kernel_can(scheme, rows, gate, kernels_used):
+    assert [launch.kernel.name for launch in layer_launches(gpu_of(90), scheme, rows, gate)] == kernels_used
 
 
 @pytest.mark.parametrize(

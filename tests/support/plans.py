@@ -70,11 +70,11 @@ def product(gpu, *arguments, **options):
     return launches(gpu, operation, **inputs)
 
 
-def layer_launches(gpu, scheme, rows, n=4096, k=4096):
-    """Of a linear layer with a norm, a gate and a residual."""
+def layer_launches(gpu, scheme, rows, gate=ACTIVATIONS["silu_and_mul"], n=4096, k=4096):
+    """Of a linear layer with a norm, a residual and any gate."""
     operation, inputs = multiplying(None, scheme, rows, n, k)
-    around = {"weight": Spec.dense((k,), BF16), "residual": Spec.dense((rows, n // 2), BF16)}
-    return launches(gpu, FusedProduct(replace(operation, frozen_b=True), 1e-6, Gate()), **inputs, **around)
+    around = {"weight": Spec.dense((k,), BF16), "residual": Spec.dense((rows, n // 2 if gate else n), BF16)}
+    return launches(gpu, FusedProduct(replace(operation, frozen_b=True), 1e-6, gate), **inputs, **around)
 
 
 def multiplying(left, right, m, n=4096, k=7168, dtype=BF16, batches=((), ()), grouping=DENSE):

@@ -16,7 +16,7 @@ from ..cast.rms_norm import RmsNorm
 from ..matmul import few_rows
 from ..matmul.fusion import Fusion, RowNorm
 from ..matmul.groupings import PICKED
-from ..matmul.product import Matmul, launch_fastest
+from ..matmul.product import Matmul, fastest_kernel
 from . import matrices
 from .matrices import LocalOperation, as_rows, check_operand, view_of
 
@@ -88,14 +88,13 @@ class FusedProduct(LocalOperation):
         operands, norm = self._with_norm(plan, operands)
         residual = view_of(operands[RESIDUAL.name], RESIDUAL.name) if RESIDUAL.name in operands else None
         with self.product.arranged(plan, operands) as product:
-            if few_rows.takes(plan.gpu, product):
-                few_rows.launch(plan, product._replace(fusion=Fusion(norm, self.gate, residual)))
-            elif self.gate or residual:
-                sums = plan.scratch((*product.out.shape[:2], product.b.rows), out.spec.dtype)
-                launch_fastest(plan, product._replace(out=view_of(sums, "sums")))
-                GateAndAdd(self.gate).plan(plan, {**operands, "x": as_rows(sums), "out": as_rows(out)})
-            else:
-                launch_fastest(plan, product)
+            kernel, fusion = fastest_kernel(plan.gpu, product), Fusion(norm, self.gate, residual)
+            if kernel.fuses(fusion):
+                kernel.launch(plan, product._replace(fusion=fusion))
+                return
+            sums = plan.scratch((*product.out.shape[:2], product.b.rows), out.spec.dtype)
+            kernel.launch(plan, product._replace(out=view_of(sums, "sums")))
+            GateAndAdd(self.gate).plan(plan, {**operands, "x": as_rows(sums), "out": as_rows(out)})
 
     def partitioning(self, inputs: Specs) -> Partitioning:
         """Only experts that are picked may be sharded."""

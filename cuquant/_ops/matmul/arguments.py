@@ -162,7 +162,7 @@ class Product(NamedTuple):
     counts: Counts | None  # if the batches are experts
     ranges: Buffer | None  # if each batch sums its own range of K
     constant_b: bool  # nothing writes b's codes or scales, so they may be read at any time
-    fusion: Fusion | None = None  # which only the kernel for few rows takes
+    fusion: Fusion = Fusion()
 
     @property
     def grouped(self) -> bool:
@@ -281,10 +281,10 @@ class Product(NamedTuple):
 
     def _output_part(self, uses_tma: bool) -> Part:
         access = self.out.access(VECTOR_BYTES // self.out.dtype.itemsize)
-        part = self.out.part(writes, access, USES_TMA=uses_tma)
+        part = self.fusion.output_part(self.out.part(writes, access, USES_TMA=uses_tma))
         if uses_tma:
             return Part(part.config, {**part.arguments, "map": tensor_map(self.out, _OUTPUT_BOX_ROWS)})
-        return self.fusion.output_part(part) if self.fusion else part
+        return part
 
 
 def has_mma(gpu: Gpu, dtype: DType) -> bool:

@@ -100,6 +100,11 @@ def takes(gpu: Gpu, product: Product) -> bool:
     return rows <= _MOST_ROWS
 
 
+def fuses(fusion: Fusion) -> bool:
+    """This kernel takes any gate and residual, and a norm that it `normalizes`."""
+    return True
+
+
 def normalizes(gpu: Gpu, a: Spec, weight: View, b: Scheme | None) -> bool:
     """Whether the kernel can apply a norm to a plain a. A warp must stage a step of all its rows at once."""
     if not (a.size and a.dtype == weight.dtype == BFLOAT16 and has_mma(gpu, BFLOAT16)):
@@ -112,9 +117,7 @@ def normalizes(gpu: Gpu, a: Spec, weight: View, b: Scheme | None) -> bool:
 def launch(plan: Plan, product: Product) -> None:
     """Add the kernel's launch to the plan."""
     gpu, counts, dtype = plan.gpu, product.counts, product.a.view.dtype
-    fusion = product.fusion or Fusion()
-    product = product._replace(fusion=fusion)
-    layout = choose_layout(gpu, product)
+    layout, fusion = choose_layout(gpu, product), product.fusion
     if fusion.gate:  # a tile holds each gate with its up
         layout = layout._replace(cols=align(layout.cols, 2))
     pipeline = layout.pipeline

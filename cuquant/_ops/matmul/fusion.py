@@ -1,4 +1,4 @@
-"""The steps around a product that the kernel for few rows can take on."""
+"""The steps around a product that its kernel may take on. Each kernel says which it `fuses`."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class Fusion(NamedTuple):
     residual: View | None = None
 
     def output_part(self, output: Part) -> Part:
-        """Extend an `Output` to the `FusedOutput` of kernels/matmul/fused_output.cuh."""
+        """Add the gate and the residual to an `Output`, of kernels/matmul/output.cuh."""
         config = {**output.config, "Gate": gate_config(self.gate), "ADDS_RESIDUAL": self.residual is not None}
         arguments = dict(output.arguments)
         if self.residual:

@@ -5,6 +5,7 @@ from ..._launch import Gpu, Plan
 from ..._spec import VECTOR_BYTES
 from . import tilings
 from .arguments import STEP_BYTES, Product, is_mappable
+from .fusion import Fusion
 from .tilings import TileConfig
 
 _THREADS = 384  # two warpgroups of consumers, and one of producers
@@ -18,6 +19,13 @@ def takes(gpu: Gpu, product: Product) -> bool:
     """Whether this kernel can compute the product on this GPU."""
     is_narrow = product.a.view.dtype.itemsize <= 2
     return has_wgmma(gpu) and is_narrow and not product.is_empty  # as no tensor map can be
+
+
+def fuses(fusion: Fusion) -> bool:
+    """This kernel can only add a residual, whose rows it copies in whole chunks."""
+    if fusion.norm or fusion.gate:
+        return False
+    return not fusion.residual or fusion.residual.is_aligned(VECTOR_BYTES // fusion.residual.dtype.itemsize)
 
 
 def has_wgmma(gpu: Gpu) -> bool:

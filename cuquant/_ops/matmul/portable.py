@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ..._integers import ceil_div
 from ..._launch import WARP, Gpu, Plan
 from .arguments import STEP_BYTES, Product, has_mma
+from .fusion import Fusion
 
 _WARPS = 8
 _THREADS = WARP * _WARPS
@@ -56,6 +57,11 @@ _SMALLEST_DECODING_LAYOUT = TileLayout(16, 128, n_warps=8, m_warps=1)
 def takes(gpu: Gpu, product: Product) -> bool:
     """This kernel computes any product on any GPU."""
     return True
+
+
+def fuses(fusion: Fusion) -> bool:
+    """This kernel does nothing beside the product."""
+    return fusion == Fusion()
 
 
 def launch(plan: Plan, product: Product) -> None:

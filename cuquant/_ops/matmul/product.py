@@ -4,12 +4,13 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from math import prod
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ..._formats.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from ..._launch import Plan
+from ..._launch import Gpu, Plan
 from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
 from ..base import Axes, Buffers, Operation, Partitioning, Shard, Stack, Tracing, common_multiple
 from ..cast.dequantize import Dequantize
@@ -22,8 +23,8 @@ from .operands import MOST_ROWS, Operand, arranged
 KERNELS = few_rows, hopper, portable  # a product goes to the first that takes it
 
 
-def launch_fastest(plan: Plan, product: Product) -> None:
-    next(kernel for kernel in KERNELS if kernel.takes(plan.gpu, product)).launch(plan, product)
+def fastest_kernel(gpu: Gpu, product: Product) -> ModuleType:
+    return next(kernel for kernel in KERNELS if kernel.takes(gpu, product))
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Matmul(Operation):
         if operands["out"].spec.size == 0:
             return
         with self.arranged(plan, operands) as product:
-            launch_fastest(plan, product)
+            fastest_kernel(plan.gpu, product).launch(plan, product)
 
     def arranged(self, plan: Plan, operands: Buffers) -> AbstractContextManager[Product]:
         """Bring the operands to the form that kernels take. Launch one inside the block."""
