@@ -240,8 +240,6 @@ struct Hopper {
     RowRange covered = scheduler.each_tile([&](Tile tile) {
       typename Mainloop::Accumulator accumulators[ACCUMULATORS] = {};
       begin_tile(mainloop, tile);
-      if constexpr (Out::ADDS_RESIDUAL)
-        OutputWriter::prefetch_residual(FRAGMENT_ROWS * warp, out, tile, b.rows);
       mainloop.multiply_tile(accumulators, warp);
 
       if (schedule.splits > 1) {

@@ -93,17 +93,6 @@ struct OutputWriter {
     }
   }
 
-  // Asks the L2 cache for the residual of the warp's results, which it will need after the mainloop.
-  static DEVICE void prefetch_residual(int warp_row, const Out& out, Tile tile, int cols) {
-    constexpr int ROWS = SWAP_AB ? RHS_ROWS : FRAGMENT_ROWS, COLS = SWAP_AB ? FRAGMENT_ROWS : RHS_ROWS;
-    constexpr int LINE_COLS = STEP_BYTES / ELEMENT_BYTES, ROW_LINES = (COLS + LINE_COLS - 1) / LINE_COLS;
-    for (u32 i = threadIdx.x % 32; i < ROWS * ROW_LINES; i += 32) {
-      int row = tile.row + (SWAP_AB ? 0 : warp_row) + i / ROW_LINES;
-      int col = tile.col + (SWAP_AB ? warp_row : 0) + i % ROW_LINES * LINE_COLS;
-      if (row < tile.end_row && col < cols) prefetch(out.residual_at(tile.batch, row, col));
-    }
-  }
-
   // Starts copying the residual of the box that begins at `corner`. Its rows are whole, aligned chunks.
   static DEVICE void copy_residual(Buffer& buffer, const Out& out, Tile corner, int cols) {
     UNROLL

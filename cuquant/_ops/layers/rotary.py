@@ -21,7 +21,6 @@ from . import matrices
 from .matrices import INT32, LocalOperation, check_operand, reader, shape_of_rank
 
 _PACK = 4  # a thread takes so many values of each half of a head
-_MIN_CTAS = 12  # which leaves a thread the registers to have all its loads in flight
 _WIDEST_HEAD = 256  # which a warp holds
 
 
@@ -198,5 +197,10 @@ class RotateHeads(LocalOperation):
         ctas = ceil_div(batch * tokens * all_heads * lanes, matrices.THREADS)
         config = {"WIDTH": width, "LANES": lanes, "PACK": _PACK}
         plan.launch(
-            "layers/rotary", config, arguments, ctas=ctas, threads=matrices.THREADS, min_ctas=_MIN_CTAS
+            "layers/rotary",
+            config,
+            arguments,
+            ctas=ctas,
+            threads=matrices.THREADS,
+            min_ctas=matrices.MIN_CTAS,
         )
