@@ -47,8 +47,11 @@ struct Sequences {
     return HAS_LENGTHS ? larger<Length>(smaller<Length>(lengths[sequence], capacity), 0) : capacity;
   }
 
-  // For a whole warp. The shuffle tells the compiler that the lanes agree, and so saves registers.
-  DEVICE int warp_length(int sequence) const { return __shfl_sync(~0u, length(sequence), 0); }
+  // For a whole warp. The shuffle tells the compiler that the lanes agree, and so saves registers. CUDA 13.0
+  // miscompiles what follows the shuffle of a constant, which `capacity` is under XLA.
+  DEVICE int warp_length(int sequence) const {
+    return HAS_LENGTHS ? __shfl_sync(~0u, length(sequence), 0) : capacity;
+  }
 
   // The keys that the queries of any of these tokens see, in a sequence of this length.
   DEVICE KeyRange seen_by(int length, int first_token, int last_token) const {

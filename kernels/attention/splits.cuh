@@ -9,6 +9,7 @@
 #pragma once
 #include "attention/partial.cuh"
 #include "attention/sequences.cuh"
+#include "common/mask.cuh"
 
 struct Split {
   int sequence, length;
@@ -53,13 +54,13 @@ struct Splits {
     };
     u32 share = 0;
     for (int sequence = lane; sequence < sequences.count; sequence += 32) share += cost(sequence);
-    share = __shfl_sync(~0u, running_sum(share), 31) + parts.value - 1;
+    share = __shfl_sync(~0u, inclusive_scan(share), 31) + parts.value - 1;
     parts.divmod(share);
 
     // Skip the sequences that end before this part's share begins. `start` is counted from that beginning.
     int sequence = 0, start = -part * int(share);
     for (int skipped = 32; skipped == 32 && sequence < sequences.count; sequence += skipped) {
-      int end = start + running_sum(cost(sequence + lane));
+      int end = start + inclusive_scan(cost(sequence + lane));
       skipped = __popc(__ballot_sync(~0u, end <= 0));
       if (skipped) start = __shfl_sync(~0u, end, skipped - 1);
     }
@@ -74,16 +75,6 @@ struct Splits {
       KeyRange keys = seen.within({key_at(larger(keys_start, 0)), key_at(smaller<int>(start, share))});
       work(Split{sequence, length, keys, keys_start >= 0, start <= int(share)});
     }
-  }
-
-  // The sum over this lane and those before it.
-  static DEVICE int running_sum(int own) {
-    UNROLL
-    for (int distance = 1; distance < 32; distance *= 2) {
-      int before = __shfl_up_sync(~0u, own, distance);
-      if (threadIdx.x % 32 >= distance) own += before;
-    }
-    return own;
   }
 };
 

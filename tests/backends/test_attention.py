@@ -116,11 +116,13 @@ def test_a_traced_prompt_never_holds_all_the_scores():
     assert memory.temp_size_in_bytes < 32768**2 * 4 / 32
 
 
-@pytest.mark.parametrize(("tokens", "each"), [(1, 32), (2, 600), (140, 32)])
-def test_a_graph_follows_new_lengths_and_pages(cupy, tokens, each):
+@pytest.mark.parametrize(
+    ("tokens", "each", "scheme"), [(1, 32, "uint4"), (2, 600, "fp8_row"), (140, 32, None)]
+)
+def test_a_graph_follows_new_lengths_and_pages(cupy, tokens, each, scheme):
     """The three cases run in clusters, in splits and as prompts."""
     gpu, random = targets.get("gpu"), np.random.default_rng(0)
-    q, k, v = normal((3, tokens, 4, 64)), *(cache((3 * each, 16, 2, 64), "fp8_row", seed=i) for i in (1, 2))
+    q, k, v = normal((3, tokens, 4, 64)), *(cache((3 * each, 16, 2, 64), scheme, seed=i) for i in (1, 2))
     arrays = [placed(gpu, x) for x in (q, k, v)]
     lengths, table = cupy.ones(3, np.int32), cupy.zeros((3, each), np.int32)
     call = partial(attention, *arrays, lengths=lengths, page_table=table)
