@@ -53,6 +53,8 @@ def rounded(weight: Array, scheme: Scheme, statistics: Statistics) -> Quantized:
     with linear_algebra_on(weight) as xp:
         inputs = factored(xp, statistics, block_width or 1)
         target = _refitted(xp, weight.T[inputs.order], inputs, statistics)
+        # What cannot be refused while JAX traces it shows as NaN scales.
+        target = xp.where(xp.isfinite(inputs.factor.sum()), target, np.float32(np.nan))
         if block_width:
             q = _with_trials(xp, target, inputs, scheme, block_width)
         else:

@@ -21,9 +21,9 @@ class Assignments:
 
     def __init__(self, runner: Runner, batches: list[Batch], block: Mlp) -> None:
         self._runner = runner
-        inputs, lacks, halves = zip(*normed_inputs(runner, batches, block.norm), strict=True)
+        inputs, lacks = zip(*(normed_inputs(runner, batch, block.norm) for batch in batches), strict=True)
         self._inputs, self._lacks = self._joined(inputs), self._joined(lacks)
-        self._halves = np.repeat(halves, [len(rows) for rows in inputs])
+        self._halves = np.repeat([batch.half for batch in batches], [len(rows) for rows in inputs])
         routings = [choose_experts(runner.config, block, batch.quantized) for batch in batches]
         self._chosen = to_numpy(self._joined(rows_of(routing.experts) for routing in routings))
         self._gains = self._joined(rows_of(routing.weights) for routing in routings)  # of the chosen experts

@@ -4,13 +4,15 @@ Each layer is fitted to give the original's outputs from the inputs that the qua
 So it makes up for some of their errors, and errors add up more slowly with depth.
 """
 
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
 
 from .._calibration.statistics import Statistics
 from .._formats.dtypes import FLOAT32
 from .._spec import Array
 from .running import Runner
+
+_FIRST_TOKENS_SHARE = 1 / 16  # of the squared errors of a window
 
 
 @dataclass
@@ -37,27 +39,36 @@ def difference(a: Array, b: Array) -> Array:
     )
 
 
+def attention_paid(runner: Runner, stream: Array) -> Array:
+    """What an error in each token weighs by its place. All of a window's tokens attend much to its first."""
+    windows, tokens, _ = stream.shape
+    weights = runner.xp.ones((windows, tokens), FLOAT32)
+    weights[:, 0] = math.sqrt(max(tokens * _FIRST_TOKENS_SHARE, 1))
+    return weights.reshape(-1)
+
+
 def importance(runner: Runner, stream: Array) -> Array:
     """What an error in each token's stream weighs, once the next norm has divided by the token's size.
 
     A few tokens are hundreds of times larger than the rest, and would otherwise be all that a layer fits.
     """
     wide = rows_of(stream).astype(FLOAT32, copy=False)
-    return ((wide * wide).mean(axis=1) + runner.config.eps) ** -0.5
+    return attention_paid(runner, stream) * ((wide * wide).mean(axis=1) + runner.config.eps) ** -0.5
 
 
-def normed_inputs(runner: Runner, batches: list[Batch], norm: Array) -> Iterator[tuple[Array, Array, int]]:
-    """For each batch: what a layer after this norm gets, what that lacks of the original's, and its half."""
-    for batch in batches:
-        inputs = runner.normed(batch.quantized, norm)
-        yield rows_of(inputs), difference(runner.normed(batch.original, norm), inputs), batch.half
+def normed_inputs(runner: Runner, batch: Batch, norm: Array) -> tuple[Array, Array]:
+    """What a layer after this norm gets, and what that lacks of the original's."""
+    inputs = runner.normed(batch.quantized, norm)
+    return rows_of(inputs), difference(runner.normed(batch.original, norm), inputs)
 
 
 def of_reader(runner: Runner, batches: list[Batch], norm: Array, weight: Array) -> Statistics:
     """The statistics of a weight that reads the stream through a norm."""
     statistics = Statistics()
-    for inputs, lack, half in normed_inputs(runner, batches, norm):
+    for batch in batches:
+        token_weights = attention_paid(runner, batch.original)
+        inputs, lack = (weighted(rows, token_weights) for rows in normed_inputs(runner, batch, norm))
         statistics.add(inputs)
-        statistics.add_shortfall(inputs, lack, half)
+        statistics.add_shortfall(inputs, lack, batch.half)
     statistics.carry_through(weight)
     return statistics

@@ -144,6 +144,13 @@ def test_under_jit_and_vmap(in_jax):
         assert error_on(x, q, weight) < 0.65 * error_on(x, quantize(weight, q.scheme), weight)
 
 
+def test_under_jit_nan_shows_in_the_scales():
+    x = correlated(100, width=32)
+    x[5, 5] = np.nan
+    q = jax.jit(lambda weight, x: calibrate(weight, "int8_row", x))(normal((4, 32)), x)
+    assert np.isnan(q.scales).all()
+
+
 @pytest.mark.tensor_cores
 @pytest.mark.sampled("cpu89", "cpu80", "cpu75")
 @pytest.mark.parametrize("rows", [1, 40])
