@@ -4,7 +4,7 @@
     python -m benchmarks.calibration caches CALIBRATION EVALUATION [--schemes NAME ...]
     python -m benchmarks.calibration transformers CALIBRATION EVALUATION  # needs it, and compressed-tensors
     python -m benchmarks.calibration time CALIBRATION
-    python -m benchmarks.calibration large
+    python -m benchmarks.calibration large [--model NAME]
 
 CALIBRATION and EVALUATION are text files. Each runs on a GPU if there is one, which `large` needs.
 """
@@ -19,32 +19,18 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
 import cuquant
 from cuquant._measure.hardware import choose_device
 from cuquant._models.caches import CacheFormat
-from cuquant._models.config import parse_config
-from cuquant._models.layout import tensor_shapes
 from cuquant._models.text import read_text
 
-SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WEIGHTS = "int8_row", "fp8_row", "nvfp4", "uint4", "int4", "mxfp4"
-CACHES = "int8_row", "fp8_row", "nvfp4", "uint4", "int4", "mxfp4"
+from .models import CONFIGS, SMALL_MODEL, RandomTensors
+
+SCHEMES = "int8_row", "fp8_row", "nvfp4", "uint4", "int4", "mxfp4"
 WINDOW = 512
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "num_hidden_layers": 32,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-    "rope_theta": 5e5,
-}
 
 
 def converted(source, scratch, scheme, **options):
@@ -92,7 +78,7 @@ def weights(arguments, scratch):
         "`--calibrate --rotate`": calibrated | {"rotate": True},
     }
     print_head("weights", *columns)
-    for scheme in arguments.schemes or WEIGHTS:
+    for scheme in arguments.schemes or SCHEMES:
         cells = []
         for options in columns.values():
             applies = "4" in scheme or "search" not in options
@@ -101,13 +87,15 @@ def weights(arguments, scratch):
                     divergence(converted(arguments.model, folder, scheme, **options)) if applies else ""
                 )
         print_row(f"`{scheme}`", *cells)
+    if not arguments.schemes:  # convert would refuse the small model's partial blocks
+        print_row("`fp8_block`", divergence(arguments.model, scheme="fp8_block"), *[""] * (len(columns) - 1))
 
 
 def caches(arguments, scratch):
     """`Model` decides whether a cache is rotated, so its choice is overruled here."""
     divergence = scorer(arguments)
     print_head("cache", "not rotated", "rotated")
-    for scheme in arguments.schemes or CACHES:
+    for scheme in arguments.schemes or SCHEMES:
         cells = []
         for rotation in None, cuquant.Rotation("auto", seed=0):
             with mock.patch.object(CacheFormat, "rotation", rotation):
@@ -160,31 +148,25 @@ def small_times(arguments, scratch):
 
 
 def random_model(folder, config):
-    """Its matrices repeat one sequence of normal values, whose length is a prime so that rows differ."""
-    values = (0.02 * np.random.default_rng(0).standard_normal(1_000_003)).astype(ml_dtypes.bfloat16)
-    tensors = {
-        name: np.resize(values, shape) if len(shape) > 1 else np.ones(shape, values.dtype)
-        for name, shape in tensor_shapes(parse_config(config)).items()
-    }
+    tensors = RandomTensors(config, np)
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(tensors.config))
+    save_file(dict(tensors), folder / "model.safetensors")
     return folder
 
 
 def large_times(arguments, scratch):
-    """Llama-3-8B's shapes on 128 x 2048 random tokens, scaled from models of one layer and of three."""
-    tokens = np.random.default_rng(0).integers(LLAMA_3_8B["vocab_size"], size=(128, 2048))
-    models = [random_model(scratch / str(n), LLAMA_3_8B | {"num_hidden_layers": n}) for n in (1, 3)]
-    print_head("scheme", "seconds a layer", "for all the rest", f"for 32 layers on {choose_device().name}")
+    """Random weights of a large model's shapes on 128 x 2048 tokens, scaled from one layer and from three."""
+    config = CONFIGS[arguments.model]
+    layers, tokens = config["num_hidden_layers"], np.random.default_rng(0).integers(10_000, size=(128, 2048))
+    shallow, deep = (random_model(scratch / str(n), config | {"num_hidden_layers": n}) for n in (1, 3))
+    print_head("scheme", "seconds a layer", "for the rest", f"for {layers} layers on {choose_device().name}")
     for scheme in arguments.schemes or ("int4", "nvfp4"):
-        options = {"calibration": tokens, "rotate": scheme != "nvfp4"}
-        _, one, three = (
-            seconds_to_convert(model, scratch, scheme, **options) for model in (models[0], *models)
-        )
+        options = {"calibration": tokens, "rotate": scheme != "nvfp4", "loader": "cuquant"}
+        seconds_to_convert(shallow, scratch, scheme, **options)  # which compiles
+        one, three = (seconds_to_convert(model, scratch, scheme, **options) for model in (shallow, deep))
         each = (three - one) / 2
-        total = one + (LLAMA_3_8B["num_hidden_layers"] - 1) * each
-        print_row(f"`{scheme}`", f"{each:.2f}", f"{one - each:.1f}", f"{total:.0f}")
+        print_row(f"`{scheme}`", f"{each:.2f}", f"{one - each:.1f}", f"{one + (layers - 1) * each:.0f}")
 
 
 if __name__ == "__main__":
@@ -202,7 +184,7 @@ if __name__ == "__main__":
         command = commands.add_parser(name)
         for text in ("calibration", "evaluation")[:texts]:
             command.add_argument(text, type=Path)
-        command.add_argument("--model", default=SMALL_LLAMA)
+        command.add_argument("--model", default=SMALL_MODEL if texts else "Llama-3-8B")
         command.add_argument("--schemes", nargs="+", metavar="NAME")
         command.set_defaults(measure=measure)
     arguments = parser.parse_args()

@@ -2,7 +2,6 @@
 
     python -m benchmarks.checkpoints loss [MODEL]        # needs torch, transformers and accelerate
     python -m benchmarks.checkpoints schemes [MODEL]     # and compressed-tensors
-    python -m benchmarks.checkpoints perplexity [MODEL]  # needs torch and transformers
     python -m benchmarks.checkpoints memory              # Linux
 
 None needs a GPU.
@@ -10,7 +9,6 @@ None needs a GPU.
 
 import argparse
 import json
-import math
 import re
 import subprocess
 import sys
@@ -25,7 +23,7 @@ from safetensors.numpy import save_file
 
 import cuquant
 
-PASSAGES, WINDOW = 64, 512
+PASSAGES = 64
 SMALL_LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WRITTEN = "fp8_row", "int8_row", "nvfp4", "mxfp4", "int4", "uint4"  # its width, 576, gets groups of 64
 # A child's ru_maxrss starts from its parent's, and VmHWM does not.
@@ -136,39 +134,6 @@ def largest_difference(folder, dtype):
     return worst
 
 
-def compare_perplexities(name, scratch):
-    import torch
-
-    model, tokenizer = load(name)
-    text = tokenizer("\n\n".join(passages())).input_ids
-    windows = [torch.tensor([text[at : at + WINDOW]]) for at in range(0, len(text), WINDOW)]
-    with torch.no_grad():
-        total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in windows)
-    theirs = math.exp(total / (len(text) - len(windows)))
-    print(f"{len(text)} tokens\n\n| weights | cache | perplexity |\n|---|---|---|")
-    print(f"| transformers, float32 | | {theirs:.2f} |")
-
-    def row(label, source, scheme=None, cache=None, head=None):
-        ours = (
-            cuquant.Model(source, scheme=scheme, head=head, cache=cache)
-            .evaluate(text, window=WINDOW)
-            .perplexity
-        )
-        print(f"| {label} | {cache or ''} | {ours:.2f} |", flush=True)
-        return ours
-
-    assert abs(row("bfloat16", name) / theirs - 1) < 0.01
-    row("fp8_block", name, "fp8_block")  # convert would refuse its partial blocks
-    row("fp8_block, and its head", name, "fp8_block", head="fp8_block")
-    for scheme in WRITTEN:
-        for search in [False, True] if "4" in scheme else [False]:
-            folder = scratch / f"{scheme}{search}"
-            cuquant.convert(name, folder, scheme, search=search)
-            row(scheme + ", search" * search, folder)
-    for cache in "fp8_row", "int8_row", "uint4":
-        row("bfloat16", name, cache=cache)
-
-
 def generate(folder, shards, layers):
     """The layers of a Llama of width 2048, in bfloat16."""
     shapes = {f"self_attn.{p}_proj": (2048, 2048) for p in "qkvo"}
@@ -209,7 +174,6 @@ if __name__ == "__main__":
     checks = {
         "loss": (compare_losses, "google/flan-t5-small"),
         "schemes": (compare_weights, SMALL_LLAMA),
-        "perplexity": (compare_perplexities, SMALL_LLAMA),
         "memory": (measure_memory, None),
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
