@@ -10,11 +10,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .._launch import Gpu, Kernel, Launch
+from .._launch import Gpu, Kernel, Launch, LibraryProduct
 from .._launch.source import source
 from .._ops import COPY, Operation
 from .._spec import Array, Arrays, DType, Spec
-from . import driver, float8, graphs, nvrtc
+from . import cublas, driver, float8, graphs, nvrtc
 from .device import Device, Launcher, Memory, Temporary
 from .hardware import describe
 
@@ -27,7 +27,8 @@ class Cuda(Device):
     xp = cupy
 
     def __init__(self, device: int, gpu: Gpu | None = None) -> None:
-        super().__init__(gpu or describe(device))
+        gpu = gpu or describe(device)
+        super().__init__(gpu._replace(prefers_library=gpu.prefers_library and cublas.is_usable()))
         self.device = device
         # Graphs can hold overlapping launches from CUDA 12.3 on.
         self._overlap = self.gpu.arch >= 90 and cupy.cuda.runtime.driverGetVersion() >= 12030
@@ -101,6 +102,9 @@ class Cuda(Device):
             driver.launcher(self._functions[each.kernel].ptr, each, self.device, self._overlap)
             for each in launches
         ]
+
+    def multiplier(self, product: LibraryProduct) -> Launcher:
+        return cublas.Multiplier(product, self.device)
 
     def _load(self, kernel: Kernel) -> Any:
         cupy.cuda.runtime.setDevice(self.device)

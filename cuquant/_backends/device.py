@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
-from .._launch import Gpu, Launch, Plan
+from .._launch import Gpu, Launch, LibraryProduct, Plan
 from .._ops import Operation, planned
 from .._spec import VECTOR_BYTES, Array, Arrays, OverlapCheck, Spec
 from .base import Addressable, checked
@@ -48,6 +48,10 @@ class Device(Addressable):
     @abstractmethod
     def launchers(self, launches: Sequence[Launch]) -> list[Launcher]:
         """Compile their kernels, unless that has been done."""
+
+    @abstractmethod
+    def multiplier(self, product: LibraryProduct) -> Launcher:
+        """A function that hands this product to the platform's library."""
 
     def run_on(self, stream: Any, operation: Operation, inputs: Arrays, outs: Arrays) -> Sequence[Array]:
         given, addresses, layouts = {**inputs, **outs} if outs else inputs, [], []
@@ -99,10 +103,11 @@ class Device(Addressable):
     def _prepare(self, *call: Any) -> _Program:
         """Plan and compile a call."""
         program, plan = self._planned(*call)
-        launchers = zip(self.launchers(plan.launches), plan.launches, strict=True)
+        of_kernels = dict(zip(plan.launches, self.launchers(plan.launches), strict=True))
+        steps = [step for step in plan.steps if isinstance(step, LibraryProduct) or step.ctas]
         return program._replace(
             temporaries=[self._temporary(each, len(plan.temporaries) == 1) for each in plan.temporaries],
-            launchers=[launcher for launcher, launch in launchers if launch.ctas],
+            launchers=[of_kernels[s] if isinstance(s, Launch) else self.multiplier(s) for s in steps],
         )
 
     def _planned(self, operation: Operation, count: int, *layouts: Any) -> tuple[_Program, Plan]:

@@ -11,6 +11,8 @@ from .probe import why_too_old
 
 _FIRST_WITH_CLUSTERS = 90
 _LARGEST_PORTABLE_CLUSTER = 8
+# These reach their full speed only through tcgen05, which our kernels do not use. 11.0 was once called 10.1.
+_WITH_TENSOR_MEMORY = range(100, 120)
 
 
 @cache
@@ -28,6 +30,7 @@ def describe(device: int) -> Gpu:
             shared_bytes=shared_bytes,
             cuda=min(cupy.cuda.runtime.driverGetVersion(), 1000 * major + 10 * minor),
             largest_cluster=_largest_cluster(device, arch, shared_bytes) if has_clusters else 1,
+            prefers_library=arch in _WITH_TENSOR_MEMORY,
         )
 
 

@@ -19,6 +19,7 @@ class Gpu(NamedTuple):
     shared_bytes: int  # the most that a CTA may ask for
     cuda: int = 13000  # the older of the driver's version and NVRTC's
     largest_cluster: int = 8
+    prefers_library: bool = False  # the back end has a `LibraryProduct` that far outruns our kernels
 
 
 class Kernel(NamedTuple):
@@ -52,13 +53,41 @@ class Launch(NamedTuple):
     maps: tuple[TensorMap, ...]
 
 
+class Matrix(NamedTuple):
+    """Rows that are contiguous, and aligned to 16 bytes, from the start of a buffer on."""
+
+    slot: int
+    dtype: DType
+    rows: int
+    cols: int
+    pitch: int  # from one row to the next, in elements
+
+
+class LibraryProduct(NamedTuple):
+    """``out = a @ b.T + bias`` by the platform's own library, with sums in float32.
+
+    The operands have one 16-bit dtype, and `out` has that or float32. A bias is one row. With one, both it
+    and `out` are float32.
+    """
+
+    a: Matrix
+    b: Matrix
+    bias: Matrix | None
+    out: Matrix
+
+
 class Plan:
-    """A sequence of launches, and their temporaries: sizes of scratch, and tables of constants."""
+    """A sequence of steps, and their temporaries: sizes of scratch, and tables of constants."""
 
     def __init__(self, gpu: Gpu, operands: int) -> None:
         self.gpu, self.operands = gpu, operands
         self.temporaries: list[int | bytes] = []
-        self.launches: list[Launch] = []
+        self.steps: list[Launch | LibraryProduct] = []
+
+    @property
+    def launches(self) -> list[Launch]:
+        """The steps that are kernels of ours."""
+        return [step for step in self.steps if isinstance(step, Launch)]
 
     def scratch(self, shape: Shape, dtype: DType) -> Buffer:
         spec = Spec.dense(shape, dtype)
@@ -97,7 +126,10 @@ class Plan:
         whole = Part({**config, "THREADS": threads, "MIN_CTAS": min_ctas}, arguments)
         code, *parameters = entry_point(file.rpartition("/")[2], whole)
         kernel = Kernel(file, code, f"{self.gpu.arch}{'a' * arch_specific}")
-        self.launches.append(Launch._make((kernel, ctas, threads, shared_bytes, cluster, *parameters)))
+        self.steps.append(Launch._make((kernel, ctas, threads, shared_bytes, cluster, *parameters)))
+
+    def multiply(self, product: LibraryProduct) -> None:
+        self.steps.append(product)
 
 
 def _check_ctas(ctas: int) -> None:

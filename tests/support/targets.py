@@ -23,6 +23,7 @@ from . import emulator, xla
 HOPPER = Gpu(arch=90, multiprocessors=3, shared_bytes=227 * 1024)
 ADA = Gpu(arch=89, multiprocessors=4, shared_bytes=99 * 1024)
 AMPERE = Gpu(arch=80, multiprocessors=4, shared_bytes=163 * 1024)
+WITH_LIBRARY = HOPPER._replace(prefers_library=True)  # as compute capability 10.x does
 TURING = Gpu(arch=75, multiprocessors=40, shared_bytes=64 * 1024)
 
 
@@ -104,12 +105,22 @@ class JaxTarget(Target):
             yield self
 
 
+class LibraryJaxTarget(JaxTarget):
+    """JAX on a GPU that is told to leave large products to XLA's dot."""
+
+    @contextmanager
+    def active(self):
+        gpu = calls.gpu()._replace(prefers_library=True)
+        with super().active(), mock.patch.object(calls, "gpu", return_value=gpu), xla.mode(xla.LIBRARY):
+            yield self
+
+
 class EmulatedJaxTarget(JaxTarget):
     """The GPU's path through XLA, with a callback to the CPU build in place of each custom call."""
 
-    def __init__(self):
+    def __init__(self, gpu=HOPPER):
         super().__init__(jax.devices("cpu")[0])
-        self.flushes, self.emulator = False, emulated(HOPPER).backend
+        self.flushes, self.emulator = False, emulated(gpu).backend
 
     def call(self, launch, reads, writes):
         return jax.pure_callback(
@@ -120,14 +131,14 @@ class EmulatedJaxTarget(JaxTarget):
     def active(self):
         with (
             super().active(),
-            mock.patch.multiple(calls, call=self.call, gpu=lambda: HOPPER, ptx=mock.Mock()),
-            xla.mode(xla.EMULATED),
+            mock.patch.multiple(calls, call=self.call, gpu=lambda: self.emulator.gpu, ptx=mock.Mock()),
+            xla.mode(xla.EMULATED_LIBRARY if self.emulator.gpu.prefers_library else xla.EMULATED),
         ):
             yield self
 
 
 def _lower_for_cpu(context, *values, **parameters):
-    as_for_gpu = xla.mode.value == xla.EMULATED
+    as_for_gpu = xla.mode.value in (xla.EMULATED, xla.EMULATED_LIBRARY)
     if as_for_gpu and not parameters["interpret"] and _is_partitioned_by_xla(context):
         # JAX lowers each shard's work in a module of its own, and drops that module's table of callbacks.
         # The program would call one that is not there, and crash. A GPU's custom calls need no such table.
@@ -149,11 +160,11 @@ def _is_partitioned_by_xla(context):
 mlir.register_lowering(primitive.primitive, _lower_for_cpu, platform="cpu")
 
 
-def _jax_gpu():
+def _jax_gpu(kind=JaxTarget):
     need_gpu()
     if jax.default_backend() != "gpu":
         pytest.skip("this JAX has no CUDA plugin")
-    return JaxTarget(jax.devices()[0])
+    return kind(jax.devices()[0])
 
 
 def unavailable(reason):
@@ -209,6 +220,17 @@ def _as_older(gpu):
     return GpuTarget(AsOlder(0, gpu), cupy.ndarray)
 
 
+def _with_cublas():
+    """This GPU, told to leave large products to cuBLAS."""
+    cupy = need_gpu()
+    from cuquant._backends.cuda import Cuda
+
+    backend = Cuda(0, _backends.cuda_backend(0).gpu._replace(prefers_library=True))
+    if not backend.gpu.prefers_library:
+        pytest.skip("cuBLAS 12.8 or later is not installed")
+    return GpuTarget(backend, cupy.ndarray)
+
+
 _TARGETS = {
     "numpy": lambda: Target(_backends.HOST, np.ndarray),
     "cpu90": lambda: emulated(HOPPER),
@@ -222,6 +244,10 @@ _TARGETS = {
     "jax": lambda: JaxTarget(jax.devices("cpu")[0]),
     "jaxcpu90": EmulatedJaxTarget,
     "jaxgpu": _jax_gpu,
+    "cpulibrary": lambda: emulated(WITH_LIBRARY),
+    "gpulibrary": _with_cublas,
+    "jaxcpulibrary": lambda: EmulatedJaxTarget(WITH_LIBRARY),
+    "jaxgpulibrary": lambda: _jax_gpu(LibraryJaxTarget),
 }
 KERNELS = ["cpu90", "cpu75", "gpu", "gpu75"]
 OTHER_TENSOR_CORES = ["cpu89", "cpu80", "gpu89", "gpu80"]

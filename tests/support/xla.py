@@ -12,6 +12,8 @@ from jax._src import compiler
 # value, so a test that changes how programs are made need not clear them.
 mode = jax.make_user_context(default_value=None)
 EMULATED = "emulated"  # programs for the CPU take the GPU's path
+LIBRARY = "library"  # a GPU leaves large products to XLA's dot
+EMULATED_LIBRARY = "emulated library"  # both
 OPTIMIZED = "optimized"  # they get the machine code that users get
 
 # These concern only machine code. XLA simplifies, partitions and fuses a program as it always does.

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._launch import Gpu, Kernel, Launch
+from ..._launch import Gpu, Kernel, Launch, LibraryProduct
 from ..._launch.entry import DESCRIPTOR_BYTES
 from ..._launch.source import source
 from ..._ops import Computation, planned
 from ..._ops.base import Orders
 from ..._spec import Array, Arrays, Spec
 from .. import nvrtc, probe
+from . import dots
 
 _SCALARS = re.compile(r"(\.const \.align \d+ \.b8 scalars\[\d+\]);")
 _LOAD = re.compile(r"ld\.const\.[usb](32|64)\s+(%\w+), \[scalars(?:\+(\d+))?\];")
@@ -46,14 +47,19 @@ def run(computation: Computation, inputs: Arrays, orders: Orders) -> list[Array]
         if isinstance(temporary, bytes):
             buffers[len(types)] = jnp.asarray(np.frombuffer(temporary, np.uint32))
         types.append(jax.ShapeDtypeStruct((temporary if isinstance(temporary, int) else 0,), np.uint8))
+    for matrix in dots.matrices(plan):
+        if plan.is_temporary(matrix.slot):
+            types[matrix.slot] = dots.typed_scratch(types[matrix.slot], matrix)
 
     def buffer(slot: int) -> Array:
         return buffers[slot] if slot in buffers else jnp.zeros(types[slot].shape, types[slot].dtype)  # empty
 
-    for launch in plan.launches:
-        if launch.ctas:
-            written = call(launch, [*map(buffer, launch.reads)], [types[slot] for slot in launch.writes])
-            buffers.update(zip(launch.writes, written, strict=True))
+    for step in plan.steps:
+        if isinstance(step, LibraryProduct):
+            buffers[step.out.slot] = dots.multiply(step, buffers).reshape(types[step.out.slot].shape)
+        elif step.ctas:
+            written = call(step, [*map(buffer, step.reads)], [types[slot] for slot in step.writes])
+            buffers.update(zip(step.writes, written, strict=True))
     return [buffer(slots[name]).transpose(np.argsort(layouts[slots[name]])) for name in results]
 
 

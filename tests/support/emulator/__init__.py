@@ -4,6 +4,7 @@ Every access to global memory is checked against the bytes that the operands rea
 byte must be written.
 """
 
+import ctypes
 import itertools
 import struct
 
@@ -143,6 +144,30 @@ class Emulator(Device):
             )
             if fault := runtime.run(runtime_library(), kernel, values, regions, grid):
                 raise faults.described(launch.kernel.name, fault)
+
+        return run
+
+    def multiplier(self, product):
+        """NumPy stands in for the library, within the same rights as a kernel has."""
+
+        def viewed(matrix, addresses, rights):
+            address, itemsize = addresses[matrix.slot], matrix.dtype.itemsize
+            assert address % 16 == 0
+            assert matrix.rows == 1 or matrix.pitch * itemsize % 16 == 0
+            (region,) = (r for r in self.regions if 0 <= address - r.start < r.bytes.size)
+            shape, strides = (matrix.rows, matrix.cols), (matrix.pitch * itemsize, itemsize)
+            own = np.ndarray(
+                (*shape, itemsize), np.uint8, region.bytes, address - region.start, (*strides, 1)
+            )
+            assert (own & rights).all()
+            own |= READABLE
+            memory = (ctypes.c_char * (region.bytes.size - address + region.start)).from_address(address)
+            return np.ndarray(shape, matrix.dtype, memory, 0, strides)
+
+        def run(addresses, stream=None):
+            a, b, bias = (m and viewed(m, addresses, READABLE).astype(np.float32) for m in product[:3])
+            with np.errstate(all="ignore"):
+                viewed(product.out, addresses, WRITABLE)[...] = a @ b.T + (0 if bias is None else bias)
 
         return run
 
