@@ -1,7 +1,7 @@
 """What is known of an array without its contents, and the checks that need no more."""
 
 from collections.abc import Collection, Mapping, Sequence
-from math import prod
+from math import gcd, prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -52,6 +52,11 @@ class Spec(NamedTuple):
         """With as many axes of length 1 in front as that takes."""
         missing = rank - len(self.shape)
         return self._replace(shape=(1,) * missing + self.shape, strides=(0,) * missing + self.strides)
+
+    def has_aligned_lines(self, alignment: int) -> bool:
+        """Whether the last axis is contiguous, and each line of it begins at a multiple of so many bytes."""
+        *leading, last = (stride if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True))
+        return last == self.dtype.itemsize and gcd(self.misalignment, *leading) % alignment == 0
 
     def with_row_axis(self) -> "Spec":
         """With an axis of length 1 before the last."""

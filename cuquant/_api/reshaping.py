@@ -22,7 +22,7 @@ def reshaped(q: Q, shape: Any) -> Q:
     leading = shape[:axis] + shape[axis + 1 :]
     stored = *leading, shape[axis]
     if reason := _why_rows_stay(q):
-        rows, new_rows = ((1, *each)[-2] for each in (stored_shape(q), stored))
+        rows, new_rows = _rows_of(stored_shape(q)), _rows_of(stored)
         if new_rows != rows:
             raise ValueError(
                 f"reshape must keep the axis of {rows} rows, {reason}, got {shape} for {q.shape}"
@@ -55,6 +55,10 @@ def _quantized_axis(q: Fields, shape: Shape) -> int:
         f"reshape must keep the quantized axis of {q.shape[old]} as it is, got {shape} for {q.shape}: "
         "dequantize first"
     )
+
+
+def _rows_of(stored: Shape) -> int:
+    return stored[-2] if len(stored) > 1 else 1
 
 
 def _why_rows_stay(q: Fields) -> str | None:

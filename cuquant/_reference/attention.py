@@ -57,9 +57,9 @@ def attend(
 
         top = xp.maximum(scores.max(-1, keepdims=True, initial=np.finfo(np.float32).min), sinks)
         weights = xp.exp(scores - top)
-        total = weights.sum(-1, keepdims=True) + xp.exp(sinks - top)
+        total = weights.sum(-1, keepdims=True)
         sums = (weights.reshape(*by_head, len(keys)) @ v).reshape(queries.shape)
-        y = xp.where(total == 0, 0, sums / total)
+        y = xp.where(total == 0, 0, sums / (total + xp.exp(sinks - top)))
         return y.swapaxes(1, 2).reshape(batch, len(tokens), heads, width)
 
     tokens_at_once = max(_MOST_SCORES // max(batch * heads * len(keys), 1), 1)

@@ -30,16 +30,16 @@ struct Bundles {
   // The bundles of the latest tokens see the most keys, so they come first. One beyond the last has no
   // queries.
   DEVICE Bundle of(u32 cta, int warp) const {
-    u32 kv_head = cta * bundle_warps() + bundle_warp(warp);
-    int first_query = (head_bundles.value - 1 - head_bundles.divmod(kv_head)) * QUERIES;
-    return {int(kv_head), first_query,
-            int(kv_head) < kv_heads ? smaller(head_queries - first_query, QUERIES) : 0};
+    u32 index = cta * bundle_warps() + bundle_warp(warp);
+    u32 from_last = head_bundles.divmod(index);
+    int kv_head = index, first_query = (head_bundles.value - 1 - from_last) * QUERIES;
+    return {kv_head, first_query, kv_head < kv_heads ? smaller(head_queries - first_query, QUERIES) : 0};
   }
 
   // An index beyond the bundle's last query stands for the last. Its results are never stored.
   DEVICE Query query(Bundle bundle, int index) const {
-    u32 token = bundle.first_query + larger(smaller(index, bundle.queries - 1), 0);
-    int head = bundle.kv_head * group.value + group.divmod(token);
-    return {int(token), head};
+    u32 number = bundle.first_query + larger(smaller(index, bundle.queries - 1), 0);
+    int head = bundle.kv_head * group.value + group.divmod(number);
+    return {.token = int(number), .head = head};
   }
 };

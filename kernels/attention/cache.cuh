@@ -46,6 +46,16 @@ struct Unit {
 
 using Float16Unit = Unit<14>;
 
+// Brings a lane's part of a row into the range of Value, and returns the unit that it is now relative to.
+template <class Value, int N>
+DEVICE float make_relative(float (&values)[N]) {
+  if constexpr (!SAME<Value, float16>) return 1;
+  Float16Unit unit = Float16Unit::of_row(values);
+  UNROLL
+  for (float& value : values) value *= unit.inverse();
+  return unit.scale;
+}
+
 // The strides from slot to slot in one of a cache's arrays, in bytes.
 template <class Config>
 struct SlotStrides {

@@ -30,6 +30,8 @@ struct Cluster {
     Letter letters[1];
   };
 
+  static_assert(sizeof(Letter) == Config::LETTER_BYTES && sizeof(Shared) - sizeof(Letter) == 128);
+
   int log2_ctas;
   u32 first_float;  // of its shared memory
 

@@ -19,11 +19,14 @@
 
 template <class Config>
 struct HopperAttention {
+  using Query = Config::Query;
+  using Key = Config::Key;
   using Value = Config::Value;
   using Scoring = ::Scoring<typename Config::Scoring>;
   using Out = Config::Out;
 
-  static constexpr int WIDTH = Config::WIDTH, TILE_KEYS = Config::TILE_KEYS, JOB_TOKENS = 128;
+  static constexpr int WIDTH = Config::WIDTH, TILE_KEYS = Config::TILE_KEYS, JOB_TOKENS = 128,
+                       UNIT_KEYS = 128;
   static constexpr int PANEL_COLS = STEP_BYTES / sizeof(Value),
                        PANELS = (WIDTH + PANEL_COLS - 1) / PANEL_COLS;
   static constexpr int MMA_DEPTH = 16, SUMS = PANELS * PANEL_COLS / 2;  // in each lane
@@ -52,23 +55,25 @@ struct HopperAttention {
   };
 
   struct Mapped {
-    const Value* data;
+    const u16* data;
     TensorMap map;
   };
 
   Mapped queries, keys, values;
+  const float* key_units;  // for each UNIT_KEYS of the gathered rows
   const float* poisons;
   Sequences<typename Config::Sequences> sequences;
   int first_sequence;
   u32 jobs;
   FastDivmod heads, group, own_sequences;
-  int kv_heads, last_token_tile;
+  int kv_heads, head_units, last_token_tile;
   Scoring scoring;
   Sinks<typename Config::Sinks> sinks;
   Heads<Out, /*WRITTEN=*/true> out;
 
   struct Job {
     int own_sequence, head, first_token, last_token, length;
+    int gathered_head;         // among those of all the launch's sequences
     int first_key;             // of row 0 of the gathered keys
     int first_tile, end_tile;  // of those rows
   };
@@ -83,6 +88,9 @@ struct HopperAttention {
       Job job;
       job.head = heads.divmod(index);
       job.own_sequence = own_sequences.divmod(index);
+      u32 kv_head = job.head;
+      group.divmod(kv_head);
+      job.gathered_head = job.own_sequence * kv_heads + kv_head;
       job.first_token = (last_token_tile - index) * JOB_TOKENS;
       job.last_token = smaller(job.first_token + JOB_TOKENS, sequences.tokens) - 1;
       job.length = sequences.warp_length(first_sequence + job.own_sequence);
@@ -143,11 +151,7 @@ struct HopperAttention {
     };
     each_job([&](const Job& job) {
       if (job.first_tile == job.end_tile) return;
-      u32 kv_head = job.head;
-      group.divmod(kv_head);
-      auto corner_of = [&](int tile) {
-        return Tma::Corner{job.own_sequence * kv_heads + int(kv_head), tile * TILE_KEYS, 0};
-      };
+      auto corner_of = [&](int tile) { return Tma::Corner{job.gathered_head, tile * TILE_KEYS, 0}; };
       // In the order in which the consumers free the stages.
       load(pipelines.keys, key_tma, corner_of(job.first_tile));
       load(pipelines.queries, query_tma,
@@ -179,7 +183,7 @@ struct HopperAttention {
 
   DEVICE void attend(const Job& job, Pipelines& pipelines, Turns& turns, int warp) const {
     int tokens[2];
-    Softmax softmax;
+    Softmax softmax = {.scales = {scoring.scale, scoring.scale}};
     UNROLL
     for (int query = 0; query < 2; query++) {
       tokens[query] = job.first_token + warp * FRAGMENT_ROWS + threadIdx.x % 32 / 4 + 8 * query;
@@ -193,19 +197,21 @@ struct HopperAttention {
   DEVICE void sum_values(float (&sums)[SUMS], Softmax& softmax, const Job& job, Pipelines& pipelines,
                          Turns& turns) const {
     KeyRange unmasked = sequences.seen_by_all(job.length, job.first_token, job.last_token);
-    float scores[Softmax::SCORES];
+    float scores[Softmax::SCORES], key_unit;
     u32 weights[Softmax::WEIGHT_MMAS][4];
     auto weigh = [&](int tile) {
       fence_accumulators(scores);
       pipelines.keys.release_as_warp();
       if (tile + 1 == job.end_tile) pipelines.queries.release_as_warp();
       int first_key = job.first_key + tile * TILE_KEYS;
-      softmax.weigh(scores, first_key, /*needs_mask=*/!unmasked.covers({first_key, first_key + TILE_KEYS}),
-                    scoring);
+      softmax.weigh(scores, key_unit, first_key,
+                    /*needs_mask=*/!unmasked.covers({first_key, first_key + TILE_KEYS}), scoring);
     };
 
     Tile<JOB_TOKENS>& query_tile = pipelines.queries.await_full();
-    auto start_next_scores = [&] {
+    if constexpr (!SAME<Query, Key>) convert_queries(query_tile, softmax.scales, turns.warpgroup);
+    auto start_next_scores = [&](int tile) {
+      key_unit = read<float>(key_units + job.gathered_head * head_units + tile / (UNIT_KEYS / TILE_KEYS));
       Tile<TILE_KEYS>& key_tile = pipelines.keys.await_full();
       turns.await();
       start_scores(scores, query_tile, turns.warpgroup * WARPGROUP_TOKENS, key_tile);
@@ -216,14 +222,14 @@ struct HopperAttention {
       pipelines.values.release_as_warp();
     };
 
-    start_next_scores();
+    start_next_scores(job.first_tile);
     turns.pass();
     await_wgmmas<0>();
     weigh(job.first_tile);
     softmax.round_weights(weights, scores);
     ROLLED
     for (int tile = job.first_tile + 1; tile < job.end_tile; tile++) {
-      start_next_scores();
+      start_next_scores(tile);
       start_sums(sums, weights, pipelines.values.await_full());
       turns.pass();
       await_wgmmas<1>();
@@ -238,6 +244,37 @@ struct HopperAttention {
     finish_sums();
   }
 
+  // Gives the queries the keys' type, in place. In float16, each is relative to a unit that joins its
+  // `scales`.
+  static DEVICE void convert_queries(Tile<JOB_TOKENS>& tile, float (&scales)[2], int warpgroup) {
+    constexpr int CHUNK_COLS = CHUNK_BYTES / sizeof(Query), ROW_CHUNKS = WIDTH / CHUNK_COLS;
+    constexpr int LANE_CHUNKS = (ROW_CHUNKS + ROW_LANES - 1) / ROW_LANES;
+    UNROLL
+    for (int query = 0; query < 2; query++) {
+      int row = threadIdx.x / 32 * FRAGMENT_ROWS + lane_here() / ROW_LANES + 8 * query;
+      auto own_chunk = [&](int i) {
+        int chunk = i * ROW_LANES + lane_here() % ROW_LANES;
+        return chunk < ROW_CHUNKS ? tile.panels[chunk / STEP_CHUNKS].chunk(row, chunk % STEP_CHUNKS)
+                                  : nullptr;
+      };
+      float values[LANE_CHUNKS * CHUNK_COLS];
+      UNROLL
+      for (int i = 0; i < LANE_CHUNKS; i++) {
+        auto pack = relabel<Query, CHUNK_COLS>(own_chunk(i) ? read_shared(own_chunk(i)) : Chunk{});
+        UNROLL
+        for (int j = 0; j < CHUNK_COLS; j++) values[i * CHUNK_COLS + j] = decode(pack, j);
+      }
+      scales[query] *= make_relative<Key>(values);
+      UNROLL
+      for (int i = 0; i < LANE_CHUNKS; i++) {
+        auto [w0, w1, w2, w3] = encode<Key, CHUNK_COLS>(values + i * CHUNK_COLS).words;
+        if (own_chunk(i)) write_shared(own_chunk(i), {w0, w1, w2, w3});
+      }
+    }
+    fence_for_tma();  // which wgmma needs too
+    sync_threads<32 * WARPGROUP_WARPS>(/*barrier=*/1 + warpgroup);
+  }
+
   static DEVICE void start_scores(float (&scores)[Softmax::SCORES], Tile<JOB_TOKENS>& queries, int first_row,
                                   Tile<TILE_KEYS>& keys) {
     MatrixDescriptor lhs(queries.panels[0].from_row(first_row)), rhs(keys.panels);
@@ -246,8 +283,8 @@ struct HopperAttention {
     for (int mma = 0; mma < WIDTH / MMA_DEPTH; mma++) {
       int panel = mma / PANEL_MMAS, chunk = mma % PANEL_MMAS * FRAGMENT_CHUNKS;
       auto chunks_on = [&](int rows) { return panel * rows * STEP_CHUNKS + chunk; };
-      wgmma<Value, Value>(scores, lhs + chunks_on(JOB_TOKENS), rhs + chunks_on(TILE_KEYS),
-                          /*adding=*/mma > 0);
+      wgmma<Key, Key>(scores, lhs + chunks_on(JOB_TOKENS), rhs + chunks_on(TILE_KEYS),
+                      /*adding=*/mma > 0);
     }
     commit_wgmmas();
   }

@@ -26,6 +26,8 @@ template <class Config>
 struct Splits {
   using Partial = ::Partial<Config::WIDTH>;
 
+  static_assert(Partial::GLOBAL_FLOATS == Config::PARTIAL_FLOATS);
+
   float* partials;  // (splits, queries of a sequence, a Partial's floats)
   PartRange* part_ranges;
   int queries;
@@ -52,10 +54,11 @@ struct Splits {
     auto cost = [&](int sequence) {
       return sequence < sequences.count ? cost_of(sequences.seen(sequences.length(sequence))) : 0;
     };
-    u32 share = 0;
-    for (int sequence = lane; sequence < sequences.count; sequence += 32) share += cost(sequence);
-    share = __shfl_sync(~0u, inclusive_scan(share), 31) + parts.value - 1;
-    parts.divmod(share);
+    u32 lane_cost = 0;
+    for (int sequence = lane; sequence < sequences.count; sequence += 32) lane_cost += cost(sequence);
+    u32 total_cost = __shfl_sync(~0u, inclusive_scan(lane_cost), 31);
+    u32 share = total_cost + parts.value - 1;
+    parts.divmod(share);  // which rounds up
 
     // Skip the sequences that end before this part's share begins. `start` is counted from that beginning.
     int sequence = 0, start = -part * int(share);

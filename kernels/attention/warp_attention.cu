@@ -27,6 +27,8 @@ struct WarpAttention {
   static constexpr int WARPS = Config::THREADS / 32, OCTETS = Config::OCTETS;
   static constexpr bool SPLITS = USED<typename Config::Splits>;
 
+  static_assert(Partial::SHARED_FLOATS * sizeof(float) == Config::PARTIAL_BYTES);
+
   Heads<Queries, /*WRITTEN=*/false> queries;
   Rotation<typename Config::Rotation> rotation;  // that of the keys
   K keys;

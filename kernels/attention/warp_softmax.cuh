@@ -38,10 +38,10 @@ struct WarpSoftmax {
 
   // Takes this lane's columns of query g, and puts them where `to` says, unless that is null.
   DEVICE void begin(const float (&values)[K::LANE_COLS], SharedQuery* to, Scoring scoring) {
-    Float16Unit unit = SAME<typename K::Value, float16> ? Float16Unit::of_row(values) : Float16Unit{1};
     float paired[K::LANE_COLS];  // as the keys' columns are
     UNROLL
-    for (int i = 0; i < K::LANE_COLS; i++) paired[i] = values[K::in_pair(i / 2, i % 2)] * unit.inverse();
+    for (int i = 0; i < K::LANE_COLS; i++) paired[i] = values[K::in_pair(i / 2, i % 2)];
+    float unit = make_relative<typename K::Value>(paired);
     UNROLL
     for (int chunk = 0; chunk < K::PAIRS / 4; chunk++) {
       auto [w0, w1, w2, w3] = encode<typename K::Value, 8>(paired + 8 * chunk).words;
@@ -49,7 +49,7 @@ struct WarpSoftmax {
     }
     UNROLL
     for (int i = 0; i < 2; i++)
-      score_scales[i] = __shfl_sync(~0u, unit.scale, own_query(i) * ROW_LANES) * scoring.scale;
+      score_scales[i] = __shfl_sync(~0u, unit, own_query(i) * ROW_LANES) * scoring.scale;
   }
 
   static DEVICE int own_query(int i) { return lane_here() % 4 * 2 + i; }

@@ -14,7 +14,10 @@ struct WarpgroupSoftmax {
   // The largest weight, which is high in float16's range so that small ones keep their precision.
   static constexpr float LOG2_WEIGHT = SAME<Value, float16> ? 14 : 0;
 
+  static constexpr float LEAST_NORMAL = 0x1p-126f;
+
   // Of the lane's two queries. A total has only this lane's keys.
+  float scales[2];  // of their dot products, which are positive
   KeyRange seen[2];
   float bases[2] = {LOWEST_BASE, LOWEST_BASE}, totals[2] = {};
   float shrinks[2];  // by which the latest tile has made the earlier weights smaller
@@ -22,27 +25,32 @@ struct WarpgroupSoftmax {
   static DEVICE int query_of(int accumulator) { return accumulator / 2 % 2; }
 
   // Turns a tile's dot products into weights, in place. Unless it `needs_mask`, every query sees every key.
-  DEVICE void weigh(float (&scores)[SCORES], int first_key, bool needs_mask, Scoring scoring) {
+  DEVICE void weigh(float (&scores)[SCORES], float key_unit, int first_key, bool needs_mask,
+                    Scoring scoring) {
+    float factors[] = {scales[0] * key_unit, scales[1] * key_unit};
     if constexpr (Scoring::CAPPED) {
       UNROLL
-      for (float& score : scores) score = scoring.capped(score * scoring.scale);
+      for (int i = 0; i < SCORES; i++) scores[i] = scoring.capped(scores[i] * factors[query_of(i)]);
+      factors[0] = factors[1] = 1;
     }
     if (needs_mask) mask(scores, first_key);
-    float scale = Scoring::CAPPED ? 1 : scoring.scale;  // which is positive
+    // An unseen score stays infinite only under a factor that is not 0.
+    UNROLL
+    for (float& factor : factors) factor = fmaxf(factor, LEAST_NORMAL);
 
     float tops[2] = {scores[0], scores[2]};
     UNROLL
     for (int i = 0; i < SCORES; i++) tops[query_of(i)] = fmaxf(tops[query_of(i)], scores[i]);
     UNROLL
     for (int query = 0; query < 2; query++) {
-      float base = fmaxf(bases[query], max_in_row(tops[query]) * scale - LOG2_WEIGHT);
+      float base = fmaxf(bases[query], max_in_row(tops[query]) * factors[query] - LOG2_WEIGHT);
       shrinks[query] = rough_exp2(bases[query] - base);
       bases[query] = base;
       totals[query] *= shrinks[query];
     }
     UNROLL
     for (int i = 0; i < SCORES; i++) {
-      scores[i] = rough_exp2(scores[i] * scale - bases[query_of(i)]);
+      scores[i] = rough_exp2(scores[i] * factors[query_of(i)] - bases[query_of(i)]);
       totals[query_of(i)] += scores[i];
     }
   }

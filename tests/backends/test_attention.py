@@ -117,12 +117,12 @@ def test_a_traced_prompt_never_holds_all_the_scores():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "each", "scheme"), [(1, 32, "uint4"), (2, 600, "fp8_row"), (140, 32, None)]
+    ("tokens", "each", "scheme"), [(1, 32, "uint4"), (2, 2000, "fp8_row"), (140, 32, "fp8_row")]
 )
 def test_a_graph_follows_new_lengths_and_pages(cupy, tokens, each, scheme):
     """The three cases run in clusters, in splits and as prompts."""
     gpu, random = targets.get("gpu"), np.random.default_rng(0)
-    q, k, v = normal((3, tokens, 4, 64)), *(cache((3 * each, 16, 2, 64), scheme, seed=i) for i in (1, 2))
+    q, k, v = normal((3, tokens, 16, 64)), *(cache((3 * each, 16, 2, 64), scheme, seed=i) for i in (1, 2))
     arrays = [placed(gpu, x) for x in (q, k, v)]
     lengths, table = cupy.ones(3, np.int32), cupy.zeros((3, each), np.int32)
     call = partial(attention, *arrays, lengths=lengths, page_table=table)
@@ -153,7 +153,7 @@ def test_offsets_past_32_bits(cupy, tokens, paged):
     write_rows(whole, cupy.arange(slots - 400, slots), cupy.asarray(x))
     k = whole.reshape(-1, 16, 8, 128) if paged else whole.reshape(1, slots, 8, 128)
     table = cupy.arange(slots // 16)[None] if paged else None
-    q, last = normal((1, tokens, 8, 128), BF16), quantize(x[None], "int8_row")
+    q, last = normal((1, tokens, 64, 128), BF16), quantize(x[None], "int8_row")
     got = attention(cupy.asarray(q), k, k, page_table=table, window=200)
     assert_close(expected(q, last, last, window=200), to_numpy(got))
     del whole, k

@@ -17,6 +17,7 @@ from ..support.checks import BF16
 from ..support.plans import (
     FLOAT16,
     SHARED_KB,
+    attention_launches,
     down_columns,
     gpu_of,
     launches,
@@ -135,3 +136,19 @@ def test_columns_take_one_launch_where_a_sector_of_each_row_fits(arch, dtype):
         strips = arch >= 80 and dtype == BF16 and order_of(block) == 1 and 32 * block <= gpu.shared_bytes
         assert (len(plan) == 1) == (strips or 4 * block * 32 // dtype.itemsize <= room)
         assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan)
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "keys", "names"),
+    [
+        (1, 1, 2048, ["warp_attention"]),
+        (64, 1, 8192, ["warp_attention", "merge_splits"]),
+        (1, 4096, 4096, ["gather_cache", "hopper_attention"]),
+        (64, 32, 2**17, ["warp_attention"]),
+        (1, 32, 2**20, ["warp_attention", "merge_splits"]),
+    ],
+)
+def test_attention_keeps_the_gpu_busy_in_few_launches(batch, tokens, keys, names):
+    planned = attention_launches(gpu_of(90), "fp8_row", batch, tokens, keys)
+    assert [launch.kernel.name for launch in planned] == names
+    assert max(launch.ctas for launch in planned) >= 64

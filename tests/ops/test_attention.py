@@ -67,7 +67,11 @@ def _divided_as_named(request):
             splits=path == "split", cluster=cluster, bundle_warps=1 + (path == "split")
         )
 
-    with mock.patch.object(warps, "choose_layout", forced if path in ("cluster", "split") else choose):
+    takes = {None: hopper.takes, "prompt": hopper.can_take}.get(path, lambda gpu, call: False)
+    with (
+        mock.patch.object(warps, "choose_layout", forced if path in ("cluster", "split") else choose),
+        mock.patch.object(hopper, "takes", takes),
+    ):
         yield
 
 
@@ -135,7 +139,9 @@ def test_any_call_is_the_reference_and_that_is_the_definition(kernels, call):
     arrays, options = call
     want = expected(*arrays, **options)
     assert_close(want, attention(*arrays, **options))
-    assert_close(want, attend(kernels, *arrays, **options))
+    # Few of these calls are large enough for Hopper's kernel to be chosen.
+    with mock.patch.object(hopper, "takes", hopper.can_take if arrays[0].shape[1] > 8 else hopper.takes):
+        assert_close(want, attend(kernels, *arrays, **options))
 
 
 @paths
@@ -187,6 +193,32 @@ def test_a_page_that_does_not_exist_spoils_its_sequence_alone(anywhere, path, en
     assert_close(want[::2], got[::2])
 
 
+@paths
+@pytest.mark.parametrize("name", ["float32", "int8_row", "rotated"])
+def test_keys_with_a_large_channel(anywhere, path, name):
+    """It adds the same to all of a query's scores, but rounding it to bfloat16 would not."""
+    (q, k, v), pages = paged_call(path, dtype=np.float32)
+    k = k.astype(np.float32)
+    k[..., 5] += 100
+    k = k if name == "float32" else quantize(k, **CACHES[name])
+    check_attention(anywhere, q.astype(BF16), k, v, **pages)
+
+
+@pytest.mark.parametrize("path", ["short", "prompt"])
+@pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
+def test_float16_queries_meet_keys_of_any_size(anywhere, path, size):
+    (q, k, v), pages = paged_call(path, dtype=np.float16)
+    k = quantize(k.astype(np.float32) * size, "fp8_row")
+    check_attention(anywhere, q, k, v, **pages, scale=0.125 / size)
+
+
+@pytest.mark.parametrize("path", ["short", "prompt"])
+def test_a_query_that_sees_no_key_gives_zeros_beside_a_sink_and_nan(anywhere, path):
+    q, k, v = normal((1, 2, 2, 32)), normal((1, 1, 1, 32)), np.full((1, 1, 1, 32), np.nan, BF16)
+    got = attend(anywhere, q, k, v, sinks=np.zeros(2, np.float32), soft_cap=2e-38, scale=100)
+    assert_same_bits(np.zeros_like(q[:, 0]), got[:, 0])
+
+
 @pytest.mark.parametrize("name", ["plain", "float32", "fp8_row", "int8_row", "mxfp4", "nvfp4", "rotated"])
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
 def test_values_far_outside_the_range_of_float16(kernels, name, size):
@@ -208,6 +240,7 @@ def test_a_huge_value_with_no_weight_hides_no_other(kernels, scheme):
 
 
 @pytest.mark.parametrize(("place", "tokens"), [("numpy", 1), *product(["gpu", "gpu75", "jaxgpu"], [1, 128])])
+@mock.patch.object(hopper, "_LEAST_FILL", 0)
 @pytest.mark.parametrize("peak", [1.0, 1.7])
 def test_one_key_among_128000(place, tokens, peak):
     """The key has about half of the weight, or nearly all. Either way, the others' mean is not lost."""
@@ -238,7 +271,8 @@ def test_a_large_batch_of_uneven_lengths(anywhere, batch):
 def test_prompts_take_turns_with_scratch_that_holds_only_some(place):
     arrays, pages = paged_call("prompt", width=32)
     two_sequences = 2 * 2 * 384 * 32 * 2
-    with targets.get(place).active() as target, mock.patch.object(hopper, "_SCRATCH_BYTES", two_sequences):
+    patch = mock.patch.multiple(hopper, _SCRATCH_BYTES=two_sequences, takes=hopper.can_take)
+    with targets.get(place).active() as target, patch:
         check_attention(target, *arrays, **pages)
 
 

@@ -185,7 +185,7 @@ def run_attention(tool):
         options = {"rotation": Rotation(seed=1)} if scheme else {}
         k, v = (cache((2 * each, 16, 2, 64), scheme, seed=seed, **options) for seed in (1, 2))
         pages = {"lengths": np.int32([each * 16 - 3, 21]), "page_table": shuffled_pages(2, each, 2 * each)}
-        check_attention(gpu, normal((2, tokens, 6, 64)), k, v, **pages, sinks=normal(6))
+        check_attention(gpu, normal((2, tokens, 14, 64)), k, v, **pages, sinks=normal(14))
     x = normal((3, 2, 64))
     assert_same_bits(x[::-1], cuquant.write_rows(gpu.put(x), gpu.put(np.array([2, 1, 0])), gpu.put(x)))
 

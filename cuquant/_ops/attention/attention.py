@@ -57,7 +57,7 @@ class Attention(Operation):
             float_dtype(sinks.dtype, "sinks")
             if sinks.shape != (heads,):
                 raise ValueError(f"sinks must have shape {(heads,)}, one a head of q, got {sinks.shape}")
-        sizes = capacity(inputs, k), count * heads, max(batch, k[0])
+        sizes = _capacity(inputs, k), count * heads, max(batch, k[0])
         if max(sizes) > MOST_KEYS:
             raise ValueError(
                 "attention takes up to 2^30 keys and queries a sequence, and as many sequences or pages, "
@@ -68,7 +68,7 @@ class Attention(Operation):
     def reference(self, xp: Any, inputs: Arrays) -> tuple[Array, ...]:
         q = inputs["q"]
         batch, count = q.shape[:2]
-        most_keys = capacity(inputs, self.caches[0].among(inputs)["codes"].shape)
+        most_keys = _capacity(inputs, self.caches[0].among(inputs)["codes"].shape)
         if not (q.size and most_keys):
             return (xp.zeros(q.shape, q.dtype),)
         lengths = (
@@ -125,9 +125,20 @@ class Attention(Operation):
         assert q is not None
         if table and table.spec.shape[1] > 1 and table.spec.strides[1] != table.spec.dtype.itemsize:
             table = dense_copy(plan, table)
+        most_keys = _capacity({name: each.spec for name, each in operands.items()}, keys.codes.spec.shape)
         target = plan.scratch(out.spec.shape, out.spec.dtype) if is_misaligned(out.spec) else out
         call = Call(
-            q, target, keys, values, self.scoring, self.k_rotation, self.v_rotation, lengths, table, sinks
+            q,
+            target,
+            keys,
+            values,
+            most_keys,
+            self.scoring,
+            self.k_rotation,
+            self.v_rotation,
+            lengths,
+            table,
+            sinks,
         )
         with rotating_apart(plan, call) as call:
             (hopper if hopper.takes(plan.gpu, call) else warps).launch(plan, call)
@@ -151,7 +162,10 @@ class Attention(Operation):
             kv_multiple = common_multiple(kv_multiple, own.multiples[2])
             for array, name in cache.inputs.items():
                 axes[name] = tuple(None if axis is None else in_cache[axis] for axis in own.axes[array])
-        head_multiple = 1 if kv_heads <= 1 else kv_multiple and kv_multiple * heads // kv_heads
+        if kv_heads <= 1:
+            head_multiple: int | None = 1
+        else:
+            head_multiple = None if kv_multiple is None else kv_multiple * heads // kv_heads
         return Partitioning((1, head_multiple), axes, also_sharded_by=(self.caches[0].inputs["codes"],))
 
     def tangent_terms(self, tracing: Tracing, inputs: Arrays, tangents: Arrays) -> list[Array]:
@@ -161,7 +175,7 @@ class Attention(Operation):
         )
 
 
-def capacity(inputs: Specs | Arrays, cache: Shape) -> int:
+def _capacity(inputs: Specs | Arrays, cache: Shape) -> int:
     """The most keys that a sequence can have."""
     return int(cache[1] * (inputs["page_table"].shape[1] if "page_table" in inputs else 1))
 

@@ -90,21 +90,17 @@ class Cache:
         has_pairs = (
             block_width < self.run and scale_type.itemsize <= 2 and scales_shape(values, block)[2] % 2 == 0
         )
-        is_pair_aligned = layout.scale_type is not None or _is_aligned(scales.spec, 2 * scale_type.itemsize)
+        is_pair_aligned = layout.scale_type is not None or scales.spec.has_aligned_lines(
+            2 * scale_type.itemsize
+        )
         scale_run = 2 if has_pairs and is_pair_aligned else 1
         return Part({"Scale": scale_type, "BLOCK_WIDTH": block_width, "SCALE_RUN": scale_run}, arguments)
 
 
 def access(spec: Spec, run_bytes: int) -> str:
     """The `Access` by which a kernel moves runs of so many bytes along the last axis."""
-    is_aligned = spec.dtype.itemsize <= 4 and _is_aligned(spec, min(run_bytes, VECTOR_BYTES))
+    is_aligned = spec.dtype.itemsize <= 4 and spec.has_aligned_lines(min(run_bytes, VECTOR_BYTES))
     return "Access::Aligned" if is_aligned else "Access::Strided"
-
-
-def _is_aligned(spec: Spec, alignment: int) -> bool:
-    """Whether the last axis is contiguous, and each line of it begins at a multiple of so many bytes."""
-    *leading, last = _strides(spec)
-    return last == 1 and gcd(spec.misalignment, gcd(*leading) * spec.dtype.itemsize) % alignment == 0
 
 
 def _strides(spec: Spec) -> list[int]:

@@ -18,6 +18,7 @@ from ..hadamard import passes as hadamard
 from .caches import Cache, access
 
 MOST_KEYS = 2**30  # of a sequence, and the most queries and pages, so that kernels count them in an int
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Call(NamedTuple):
@@ -25,6 +26,7 @@ class Call(NamedTuple):
     out: Buffer
     keys: Cache
     values: Cache
+    capacity: int  # the most keys that a sequence can have
     scoring: Scoring
     k_rotation: Transform | None
     v_rotation: Transform | None
@@ -41,10 +43,6 @@ class Call(NamedTuple):
     def head_queries(self) -> int:
         """How many queries of a sequence read one head of the caches."""
         return self.q.spec.shape[1] * self.group
-
-    @property
-    def capacity(self) -> int:
-        return self.keys.page_size * (self.page_table.spec.shape[1] if self.page_table else 1)
 
     @property
     def most_seen_keys(self) -> int:
@@ -73,8 +71,9 @@ class Call(NamedTuple):
     def scoring_part(self, scale: float) -> Part:
         """For scores in bits, of dot products that are multiplied by `scale`."""
         if cap := self.scoring.soft_cap:
-            bits = min(cap * log2(e), float(np.finfo(np.float32).max))
-            return Part({"CAPPED": True}, {"scale": scale * log2(e) / bits, "cap": bits})
+            cap_bits = min(cap * log2(e), _LARGEST)
+            before_tanh = float(np.clip(scale * log2(e) / cap_bits, -_LARGEST, _LARGEST))
+            return Part({"CAPPED": True}, {"scale": before_tanh, "cap": cap_bits})
         return Part({"CAPPED": False}, {"scale": scale * log2(e)})
 
     @property

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._formats.dtypes import FLOAT32
-from ..._integers import align, ceil_div, ceil_pow2, floor_pow2
+from ..._integers import align, ceil_div, ceil_pow2, clamp, floor_pow2
 from ..._launch import REGISTER_FILE, WARP, Gpu, Part, Plan, fast_divmod, reads, writes
 from ..._spec import VECTOR_BYTES
 from .call import Call, heads_part
 
 _TILE_KEYS, _OCTET = 16, 8
+# The layouts of `Partial` and `Cluster`, which the kernels check.
+_SHARED_SPACING, _SECTOR_FLOATS, _INBOX_BARRIER_BYTES = 40, 8, 128
 _MOST_WARPS = 8  # of a CTA
 _OTHER_REGISTERS = 60  # that a lane needs beside those for a tile and for its sums
 _WIDEST_FOR_TWO_OCTETS = 128
@@ -19,6 +21,7 @@ _WIDEST_FOR_TWO_OCTETS = 128
 # three. So sequences stay whole up to so many rounds. If they have CTAs for every multiprocessor, they stay
 # whole for longer, though one long sequence among short ones then takes a few microseconds more.
 _MOST_WHOLE_ROUNDS, _MOST_WHOLE_ROUNDS_OF_FULL_GPU = 4, 8
+_LEAST_WAVES = 2  # of CTAs, before bundles share them
 _FULL_SHARE = 0.9  # of the multiprocessors
 _MOST_ROUNDS = 2**30  # of a whole batch, which `Splits` counts in an int
 _STARTING_ROUNDS = 1  # that a sequence counts for, beside those of its keys
@@ -62,16 +65,19 @@ def choose_layout(gpu: Gpu, call: Call) -> Layout:
     rounds = ceil_div(call.most_seen_keys, layout.round_keys)
 
     # Few bundles leave multiprocessors for clusters. Many can share CTAs, whose warps then go further alone.
-    most_cluster = gpu.largest_cluster if gpu.arch >= 90 else 1
-    cluster = floor_pow2(max(min(gpu.multiprocessors // bundles, ceil_pow2(rounds), most_cluster), 1))
-    bundle_warps = floor_pow2(max(min(bundles // (2 * room), layout.warps, layout.sequence_ctas(call)), 1))
+    most_cluster = min(gpu.largest_cluster if gpu.arch >= 90 else 1, ceil_pow2(rounds))
+    multiprocessors_per_bundle = gpu.multiprocessors // bundles
+    cluster = floor_pow2(clamp(multiprocessors_per_bundle, 1, most_cluster))
+    most_bundle_warps = min(layout.warps, layout.sequence_ctas(call))
+    bundles_per_cta = bundles // (_LEAST_WAVES * room)
+    bundle_warps = floor_pow2(clamp(bundles_per_cta, 1, most_bundle_warps))
     whole = layout._replace(cluster=cluster, bundle_warps=bundle_warps)
     is_full = bundles * cluster >= _FULL_SHARE * gpu.multiprocessors
     if rounds <= cluster * (_MOST_WHOLE_ROUNDS_OF_FULL_GPU if is_full else _MOST_WHOLE_ROUNDS):
         return whole
 
     # The bundles of one KV head share its keys in the L1 cache, and two neighbouring heads their scales.
-    bundle_warps = min(max(layout.head_bundles(call), 2), layout.sequence_ctas(call), layout.warps)
+    bundle_warps = min(max(layout.head_bundles(call), 2), most_bundle_warps)
     split = layout._replace(bundle_warps=floor_pow2(bundle_warps), splits=True)
     has_two_parts = 2 * split.sequence_ctas(call) <= room
     return split if has_two_parts and _most_rounds(call, split) < _MOST_ROUNDS else whole
@@ -105,7 +111,7 @@ def launch(plan: Plan, call: Call) -> None:
 
     room = plan.gpu.multiprocessors * layout.resident_ctas
     parts = min(room // layout.sequence_ctas(call), _most_rounds(call, layout))
-    partial_floats = align(width, WARP) + 8  # with a sector for the base and the total
+    partial_floats = align(width, WARP) + _SECTOR_FLOATS  # which hold the base and the total
     partials = plan.scratch((parts + batch - 1, tokens * heads, partial_floats), FLOAT32)
     part_ranges = plan.scratch((batch, 2), np.dtype(np.int32))
     splits = {
@@ -116,7 +122,14 @@ def launch(plan: Plan, call: Call) -> None:
         "log2_round_keys": _log2(layout.round_keys),
         "starting_rounds": _STARTING_ROUNDS,
     }
-    _attend(plan, call, layout, parts, splits=Part({"WIDTH": width}, splits), result=None)
+    _attend(
+        plan,
+        call,
+        layout,
+        parts,
+        splits=Part({"WIDTH": width, "PARTIAL_FLOATS": partial_floats}, splits),
+        result=None,
+    )
 
     queries = batch * tokens * heads
     query_warps = min(ceil_pow2(ceil_div(parts, batch * _MERGED_AT_ONCE)), _MERGE_WARPS)
@@ -161,14 +174,20 @@ def _attend(
         "scoring": call.scoring_part(call.scoring.scale),
         "bundles": bundles,
         "splits": splits,
-        "cluster": Part({"WIDTH": call.keys.width}, cluster) if layout.cluster > 1 else None,
+        "cluster": Part({"WIDTH": call.keys.width, "LETTER_BYTES": _letter_bytes(call)}, cluster)
+        if layout.cluster > 1
+        else None,
         "result": result,
         "sequence_ctas": fast_divmod(layout.sequence_ctas(call)),
         "warp_floats": layout.warp_bytes(call) // FLOAT32.itemsize,
     }
     plan.launch(
         "attention/warp_attention",
-        {"OCTETS": layout.octets, "READS_ONCE": layout.head_bundles(call) == 1},
+        {
+            "OCTETS": layout.octets,
+            "PARTIAL_BYTES": _shared_partial_bytes(call),
+            "READS_ONCE": layout.head_bundles(call) == 1,
+        },
         arguments,
         ctas=parts * layout.sequence_ctas(call) * layout.cluster,
         threads=layout.warps * WARP,
@@ -184,15 +203,17 @@ def _most_rounds(call: Call, layout: Layout) -> int:
 
 
 def _shared_partial_bytes(call: Call) -> int:
-    """Of a `Partial` in shared memory, where each 32 columns take 40 floats."""
-    return (ceil_div(call.keys.width, WARP) * 40 + 1) * FLOAT32.itemsize
+    return (ceil_div(call.keys.width, WARP) * _SHARED_SPACING + 1) * FLOAT32.itemsize
+
+
+def _letter_bytes(call: Call) -> int:
+    lane_floats = ceil_div(call.keys.width, WARP) + 2  # with the base and the total
+    return WARP * align(lane_floats * FLOAT32.itemsize, VECTOR_BYTES)
 
 
 def _inbox_bytes(call: Call, layout: Layout, cluster: int) -> int:
-    """The shared memory of `Cluster`: 16 barriers, and a letter from each CTA for each query it owns."""
-    lane_floats = ceil_div(call.keys.width, WARP) + 2
-    letter_bytes = WARP * align(lane_floats * FLOAT32.itemsize, VECTOR_BYTES)
-    return 16 * 8 + align(layout.bundle_queries(call), cluster) * letter_bytes
+    """The shared memory of `Cluster`, which has a letter from each CTA for each query that this one owns."""
+    return _INBOX_BARRIER_BYTES + align(layout.bundle_queries(call), cluster) * _letter_bytes(call)
 
 
 def _log2(power_of_two: int) -> int:

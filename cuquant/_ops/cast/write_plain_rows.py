@@ -1,7 +1,7 @@
 """Copying into the slots of a plain cache, in place. See kernels/cast/write_plain_rows.cu."""
 
 from dataclasses import dataclass
-from math import gcd, prod
+from math import prod
 from typing import Any
 
 from ..._formats.dtypes import float_dtype
@@ -83,8 +83,7 @@ class WritePlainRows(Operation):
 
 
 def _has_aligned_packs(spec: Spec) -> bool:
-    is_contiguous = spec.strides[-1] == spec.dtype.itemsize <= 4 and spec.shape[-1] % _PACK == 0
-    return is_contiguous and gcd(spec.misalignment, *spec.strides[:-1]) % VECTOR_BYTES == 0
+    return spec.dtype.itemsize <= 4 and spec.shape[-1] % _PACK == 0 and spec.has_aligned_lines(VECTOR_BYTES)
 
 
 def _strides_of_packs(spec: Spec, pack: int) -> list[int]:
