@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from .._checkpoints.errors import ModelError, import_extra
 
 TOKENIZER = "tokenizer.json"
 _PIECE = 1 << 16  # characters of a long text that are tokenized at a time
 _MARGIN = 256  # characters on each side of a cut, which show whether a token would span it
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 _WORD_START = re.compile(r"(?<=\w) (?=\w)|(?<=\n)\w")
 
 
@@ -31,10 +33,9 @@ class Tokenizer:
         definition = read_text(file)
         try:
             tokenizer = tokenizers.Tokenizer.from_str(definition)
-            tokenizer.padding = tokenizer.truncation = None  # some files keep those of their training
-            self._tokenizer = tokenizer.compile()
         except Exception as error:  # the library has no class of its own for these
             raise ModelError(f"{file}: is cut short, or is not a tokenizer ({error})") from None
+        self._tokenizer = _for_whole_texts(tokenizer)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The special tokens are those that the model expects around any text, such as Llama's first."""
@@ -67,5 +68,25 @@ class Tokenizer:
 
         `after` is what the ids continue, which decides whether the first has a space before it.
         """
-        stream = self._tokenizer.decode_stream(list(after), skip_special_tokens=True)
-        return filter(None, map(stream.step, ids))
+        held, given = list(after), len(after)  # the last piece's ids, and then those that are still to give
+        known = self._tokenizer.decode(held)
+        for token in ids:
+            held.append(token)
+            text = self._tokenizer.decode(held)
+            if len(text) > len(known) and not text.endswith(_INCOMPLETE):
+                yield text[len(known) :]
+                del held[:given]
+                given, known = len(held), self._tokenizer.decode(held)
+
+
+def _for_whole_texts(tokenizer: Any) -> Any:
+    """Turn off the padding and truncation that some files keep from their training.
+
+    Version 1.0 of the library changed how, and transformers holds many installations below it.
+    """
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer

@@ -5,7 +5,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 from cuquant import Model, load_model
 from cuquant._models import text
@@ -19,11 +18,17 @@ MESSAGES = [{"role": "system", "content": "é {{ 1 + 1 }}"}, {"role": "user", "c
 
 
 def test_a_string_is_continued_as_its_ids_are(folder):
-    model, tokenizer = Model(load_model(folder), np), Tokenizer.from_file(folder / "tokenizer.json").compile()
-    ids = tokenizer.encode("Once").ids
-    as_text, as_ids = model.generate(["Once", ids], 40)
-    assert as_text == tokenizer.decode(as_ids).rstrip("\N{REPLACEMENT CHARACTER}")
-    assert "".join(model.stream("Once", 40)) == as_text
+    model, tokenizer = Model(load_model(folder), np), text.Tokenizer(folder / "tokenizer.json")
+    as_text, as_ids = model.generate(["Once", tokenizer.encode("Once")], 40)
+    assert len(as_text) > 20
+    assert as_text == "".join(tokenizer.decode(as_ids)) == "".join(model.stream("Once", 40))
+
+
+def test_pieces_are_whole_characters_and_no_special_tokens(folder):
+    tokenizer = text.Tokenizer(folder / "tokenizer.json")
+    ids = tokenizer.encode("a€<s> 👩é")
+    assert list(tokenizer.decode(ids)) == ["a", "€", " ", "👩", "é"]
+    assert list(tokenizer.decode(ids[1:-1], after=ids[:1])) == ["€", " ", "👩"]
 
 
 @pytest.mark.parametrize(
