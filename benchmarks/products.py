@@ -4,6 +4,7 @@ import statistics
 import time
 from functools import cache
 from importlib.util import find_spec
+from math import prod
 from unittest import mock
 
 import cupy
@@ -49,6 +50,9 @@ FLOAT16 = "float16"  # in a scheme's place: plain activations of that dtype
 WEIGHTS = ["int4", "uint4", INT4_IN_32S, "mxfp4", "nvfp4", "mxfp8", "fp8_block", "fp8_row", "int8_row"]
 DECODED = [*((None, scheme) for scheme in WEIGHTS), (FLOAT16, "int4")]
 DECODED += [("nvfp4", "nvfp4"), ("mxfp8", "mxfp4"), ("fp8", "int4")]
+OLDER_SHARED_KB = {80: 163, 89: 99}
+OLDER_PAIRS = [*((None, s) for s in ("int4", "uint4", "mxfp4", "nvfp4", None)), PAIRS[0], PAIRS[-1]]
+OLDER_ROW_COUNTS = [16, 64, 256, 4096]
 _REST = 0.02  # seconds
 
 
@@ -175,19 +179,34 @@ def models(left, right, row_counts):
             }
 
 
-class _AsAda(Cuda):
-    """This GPU, running PTX for compute capability 8.9 within that one's shared memory."""
+class _AsOlder(Cuda):
+    """This GPU, running PTX for an older one within that one's shared memory."""
 
     def compile(self, code, kernel):
         module = cupy.cuda.Module()
-        module.load(nvrtc.compile_source(code, "compute_89")[0])
+        module.load(nvrtc.compile_source(code, f"compute_{self.gpu.arch}")[0])
         return module.get_function(kernel.name)
 
 
-def portable(copy):
-    ada = _AsAda(0, _backends.cuda_backend(0).gpu._replace(arch=89, shared_bytes=99 * 1024))
-    with mock.patch.dict(_backends._CUDA, {0: ada}):
-        return [*_rows(*PAIRS[0], copy), *_rows(*DECODED[0], copy)]
+@cache
+def older_backend(arch):
+    own = _backends.cuda_backend(0).gpu
+    return _AsOlder(0, own._replace(arch=arch, shared_bytes=OLDER_SHARED_KB[arch] * 1024, largest_cluster=1))
+
+
+def older_row(arch, left, right):
+    """Microseconds on shape B and, in brackets, on A and C: their geometric mean, scaled to the size of B."""
+    with mock.patch.dict(_backends._CUDA, {0: older_backend(arch)}):
+        times = {name: [*ours(left, right, shape, OLDER_ROW_COUNTS)] for name, shape in SHAPES.items()}
+    row = {"case": f"{name_of(left)} x {name_of(right)}, for {arch / 10}"}
+    for index, rows in enumerate(OLDER_ROW_COUNTS):
+        scaled = [times[name][index] * prod(SHAPES["B"]) / prod(SHAPES[name]) for name in "AC"]
+        row[f"M = {rows}"] = f"{times['B'][index] * 1e6:.1f} ({statistics.geometric_mean(scaled) * 1e6:.1f})"
+    return row
+
+
+def older_gpus():
+    return (older_row(arch, *pair) for arch in OLDER_SHARED_KB for pair in OLDER_PAIRS)
 
 
 def from_jax():

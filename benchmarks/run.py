@@ -54,7 +54,7 @@ OTHERS = [
     "few-rows",
     "steps",
     "attention",
-    "portable",
+    "older-gpus",
     "jax-products",
     "mixtures",
     "models",
@@ -206,8 +206,8 @@ def main():
         table("A layer of a model's step", steps.layers(copy))
         table("The experts of a model's step", steps.experts(copy))
         table("Sampling", steps.sampling())
-    if "portable" in wanted and int(cupy.cuda.Device().compute_capability) >= 89:
-        table("The portable kernel, compiled for 8.9", products.portable(copy))
+    if "older-gpus" in wanted and int(cupy.cuda.Device().compute_capability) >= 89:
+        table("Products compiled for older GPUs, in microseconds", products.older_gpus())
     if "jax-products" in wanted and "jax.jit" in peers.installed():
         table("A layer in JAX, under jit", products.from_jax())
     if "mixtures" in wanted:

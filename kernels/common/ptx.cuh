@@ -125,6 +125,14 @@ DEVICE u32 lane_here() {
   return lane;
 }
 
+// The same for an address in global memory.
+template <class T>
+DEVICE const T* here(const T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // An address in global memory, so many strides on. It is one instruction, where the compiler would spend
 // several.
 template <class T>

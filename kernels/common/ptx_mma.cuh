@@ -6,15 +6,6 @@
 #include "common/ptx_async.cuh"
 #include "formats/elements.cuh"
 
-// Loads four matrices of 8 rows of 16 bytes from shared memory. Lanes 8i to 8i + 7 name the rows of matrix i,
-// and lane 4g + t gets word t of its row g in `words[i]`.
-DEVICE void load_matrices(u32 (&words)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(shared_address(row))
-               : "memory");
-}
-
 // Transposes 8 x 8 values of 16 bits, of which lane 4g + t has columns 2t and 2t + 1 of row g.
 DEVICE u32 transposed_8x8(u32 pair) {
   u32 r;

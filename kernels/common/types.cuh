@@ -68,6 +68,11 @@ DEVICE constexpr T larger(T a, T b) {
   return a < b ? b : a;
 }
 
+template <class To, class From>
+DEVICE To bit_cast(From value) {
+  return reinterpret_cast<To&>(value);
+}
+
 DEVICE constexpr bool is_pow2(i64 n) { return n > 0 && (n & (n - 1)) == 0; }
 
 // What one instruction moves: 1, 2 or 4 words.

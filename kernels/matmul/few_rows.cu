@@ -221,18 +221,15 @@ struct FewRows {
     }
   }
 
-  // A sum does not depend on the order of its columns. So two MMAs take a lane's chunks as they are, although
-  // an MMA expects other columns there: it is enough that both operands have the same ones.
   template <class Partial, int OCTETS>
   static DEVICE void multiply_chunks(Partial (&sums)[4 * OCTETS], const Chunk (&lhs)[2],
                                      const Chunk (&rhs)[OCTETS]) {
     UNROLL
     for (int i = 0; i < 4; i += 2) {
-      u32 fragment[4] = {lhs[0].words[i], lhs[1].words[i], lhs[0].words[i + 1], lhs[1].words[i + 1]};
       UNROLL
       for (int octet = 0; octet < OCTETS; octet++) {
         auto& own_sums = reinterpret_cast<Partial(&)[4]>(sums[4 * octet]);
-        TensorCores::multiply(own_sums, fragment, {rhs[octet].words[i], rhs[octet].words[i + 1]});
+        TensorCores::multiply(own_sums, lhs[0], lhs[1], rhs[octet], i);
       }
     }
   }

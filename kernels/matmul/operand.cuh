@@ -56,12 +56,25 @@ struct ScaleRow {
   DEVICE ScaleRow pinned() const {
     return {::pinned(scales), HAS_ZERO_POINTS ? ::pinned(zero_points) : nullptr};
   }
+
+  DEVICE ScaleRow here() const { return {::here(scales), HAS_ZERO_POINTS ? ::here(zero_points) : nullptr}; }
+
+  // Those of the next row, within an aligned run of four.
+  DEVICE ScaleRow next(const ScaleReader<Scales>& reader) const {
+    Coord one_down = {0, BLOCK_ROWS<Scales> == 1, 0};
+    ScaleRow found = {scales + reader.offset(one_down)};
+    if constexpr (HAS_ZERO_POINTS)
+      found.zero_points = zero_points + reader.zero_points.strides.offset(one_down);
+    return found;
+  }
 };
 
 template <>
 struct ScaleRow<void> {
   static DEVICE ScaleRow of(const ScaleReader<void>&, int, u32) { return {}; }
   DEVICE ScaleRow pinned() const { return {}; }
+  DEVICE ScaleRow here() const { return {}; }
+  DEVICE ScaleRow next(const ScaleReader<void>&) const { return {}; }
 };
 
 template <class Config>

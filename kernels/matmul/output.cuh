@@ -44,6 +44,16 @@ struct Output {
     return {data + strides.offset(batch, row), strides.col, cols};
   }
 
+  // Stores the results of four accumulators that lie side by side in a tile, unless their row is dead.
+  DEVICE void store_four(const auto (&accumulators)[4], const auto& epilogue, Tile tile, int row, int col,
+                         int cols) const {
+    if (tile.row + row >= tile.end_row) return;
+    float results[4];
+    UNROLL
+    for (int i = 0; i < 4; i++) results[i] = epilogue.apply(accumulators[i], row, col + i);
+    store<ACCESS, 1>(line(tile.batch, tile.row + row, cols), tile.col + col, encode<Element, 4>(results));
+  }
+
   // Zeroes the rows that belong to no grouped expert. The first `threads` of every CTA call this, and each
   // warp takes a row at a time.
   DEVICE void zero_outside(RowRange covered, u32 rows, int cols, u32 threads) const {

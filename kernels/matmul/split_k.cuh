@@ -58,9 +58,4 @@ struct SplitKReduction {
   // registers in the mainloop too. With neighbours swapped, promotion finds an accumulator and its partial
   // sum in different register banks.
   static DEVICE int swap_pairs(int word) { return word ^ 1; }
-
-  template <class To, class From>
-  static DEVICE To bit_cast(From value) {
-    return reinterpret_cast<To&>(value);
-  }
 };

@@ -13,6 +13,14 @@ constexpr int STEP_SPANS = STEP_BYTES / SPAN_BYTES;
 // Where the rows of a and b end. The earlier cases need fewer checks.
 enum class RowEnd { WithStep, WithChunk, Anywhere };
 
+// Starts loading a chunk of a row that has so many bytes left from there. Beyond its end, there are zeros.
+template <RowEnd ROW_END, bool ONCE = true>
+DEVICE Chunk stream_chunk(const u8* from, int bytes_left) {
+  if (ROW_END == RowEnd::WithStep || bytes_left >= CHUNK_BYTES)
+    return ONCE ? read_once(from) : read<Chunk>(from);
+  return ROW_END == RowEnd::WithChunk ? Chunk{} : read_bytes(from, bytes_left);
+}
+
 // A lane's part of one step of an operand that the tensor cores take as it is.
 template <class B>
 struct StreamedStep {
@@ -95,17 +103,13 @@ struct StreamedRow {
     if (lane_bytes() == 0) ::prefetch(first_chunk + step * STEP_BYTES);
   }
 
-  // Starts loading a step. Beyond the end of the row, it has zeros.
+  // Starts loading a step.
   DEVICE void load(Step& to, const B& b, u32 step) const {
     UNROLL
     for (int span = 0; span < STEP_SPANS; span++) {
-      const u8* from = first_chunk + step * STEP_BYTES + span * SPAN_BYTES;
-      int bytes_left = b.row_bytes - (step * STEP_BYTES + span * SPAN_BYTES + lane_bytes());
-      if (ROW_END == RowEnd::WithStep || bytes_left >= CHUNK_BYTES) {
-        to.codes[span] = read_once(from);
-      } else {
-        to.codes[span] = ROW_END == RowEnd::WithChunk ? Chunk{} : read_bytes(from, bytes_left);
-      }
+      u32 byte = step * STEP_BYTES + span * SPAN_BYTES;
+      to.codes[span] = stream_chunk<ROW_END>(first_chunk + step * STEP_BYTES + span * SPAN_BYTES,
+                                             b.row_bytes - (byte + lane_bytes()));
     }
     to.load_scales(b, scales, step);
   }

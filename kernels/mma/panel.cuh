@@ -28,6 +28,12 @@ DEVICE Chunk read_bytes(const u8* from, int bytes) {
   return {loaded.words[0], loaded.words[1], loaded.words[2], loaded.words[3]};
 }
 
+// The same, for `bytes` that are clipped to a chunk's. CUDA 13.0 miscompiles a comparison of a clipped number
+// with its upper bound, so there is none.
+DEVICE Chunk read_clipped_chunk(const u8* from, int bytes) {
+  return bytes % CHUNK_BYTES ? read_bytes(from, bytes) : bytes ? read<Chunk>(from) : Chunk{};
+}
+
 // Copies so many bytes to shared memory, and fills the rest of the chunk with zeros. From compute capability
 // 8.0 on, it only starts the copy.
 template <bool THROUGH_L1 = false>
@@ -35,8 +41,7 @@ DEVICE void copy_chunk(Chunk* to, const u8* from, int bytes) {
 #if __CUDA_ARCH__ >= 800
   copy_async<THROUGH_L1>(to, from, bytes);
 #else
-  // Callers clip `bytes`, and CUDA 13.0 miscompiles a comparison of a clipped number with its upper bound.
-  write_shared(to, bytes % CHUNK_BYTES ? read_bytes(from, bytes) : bytes ? read<Chunk>(from) : Chunk{});
+  write_shared(to, read_clipped_chunk(from, bytes));
 #endif
 }
 
@@ -64,11 +69,3 @@ struct RowCursor {
     return reinterpret_cast<const Chunk*>(panels + (offset ^ CHUNK_BYTES * index) + rows_down * STEP_BYTES);
   }
 };
-
-// A warp loads a fragment with ldmatrix. Each lane names one of the fragment's 32 chunks.
-template <int ROWS>
-DEVICE void load_fragment(u32 (&fragment)[4], Panel<ROWS>& panel, int first_row, int first_chunk) {
-  int row = first_row + threadIdx.x % FRAGMENT_ROWS;
-  int chunk = first_chunk + threadIdx.x % 32 / FRAGMENT_ROWS;
-  load_matrices(fragment, panel.chunk(row, chunk));
-}

@@ -22,4 +22,14 @@ struct TensorCores {
       }
     }
   }
+
+  // The same for two words of a lane's chunks, from `word` on: of rows g and g + 8 of the lhs, and row g of
+  // the rhs. An MMA expects other columns there. But a sum does not depend on the order of its columns, so it
+  // is enough that both operands have the same ones.
+  template <class Partial>
+  static DEVICE void multiply(Partial (&c)[4], const Vector<4>& upper, const Vector<4>& lower,
+                              const Vector<4>& rhs, int word) {
+    u32 fragment[4] = {upper.words[word], lower.words[word], upper.words[word + 1], lower.words[word + 1]};
+    multiply(c, fragment, {rhs.words[word], rhs.words[word + 1]});
+  }
 };

@@ -73,7 +73,8 @@ def test_a_producer_is_one_kernel_for_all_row_counts(arch, width):
 def test_a_layer_has_a_handful_of_kernels_for_all_row_counts(arch, n, k, pair):
     counts = [5, *range(1, 300, 7), *range(300, 20_000, 397)]
     plans = [product(gpu_of(arch), *pair, m, n, k, FLOAT16) for m in counts]
-    assert all(len(plan) == 1 and plan[0].shared_bytes <= gpu_of(arch).shared_bytes for plan in plans)
+    assert all(plan[0].shared_bytes <= gpu_of(arch).shared_bytes for plan in plans)
+    assert {launch.kernel.name for plan in plans for launch in plan[1:]} <= {"add_pieces"}
     assert len({plan[0].kernel for plan in plans}) <= 8
 
 
@@ -144,7 +145,7 @@ def test_columns_take_one_launch_where_a_sector_of_each_row_fits(arch, dtype):
         (1, 1, 2048, ["warp_attention"]),
         (64, 1, 8192, ["warp_attention", "merge_splits"]),
         (1, 4096, 4096, ["gather_cache", "hopper_attention"]),
-        (64, 32, 2**17, ["warp_attention"]),
+        (64, 32, 2**17, ["warp_attention", "merge_splits"]),
         (1, 32, 2**20, ["warp_attention", "merge_splits"]),
     ],
 )

@@ -7,7 +7,7 @@ from ..._formats.dtypes import BFLOAT16, FLOAT32
 from ..._formats.elements import Element
 from ..._formats.schemes import scales_shape
 from ..._integers import align, ceil_div
-from ..._launch import Buffer, Gpu, Part, Plan, TensorMap, reads, writes
+from ..._launch import Buffer, Gpu, Part, Plan, TensorMap, reads, updates, writes
 from ..._launch.views import View
 from ..._spec import VECTOR_BYTES, DType
 from ..common import blocks
@@ -189,6 +189,14 @@ class Product(NamedTuple):
         return 2 * self.decoding.element.per_byte if self.decoding else 1
 
     @property
+    def row_end(self) -> str:
+        """Name the `RowEnd` of kernels/matmul/streamed_row.cuh."""
+        if self.b.row_bytes % VECTOR_BYTES:
+            return "RowEnd::Anywhere"
+        is_whole = self.a.row_bytes == self.steps * self.a_panels * STEP_BYTES
+        return "RowEnd::WithStep" if is_whole else "RowEnd::WithChunk"
+
+    @property
     def workloads(self) -> list[Workload]:
         """The workloads that a choice of tiles should suit, from the most rows to the fewest.
 
@@ -262,15 +270,17 @@ class Product(NamedTuple):
         *,
         shared_bytes: int,
         stores_by_tma: bool = False,
+        keeps_out: bool = False,
         **options: Any,
     ) -> None:
         """Launch a kernel of kernels/matmul/, adding the bias and the result to its own arguments.
 
-        The `options` are those of `Plan.launch`.
+        With `keeps_out`, an earlier launch has written part of the result. The `options` are those of
+        `Plan.launch`.
         """
         config = {"FITS_INT32": self.b.row_bytes < _INT32_SAFE_DEPTH, "SHARED_BYTES": shared_bytes, **config}
         bias = self.bias.as_bias() if self.bias else None
-        arguments = {**arguments, "bias": bias, "out": self._output_part(stores_by_tma)}
+        arguments = {**arguments, "bias": bias, "out": self._output_part(stores_by_tma, keeps_out)}
         plan.launch(f"matmul/{kernel}", config, arguments, shared_bytes=shared_bytes, **options)
 
     def _ranges_part(self) -> Part | None:
@@ -279,9 +289,11 @@ class Product(NamedTuple):
         step_cols = self.a_panels * STEP_BYTES // self.a.view.dtype.itemsize
         return Part({"STEP_COLS": step_cols}, {"bounds": reads(self.ranges.slot)})
 
-    def _output_part(self, uses_tma: bool) -> Part:
+    def _output_part(self, uses_tma: bool, keeps_out: bool) -> Part:
         access = self.out.access(VECTOR_BYTES // self.out.dtype.itemsize)
-        part = self.fusion.output_part(self.out.part(writes, access, USES_TMA=uses_tma))
+        part = self.fusion.output_part(
+            self.out.part(updates if keeps_out else writes, access, USES_TMA=uses_tma)
+        )
         if uses_tma:
             return Part(part.config, {**part.arguments, "map": tensor_map(self.out, _OUTPUT_BOX_ROWS)})
         return part

@@ -129,7 +129,7 @@ def launch(plan: Plan, product: Product) -> None:
         "STAGES": pipeline.stages,
         "CONSTANT_B": product.constant_b and not counts,
         "NATIVE_MMA": has_mma(gpu, dtype) and not widens_anyway,
-        "ROW_END": _row_end(product),
+        "ROW_END": product.row_end,
         "ONE_BATCH": product.batches == 1 and not product.grouped,
         "GROUPED": product.grouped,
         "LANE_BATCHES": ceil_div(product.batches, WARP) if product.grouped else 0,
@@ -218,11 +218,3 @@ def _even_cols(gpu: Gpu, product: Product, team: int, ctas_per_multiprocessor: i
         return _FRAGMENT_ROWS
     tiles_across = max(ctas_per_multiprocessor * gpu.multiprocessors // product.batches, 1)
     return min(ceil_div(product.b.rows, tiles_across), team * _FRAGMENT_ROWS)
-
-
-def _row_end(product: Product) -> str:
-    """Name the `RowEnd` of kernels/matmul/streamed_row.cuh."""
-    if product.b.row_bytes % VECTOR_BYTES:
-        return "RowEnd::Anywhere"
-    is_whole = product.a.row_bytes == product.steps * product.a_panels * STEP_BYTES
-    return "RowEnd::WithStep" if is_whole else "RowEnd::WithChunk"

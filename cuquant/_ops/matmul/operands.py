@@ -69,7 +69,10 @@ def arranged(
     counts = _counts(plan, buffers, batch, grouping)
     picks = _of_batches(plan, per_batch(buffers[PICKED.counts])) if grouping is PICKED else None
 
-    path = paths.choose(plan.gpu, paths.Pair(a.scheme, b.scheme, working)) if a.shape[-1] else paths.PLAIN
+    # Masked experts may have few live rows, whatever their capacity.
+    rows_per_matrix = 0 if grouping is MASKED else prod(out.spec.shape[:-1]) // max(prod(b.shape[:-2]), 1)
+    pair = paths.Pair(a.scheme, b.scheme, working, rows if grouping is RANGED else rows_per_matrix)
+    path = paths.choose(plan.gpu, pair) if a.shape[-1] else paths.PLAIN
     a = a if path.reads_codes_of_a else _dequantized(plan, a, working)
     b = b if path.reads_codes_of_b else _dequantized(plan, b, working)
     bias = None

@@ -7,7 +7,10 @@ from ..._formats.dtypes import BFLOAT16
 from ..._formats.schemes import Scheme, element_of
 from ..._launch import Gpu
 from ..._spec import DType
-from .arguments import STEP_BYTES
+from .arguments import STEP_BYTES, has_mma
+
+# Widening FP8 in software about doubles a product's time. From here on, dequantizing costs less than that.
+_LEAST_ROWS_TO_DEQUANTIZE = 512
 
 
 class Pair(NamedTuple):
@@ -16,6 +19,7 @@ class Pair(NamedTuple):
     a: Scheme | None
     b: Scheme | None
     working: DType
+    rows: int  # of a, for each matrix of b
 
 
 class Path(NamedTuple):
@@ -36,6 +40,13 @@ def multiplies_codes(a: Scheme | None, b: Scheme | None) -> bool:
     return are_bytes and are_alike and all((_block_cols(s) or STEP_BYTES) % STEP_BYTES == 0 for s in (a, b))
 
 
+def _is_widened_too_often(gpu: Gpu, pair: Pair) -> bool:
+    """Whether FP8 codes are better dequantized once, since the tensor cores take bfloat16 but not them."""
+    is_float8 = pair.b is not None and element_of(pair.b).per_byte == 1 and not element_of(pair.b).is_integer
+    lacks_float8 = has_mma(gpu, BFLOAT16) and gpu.arch < 89
+    return is_float8 and lacks_float8 and pair.rows >= _LEAST_ROWS_TO_DEQUANTIZE
+
+
 def _decodes_weights(gpu: Gpu, pair: Pair) -> bool:
     """Whether a kernel can decode b in registers. An instruction's 16 columns must share a scale."""
     has_tensor_cores = pair.working != BFLOAT16 or gpu.arch >= 80
@@ -53,4 +64,6 @@ PLAIN = Path(lambda gpu, pair: True, reads_codes_of_a=False, reads_codes_of_b=Fa
 
 def choose(gpu: Gpu, pair: Pair) -> Path:
     """The fastest path that takes a pair."""
+    if _is_widened_too_often(gpu, pair):
+        return PLAIN
     return next(path for path in (CODES, DECODED, PLAIN) if path.takes(gpu, pair))

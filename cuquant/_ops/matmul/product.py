@@ -14,13 +14,13 @@ from ..._launch import Gpu, Plan
 from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
 from ..base import Axes, Buffers, Operation, Partitioning, Shard, Stack, Tracing, common_multiple
 from ..cast.dequantize import Dequantize
-from . import few_rows, hopper, portable
+from . import fallback, few_rows, hopper, mma_sync
 from .arguments import Product
 from .groupings import DENSE, GROUPED, MASKED, RANGED, Grouping
 from .inputs import OperandInputs
 from .operands import MOST_ROWS, Operand, arranged
 
-KERNELS = few_rows, hopper, portable  # a product goes to the first that takes it
+KERNELS = few_rows, hopper, mma_sync, fallback  # a product goes to the first that takes it
 
 
 def fastest_kernel(gpu: Gpu, product: Product) -> ModuleType:

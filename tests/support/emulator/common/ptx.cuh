@@ -58,6 +58,7 @@ template <class T>
 const T* bytes_on(const T* address, u32 strides, u32 stride_bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<const u8*>(address) + u64(strides) * stride_bytes);
 }
+inline auto here(auto address) { return address; }
 inline u32 lane_here() { return threadIdx.x % 32; }
 inline u16 half_of_word(u32 word, bool high) { return word >> 16 * high; }
 inline u32 both_halves(u32 pair, bool high) { return (pair >> 16 * high & 0xffff) * 0x10001; }

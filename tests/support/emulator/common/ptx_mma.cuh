@@ -11,11 +11,6 @@ constexpr Number NUMBER = SAME<T, float8_e4m3fn> ? Number::E4m3
                           : SAME<T, float16>     ? Number::Float16
                                                  : Number::Bfloat16;
 
-inline void load_matrices(u32 (&words)[4], const void* row) {
-  const Offer* lanes = swap_words(read_shared(static_cast<const Vector<4>*>(row)).words, 4);
-  for (int i = 0; i < 4; i++) words[i] = lanes[8 * i + threadIdx.x % 32 / 4][threadIdx.x % 4];
-}
-
 inline u32 transposed_8x8(u32 pair) {
   const Offer* lanes = swap_words(&pair, 1);
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
