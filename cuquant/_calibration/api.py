@@ -1,6 +1,6 @@
 """`calibrate`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from .. import _backends
 from .._api.quantized import Quantized
@@ -10,7 +10,7 @@ from .._formats.dtypes import FLOAT32, float_dtype
 from .._formats.rotations import Rotation, resolved
 from .._formats.schemes import Scheme
 from .._spec import Array
-from .libraries import is_known_not_finite, linear_algebra_on
+from .libraries import gathered, is_known_not_finite, linear_algebra_on
 from .rounding import checked_scheme, rounded
 from .statistics import Statistics
 
@@ -69,11 +69,10 @@ def calibrate(
     with linear_algebra_on(weight):
         statistics = Statistics()
         for batch in _batches(inputs):
-            for rows in _rows_of(batch, weight):
-                statistics.add(rows if rotation is None else rotate(rows, rotation))
+            _count(statistics, batch, weight, rotation)
         if weight.size and not statistics.rows:
             raise ValueError("inputs must have at least one row, got none")
-        wide = weight.astype(FLOAT32)
+        wide = gathered(weight).astype(FLOAT32)
         if is_known_not_finite(wide):
             raise ValueError("weight must be finite, got NaN or infinity")
         q = rounded(wide if rotation is None else rotate(wide, rotation), scheme, statistics)
@@ -86,8 +85,8 @@ def _batches(inputs: Array | Iterable[Array]) -> Iterable[Array]:
 
 
 @takes_foreign
-def _rows_of(batch: Array, weight: Array) -> Iterator[Array]:
-    """Check a batch, and give it as matrices."""
+def _count(statistics: Statistics, batch: Array, weight: Array, rotation: Rotation | None) -> None:
+    """Check a batch of inputs, and add it to the statistics."""
     _backends.common_backend({"weight": weight, "inputs": batch})
     float_dtype(batch.dtype, "inputs")
     width = weight.shape[1]
@@ -95,5 +94,7 @@ def _rows_of(batch: Array, weight: Array) -> Iterator[Array]:
         raise ValueError(
             f"inputs must have shape (..., {width}), as weight has {width} columns, got {batch.shape}"
         )
-    rows = batch.reshape(batch.size // max(width, 1), width)
-    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
+    matrix = gathered(batch).reshape(batch.size // max(width, 1), width)
+    for start in range(0, len(matrix), _ROWS_AT_ONCE):
+        rows = matrix[start : start + _ROWS_AT_ONCE]
+        statistics.add(rows if rotation is None else rotate(rows, rotation))

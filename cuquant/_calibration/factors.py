@@ -53,11 +53,10 @@ def factored(xp: Any, statistics: Statistics, block_width: int) -> Factored:
 
 def _by_energy(xp: Any, energies: Array, block_width: int) -> Array:
     """The strongest inputs go first, while many columns can still make up for them. A short block is last."""
-    whole = len(energies) // block_width * block_width
-    blocks = energies[:whole].reshape(-1, block_width)
-    within = xp.argsort(-blocks, axis=1) + xp.arange(0, whole, block_width)[:, None]
-    rest = whole + xp.argsort(-energies[whole:])
-    return xp.concatenate([within[xp.argsort(-blocks.sum(axis=1))].reshape(-1), rest])
+    width, padding = len(energies), -len(energies) % block_width
+    blocks = xp.pad(energies, (0, padding), constant_values=-np.inf).reshape(-1, block_width)
+    within = xp.argsort(-blocks, axis=1) + xp.arange(0, width, block_width)[:, None]
+    return within[xp.argsort(-blocks.sum(axis=1))].reshape(-1)[:width]
 
 
 def _cholesky(xp: Any, matrix: Array) -> Array | None:

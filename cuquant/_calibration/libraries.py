@@ -22,7 +22,9 @@ def linear_algebra_on(array: Array) -> Iterator[Any]:
     if backend.xp is np:
         settings: Any = np.errstate(all="ignore")  # sums that are not finite are looked for afterwards
     elif backend.is_traced:
-        settings = sys.modules["jax"].default_matmul_precision("highest")
+        from .._backends.xla.sharding import numpy_rules
+
+        settings = numpy_rules()
     else:
         import cupyx
 
@@ -43,6 +45,15 @@ def _load_solver(cupy: Any) -> None:
         raise ImportError(
             f"calibrating on a GPU needs cuBLAS and cuSOLVER: pip install 'cuquant[{extra}]'"
         ) from error
+
+
+def gathered(array: Array) -> Array:
+    """Sums over an explicit mesh axis are ambiguous to JAX, so each device gets all of such an array."""
+    if not _backends.backend_of(array, "array").is_traced:
+        return array
+    from .._backends.xla.sharding import replicated
+
+    return replicated(array)
 
 
 def is_known_not_finite(array: Array) -> bool:

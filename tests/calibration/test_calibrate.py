@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import cuquant
 from cuquant import Rotation, Scheme, calibrate, dequantize, quantize, to_numpy
@@ -142,6 +143,15 @@ def test_under_jit_and_vmap(in_jax):
     each = jax.jit(jax.vmap(lambda w, x: calibrate(w, Scheme("int4", (1, 32), "bfloat16"), x), (0, None)))
     for q, weight in zip(each(in_jax.put(weights), in_jax.put(x)), weights, strict=True):
         assert error_on(x, q, weight) < 0.65 * error_on(x, quantize(weight, q.scheme), weight)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_weights_and_inputs(axis_type):
+    weight, x = normal((8, 32), np.float32), correlated(1000, width=32)
+    mesh = jax.make_mesh((2,), ("devices",), (axis_type,), devices=jax.devices("cpu")[:2])
+    sharded = jax.device_put((weight, x), NamedSharding(mesh, PartitionSpec("devices")))
+    q = jax.jit(lambda weight, x: calibrate(weight, "mxfp4", x))(*sharded)
+    assert error_on(x, q, weight) < 0.65 * error_on(x, quantize(weight, "mxfp4"), weight)
 
 
 def test_under_jit_nan_shows_in_the_scales():

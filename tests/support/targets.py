@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax.interpreters import mlir
 
+import cuquant
 from cuquant import _backends
 from cuquant._backends.probe import why_no_gpu
 from cuquant._backends.xla import calls, primitive, sharding
@@ -200,6 +201,15 @@ def need_gpu():
     import cupy
 
     return cupy
+
+
+def need_solver_for_any_gpu():
+    """Calibration takes the GPU if there is one, and then needs an extra that the tests do not bring."""
+    if not why_no_gpu():
+        try:
+            cuquant.calibrate(ones := need_gpu().ones((1, 1), np.float32), "int8_row", ones)
+        except ImportError as error:
+            pytest.skip(str(error))
 
 
 def _as_older(gpu):
