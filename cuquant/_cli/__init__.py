@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again as it exits, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
-    except (ModelError, MeasureError, MemoryError, OSError) as error:
+    except (ModelError, MeasureError, ImportError, MemoryError, OSError) as error:
         print("cuquant:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
