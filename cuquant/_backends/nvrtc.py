@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from .._launch.source import OPTIONS
 
-_CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
+CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
@@ -65,7 +65,7 @@ def compile_source(code: str, arch: str, options: Sequence[str] = ()) -> tuple[b
     program = nvrtc.createProgram(code, "kernel.cu", [], [])
     try:
         try:
-            nvrtc.compileProgram(program, [*OPTIONS, *_CUPY_OPTIONS, f"-arch={arch}", *options])
+            nvrtc.compileProgram(program, [*OPTIONS, *CUPY_OPTIONS, f"-arch={arch}", *options])
         except nvrtc.NVRTCError as error:
             raise RuntimeError(f"NVRTC failed: {nvrtc.getProgramLog(program)}") from error
         output = nvrtc.getPTX(program) if arch.startswith("compute") else nvrtc.getCUBIN(program)

@@ -2,15 +2,14 @@
 
 import operator
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import lru_cache
 from math import prod
 from typing import Any
 
-import numpy as np
-
-from ._emulator import faults, launch, program
-from ._emulator.arguments import Arguments
+from ._emulator import nvrtc, program
+from ._emulator.arguments import Bytes
+from ._emulator.library import MOST_SHARED_BYTES
+from ._emulator.runs import Call
 
 _MOST = {"grid": (2**31 - 1, 65535, 65535), "block": (1024, 1024, 64)}
 _MOST_THREADS, _USUAL_SHARED_BYTES = 1024, 48 * 1024
@@ -26,6 +25,10 @@ class RawModule:
     code : str
     options : sequence of str
         NVRTC's. Macros and include paths count, and those that only tune the GPU's code have no effect.
+    backend : {"nvrtc", "nvcc"}
+        With "nvrtc", NVRTC compiles the source too, if it is installed.
+    translate_cucomplex, enable_cooperative_groups, jitify : bool
+        As in CuPy. The first must be false, and a grid cannot be synchronized whatever the second is.
     name_expressions : sequence of str, optional
         The kernels that are not ``extern "C"``, such as ``"scan<float, 256>"``.
 
@@ -41,29 +44,65 @@ class RawModule:
     __module__ = "cuquant.testing"
 
     def __init__(
-        self, *, code: str, options: Sequence[str] = (), name_expressions: Sequence[str] | None = None
+        self,
+        code: str,
+        *,
+        options: Sequence[str] = (),
+        backend: str = "nvrtc",
+        translate_cucomplex: bool = False,
+        enable_cooperative_groups: bool = False,
+        name_expressions: Sequence[str] | None = None,
+        jitify: bool | None = None,
     ) -> None:
         if not isinstance(code, str):
             raise TypeError(f"code must be a str, got {type(code).__name__}")
+        if backend not in ("nvrtc", "nvcc"):
+            raise ValueError(f'backend must be "nvrtc" or "nvcc", got {backend!r}')
+        if translate_cucomplex:
+            raise NotImplementedError(
+                "the emulator lacks translate_cucomplex: include cupy/complex.cuh instead"
+            )
         self.code, self.options = code, _strings(options, "options")
+        self.backend, self.enable_cooperative_groups = backend, enable_cooperative_groups
+        self._is_plain_nvrtc = backend == "nvrtc" and not jitify
         self.name_expressions = _strings(name_expressions or (), "name_expressions")
         self._built: program.Program | None = None
 
-    def compile(self) -> None:
-        """Build it now."""
+    def compile(self, log_stream: Any = None) -> None:
+        """Build it now. Nothing is written to `log_stream`."""
         self._program()
 
     def get_function(self, name: str) -> "RawKernel":
-        kernel = RawKernel(self.code, name, self.options)
+        """A kernel that is ``extern "C"``, or one of the name expressions."""
+        kernel = RawKernel(
+            self.code,
+            name,
+            self.options,
+            self.backend,
+            enable_cooperative_groups=self.enable_cooperative_groups,
+        )
         kernel._module = self
         kernel.compile()
         return kernel
+
+    def get_global(self, name: str) -> Bytes:
+        """The bytes of a ``__device__`` or ``__constant__`` variable, which the kernels share.
+
+        Wrap them as CuPy's pointer is wrapped: ``np.ndarray(shape, dtype, module.get_global(name))``.
+        """
+        built = self._program()
+        for variable in built.variables:
+            if variable.name in (name, f"_ZL{len(name)}{name}"):  # as a static one is mangled
+                return built.bytes_of(variable)
+        raise ValueError(f"the source has no __device__ or __constant__ variable {name!r}")
 
     def _program(self) -> program.Program:
         if self._built is None:
             has_own_headers = any(option.startswith(("-I", "--include-path")) for option in self.options)
             build = program.built if has_own_headers else _remembered  # those may have changed
-            self._built = build(self.code, self.options, self.name_expressions)
+            self._built = build(self.code, self.options, self.name_expressions, self._is_plain_nvrtc)
+            if not self._is_plain_nvrtc:
+                nvrtc.say_unchecked("nvcc and Jitify have other rules")
         return self._built
 
 
@@ -76,7 +115,7 @@ class RawKernel:
         CUDA source. It is built at the first call, and the build is kept on disk.
     name : str
         Of a kernel that is ``extern "C"``.
-    options : sequence of str
+    options, backend, translate_cucomplex, enable_cooperative_groups, jitify
         As in `RawModule`.
 
     Examples
@@ -90,13 +129,39 @@ class RawKernel:
 
     __module__ = "cuquant.testing"
 
-    def __init__(self, code: str, name: str, options: Sequence[str] = ()) -> None:
-        self._module = RawModule(code=code, options=options)
+    def __init__(
+        self,
+        code: str,
+        name: str,
+        options: Sequence[str] = (),
+        backend: str = "nvrtc",
+        translate_cucomplex: bool = False,
+        *,
+        enable_cooperative_groups: bool = False,
+        jitify: bool | None = None,
+    ) -> None:
+        self._module = RawModule(
+            code, options=options, backend=backend, translate_cucomplex=translate_cucomplex, jitify=jitify
+        )
+        self.backend, self.enable_cooperative_groups = backend, enable_cooperative_groups
         self.code, self.name, self.options = code, name, self._module.options
-        self.max_dynamic_shared_size_bytes = _USUAL_SHARED_BYTES
+        self._reserved_shared_bytes: int | None = None
 
-    def compile(self) -> None:
-        """Build it now."""
+    @property
+    def max_dynamic_shared_size_bytes(self) -> int:
+        """Set it to launch with more than 48 KiB of shared memory, static and dynamic together."""
+        return _USUAL_SHARED_BYTES if self._reserved_shared_bytes is None else self._reserved_shared_bytes
+
+    @max_dynamic_shared_size_bytes.setter
+    def max_dynamic_shared_size_bytes(self, size: int) -> None:
+        if not 0 <= operator.index(size) <= MOST_SHARED_BYTES:
+            raise ValueError(
+                f"max_dynamic_shared_size_bytes must be from 0 to {MOST_SHARED_BYTES}, got {size}"
+            )
+        self._reserved_shared_bytes = operator.index(size)
+
+    def compile(self, log_stream: Any = None) -> None:
+        """Build it now. Nothing is written to `log_stream`."""
         if self.name not in (names := self._module._program().kernels):
             raise ValueError(
                 f"the source has no kernel {self.name!r}, only {list(names)}: "
@@ -104,12 +169,17 @@ class RawKernel:
             )
 
     def __call__(
-        self, grid: Sequence[int], block: Sequence[int], args: Sequence[Any], shared_mem: int = 0
+        self,
+        grid: Sequence[int],
+        block: Sequence[int],
+        args: Sequence[Any],
+        shared_mem: int = 0,
+        stream: Any = None,
     ) -> None:
-        """Raises `KernelFault`, and then leaves the arrays as they were."""
+        """Run it to its end, whatever the `stream`. After a `KernelFault`, the arrays are as they were."""
         __tracebackhide__ = True
         sizes = _sizes(grid, "grid"), _sizes(block, "block")
-        most = min(self.max_dynamic_shared_size_bytes, program.MOST_SHARED_BYTES)
+        most = self.max_dynamic_shared_size_bytes
         if not 0 <= operator.index(shared_mem) <= most:
             raise ValueError(
                 f"shared_mem must be from 0 to max_dynamic_shared_size_bytes, {most}, got {shared_mem}"
@@ -118,33 +188,18 @@ class RawKernel:
             raise TypeError(f"args must be a tuple, got {type(args).__name__}")
         self.compile()
         built = self._module._program()
-        arguments = Arguments(args, built.kernels[self.name].parameters)
-        if fault := _run(
-            built, self.name, arguments, launch.Launch(None, None, *sizes, shared_mem, cluster=1)
-        ):
-            place = arguments.place_of(fault.address or 0) if b"arrays" in fault.kind or fault.address else ""
-            raise faults.located(faults.described(self.name, fault, place), fault, built, self.code)
-        arguments.write_back()
-
-
-def _run(built: program.Program, name: str, arguments: Arguments, grid: launch.Launch) -> launch.Fault | None:
-    """In another thread, so that this one can take an interrupt."""
-    # CuPy compiles with -ftz=true, which spares doubles. A CPU flushes both or neither.
-    grid.flushes = not any(array.dtype in (np.float64, np.complex128) for array in arguments.arrays.values())
-    variables, rights = built.shared_variables, np.array(built.rights)
-    grid.variables, grid.variable_count = (launch.SharedVariable * len(variables))(*variables), len(variables)
-    grid.dynamic_shared = built.dynamic_shared
-    regions = arguments.region, launch.Region(built.base, len(rights), rights.ctypes.data)
-    with ThreadPoolExecutor(1) as worker:
-        try:
-            running = worker.submit(
-                launch.run, built.runtime, built.kernels[name], arguments.values, regions, grid
+        if prod(block) > (most_threads := built.most_threads.get(self.name, _MOST_THREADS)):
+            raise ValueError(
+                f"a GPU launches {self.name} with at most {most_threads} threads in a block, "
+                f"for its __launch_bounds__ or its registers, got {block}"
             )
-            while wait([running], timeout=0.1).not_done:  # not every interrupt ends a wait
-                pass
-        finally:
-            launch.stop(built.runtime, grid)
-    return running.result()
+        Call(built, self.name, *sizes, shared_mem, self._static_shared_bytes(shared_mem)).run(args)
+
+    def _static_shared_bytes(self, shared_mem: int) -> int:
+        """The most that a GPU would leave for its variables."""
+        if self._reserved_shared_bytes is None:
+            return _USUAL_SHARED_BYTES - shared_mem
+        return min(_USUAL_SHARED_BYTES, MOST_SHARED_BYTES - self._reserved_shared_bytes)
 
 
 def _strings(values: Sequence[str], name: str) -> tuple[str, ...]:

@@ -100,6 +100,75 @@ def test_floats(evaluate):
     evaluate(x, "float", "float", F32, cases | {"__saturatef(x)": np.where(x > 0, np.fmin(x, 1), 0)})
 
 
+INTEGERS = {"int": np.int32, "unsigned": U32, "long long": np.int64, "unsigned long long": np.uint64}
+NARROW_INTEGERS = {
+    "signed char": np.int8,
+    "unsigned char": np.uint8,
+    "short": np.int16,
+    "unsigned short": np.uint16,
+}
+
+
+def saturated(x, dtype):
+    """As Python's integers. A NaN gives the top bit if either type has 64 bits, and otherwise 0."""
+    limits = np.iinfo(dtype)
+    of_nan = 1 << (limits.bits - 1) if 64 in (limits.bits, 8 * x.itemsize) else 0
+    return [of_nan if v != v else int(min(max(v, limits.min), limits.max)) for v in x.tolist()]
+
+
+def wrapped(numbers, dtype):
+    return np.array([n % 2**64 for n in numbers], np.uint64).astype(dtype)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", F32), ("double", np.float64), ("half", F16)])
+def test_casts_to_integers_saturate(evaluate, kind, dtype):
+    sizes = [
+        0.5,
+        2,
+        127.5,
+        200,
+        300,
+        40000,
+        65504,
+        2**31,
+        3e9,
+        2**32,
+        2**63,
+        1e19,
+        2**64,
+        1e30,
+        np.inf,
+        np.nan,
+    ]
+    x = np.tile([*sizes, *np.negative(sizes)], 2).astype(dtype)
+    cases = {f"({name})x": wrapped(saturated(x, to), to) for name, to in (INTEGERS | NARROW_INTEGERS).items()}
+    if kind != "half":  # whose narrow casts alone saturate at their own width
+        for name, to in NARROW_INTEGERS.items():
+            cases[f"({name})x"] = wrapped(saturated(x, U32 if "unsigned" in name else np.int32), to)
+    for name, to in {"int": np.int32, "ll": np.int64}.items():
+        cases[f"__{kind}2{name}_rz(x)"] = wrapped(saturated(x, to), to)
+    evaluate(x, kind, "long long", np.int64, cases)
+
+
+def test_wide_shifts_move_every_bit_out(evaluate):
+    counts = [*range(62), 64, 1000]
+    cases = {
+        "1u << x": [(1 << n) % 2**32 for n in counts],
+        "~0u >> x": [2**32 - 1 >> n for n in counts],
+        "(-t - 9) >> x": [-t - 9 >> n for t, n in enumerate(counts)],
+        "3ull << x": [(3 << n) % 2**64 for n in counts],
+    }
+    evaluate(
+        U32(counts), "unsigned", "long long", np.int64, {c: wrapped(n, np.int64) for c, n in cases.items()}
+    )
+
+
+def test_floats_are_flushed_and_doubles_are_not(evaluate):
+    x = np.arange(1.0, 65) * 2.0**-1070
+    cases = {"x / 2": x / 2, "sqrt(x)": np.sqrt(x), "x > 0": 1, "float(t + 1) * 0x1p-70f * 0x1p-70f": 0}
+    evaluate(x, "double", "double", np.float64, cases)
+
+
 def test_bits_and_lanes(evaluate):
     x = np.random.default_rng(0).integers(2**32, size=128, dtype=U32) >> U32(np.arange(128) % 32)
     warps, lane, numbers = x.reshape(-1, 32), np.arange(128) % 32, x.tolist()

@@ -1,4 +1,4 @@
-"""Twenty kernels give NumPy's results on the CPU and on a GPU, and a fault planted in each is caught."""
+"""Typical kernels give NumPy's results on the CPU and on a GPU, and a fault planted in each is caught."""
 
 import re
 from pathlib import Path
@@ -12,10 +12,12 @@ from cuquant.testing import KernelFault, assert_close, assert_equal, assert_quan
 from ..support import targets
 from ..support.checks import BF16, E4M3, normal
 
-_, *PARTS = re.split(r"^// == (\w+)\n", Path(__file__).with_name("gallery.cu").read_text(), flags=re.M)
+TEXT = "".join(path.read_text() for path in sorted(Path(__file__).parent.glob("gallery*.cu")))
+_, *PARTS = re.split(r"^// == (\w+)\n", TEXT, flags=re.M)
 SOURCES = dict(zip(PARTS[::2], PARTS[1::2], strict=True))
 CASES = {}
 F32, I32, RACE = np.float32, np.int32, "a race in shared memory"
+GLOBAL_RACE = "a race in global memory"
 
 
 def planted(right, wrong, kind, line=None):
@@ -167,12 +169,127 @@ def rotary(run):
     close(want.view(np.float64), run((2,), (128,), x.copy(), shape)[0], 3e-3)
 
 
+@planted("group.sync();  // the", "//", RACE, "slots[group.thread_rank()")
+def tile_sums(run):
+    x = integers(-99, 99, (16, 8))
+    odd, lane, tile = x % 2, np.arange(8), np.arange(16)[:, None]
+    alike = odd[:, :, None] == odd[:, None, :]
+    columns = np.broadcast_arrays(
+        x.sum(1, keepdims=True),
+        x.max(1, keepdims=True),
+        x.cumsum(1) - x,
+        x[:, lane ^ 1] + x[:, np.where(lane, lane, 7)],
+        (odd << lane).sum(1, keepdims=True),
+        40 + tile % 4,
+        10 * alike.sum(2) + np.tril(alike, -1).sum(2),
+        np.where(8 * (tile % 8) + lane, 0, x.reshape(2, 64).sum(1)[tile // 8]),
+    )
+    assert_equal(np.stack(columns, -1), run((2,), (64,), x, np.zeros((16, 8, 8), I32))[1])
+
+
+@planted("wmma::fill_fragment(sums, 0.f);", "", "a variable that nothing set", "mma_sync")
+def tensor_product(run):
+    a, b = normal((2, 32, 48), np.float16)
+    close(2 * F32(a) @ F32(b).T, run((2,), (64,), a, b, np.zeros((32, 32), F32), I32(32), I32(48))[2], 1e-4)
+
+
+@planted("(f, f + 512,", "(f, f + 513,", "a misaligned matrix", "load_matrix_sync(right")
+def tensor_shapes(run):
+    x, want = integers(-9, 9, (32, 32)), np.ones((2, 32, 32), I32)
+    want[0, :8] += x[16:, :8].T @ x[:16]
+    want[0, 16:, :16] += x[16:24, :16].T @ x[:8, :16]
+    want[1, :, :8] += x[16:].T @ x[:16, :8]
+    sums = np.ones((32, 32), F32), np.ones((32, 32), I32)
+    assert_equal(want, np.stack(run((1,), (32,), F32(x).astype(BF16), np.int8(x), F32(x), *sums)[3:]))
+
+
+@planted("t % 16 == 0", "t % 16 == 1", "a variable that nothing set", "BlockReduce(storage).Sum")
+def block_statistics(run):
+    x = integers(-99, 99, (3, 32))
+    *_, of_block, of_warps, running = run((1,), (96,), x, I32(70), np.zeros(3, I32), np.zeros(6, I32), 0 * x)
+    assert_equal(I32([x.ravel()[:70].sum(), x.max(), x.argmin()]), of_block)
+    assert_equal(x.reshape(6, 16).sum(1), of_warps)
+    assert_equal(x.cumsum(1) - x, running)
+
+
+@planted("__syncthreads();  // for", "//", RACE, ".Load(x")
+def sort_and_scan(run):
+    x = integers(-9, 9, 190)
+    _, _, order, sums, total = run((1,), (64,), x, I32(190), 0 * x, 0 * x, np.zeros(1, I32))
+    assert_equal(np.argsort(-x, kind="stable"), order)
+    assert_equal(x[order].cumsum() - x[order], sums)
+    assert_equal(x.sum() - 200, total)
+
+
+@planted("i < 10", "i < 11", "a read outside a local array", "terms[i]")
+def complex_functions(run):
+    z, w = normal((20, 2), np.float64).view(np.complex128), 1 + 2j
+    functions = np.sqrt, np.exp, np.log, np.sin, np.cos, np.tanh
+    want = np.hstack([z * np.conj(w) - 2, w / z, *(f(z) for f in functions), z**w, abs(z)])
+    close(want.view(float), run((1,), (20,), z, 0 * want)[1].view(float), 1e-12)
+
+
+@planted("y[3 * t + 2] =", "y[3 * t + 3] =", GLOBAL_RACE, "y[3 * t] =")
+def clamp_to_types(run):
+    x, most = np.array([-1e300, -200.5, 0.5, 300, 1e300]), float(np.finfo(F32).max)
+    want = np.trunc(x).clip(-128, 127), np.trunc(x).clip(0, 65535), x.clip(-most, most) + 2**-23
+    assert_equal(np.stack(want, 1), run((1,), (5,), x, np.zeros((5, 3)))[1])
+
+
+@planted("__syncwarp();  // all", "//", RACE, "s[t] = own")
+def volatile_halves(run):
+    x = normal(32, np.float16)
+    assert_equal(x.max(), run((1,), (32,), x, 0 * x)[1])
+
+
+@planted("__threadfence();  // before", "//", GLOBAL_RACE, "total[1] += 1")
+def locked_sum(run):
+    x = integers(0, 99, 192)
+    assert_equal(I32([x[::16].sum(), 12]), run((3,), (64,), x, np.zeros(1, I32), np.zeros(2, I32))[2])
+
+
+@planted("__threadfence();", "", GLOBAL_RACE, "__ldcg")
+def last_block_gathers(run):
+    x = integers(0, 99, (4, 64))
+    _, _, done, out = run((4,), (64,), x, 0 * x, np.zeros(1, np.uint32), 0 * x[0])
+    assert_equal((x * x).sum(0), out)
+    assert_equal(0, done)
+
+
+@planted("atomicAdd(&counts[v], 1)", "counts[v] += 1", GLOBAL_RACE)
+def global_histogram(run):
+    x = 2 * integers(0, 9, 192)
+    _, counts, top, seen = run((3,), (64,), x, np.zeros(17, I32), np.zeros(1, I32), np.zeros(17, bool))
+    assert_equal(np.bincount(x), counts)
+    assert_equal(counts > 0, seen)
+    assert_equal(x.max(), top)
+
+
+@planted("j < size", "j <= size", "a read outside a local array")
+def moving_median(run):
+    x = normal(36, F32)
+    want = np.median(np.lib.stride_tricks.sliding_window_view(x, 5), 1)
+    assert_equal(want, run((1,), (32,), x, np.zeros(32, F32))[1])
+
+
 def on_cpu(source, name):
     targets.need_compiler()
 
     def run(grid, block, *args, **options):
         testing.RawKernel(source, name)(grid, block, args, **options)
         return args
+
+    return run
+
+
+def on_gpu(source, name):
+    cupy = targets.need_gpu()
+
+    def run(grid, block, *args, **options):
+        there = [testing.to_device(a) if isinstance(a, np.ndarray) else a for a in args]
+        there = [np.array(a) if isinstance(a, np.void) else a for a in there]
+        cupy.RawKernel(source, name)(grid, block, tuple(there), **options)
+        return [to_numpy(a) if isinstance(a, cupy.ndarray) else a for a in there]
 
     return run
 
@@ -188,13 +305,14 @@ def test_on_the_cpu(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_through_cupy(cupy, name):
-    def run(grid, block, *args, **options):
-        there = [testing.to_device(a) if isinstance(a, np.ndarray) else a for a in args]
-        there = [np.array(a) if isinstance(a, np.void) else a for a in there]
-        cupy.RawKernel(SOURCES[name], name)(grid, block, tuple(there), **options)
-        return [to_numpy(a) if isinstance(a, cupy.ndarray) else a for a in there]
+    CASES[name][0](on_gpu(SOURCES[name], name))
 
-    CASES[name][0](run)
+
+@testing.compute_sanitizer(tools_to_check=["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_agrees_that_they_are_sound(cupy):
+    for name, (case, *_) in CASES.items():
+        if name != "segment_max":  # racecheck takes the first read of its CAS loop for a race
+            case(on_gpu(SOURCES[name], name))
 
 
 @pytest.mark.parametrize("name", CASES)

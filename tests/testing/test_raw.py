@@ -77,9 +77,9 @@ FAULTS = {
     ),
     "a copy too long": ("int a[4] = {};\nmemcpy(x + 62, a, 16);", "a write outside the arrays", 3),
     "a half passed from beyond": (
-        "\n#include <cuda_fp16.h>\nx[t] = __half2float(((half*)x)[t + 65]);",
+        "x[t] = __half2float(((half*)x)[t + 65]);",
         "a read outside",
-        4,
+        2,
     ),
     "a struct passed in a race": (
         "__shared__ int2 s[64]; struct F { static int f(int2 v) { return v.x; } };"
@@ -107,8 +107,8 @@ FAULTS = {
 def test_a_fault_has_its_kind_and_line_and_the_next_launch_works(name):
     body, kind, line = FAULTS[name]
     with pytest.raises(KernelFault, match=kind) as caught:
-        run(body)
-    assert caught.value.line == line, caught.value
+        run(body, before="#include <cuda_fp16.h>\n")
+    assert caught.value.line == 1 + line, caught.value
     assert_equal(np.arange(64), run("x[t] = t;"))
 
 
@@ -219,7 +219,12 @@ def test_a_bad_launch_is_refused(launch, kind, message):
         ('asm volatile("exit;");', {}, "inline PTX"),
         ("*x = __vadd4(1, 2);", {}, "__vadd4"),
         ("*x = tex1Dfetch<int>(0, 0);", {}, "tex1Dfetch"),
-        ("", {"before": "#include <mma.h>\n"}, "mma.h"),
+        ("", {"before": "#include <curand_kernel.h>\n"}, "curand_kernel.h"),
+        (
+            "cooperative_groups::this_grid().sync();",
+            {"before": "#include <cooperative_groups.h>\n"},
+            "across a grid",
+        ),
         ("", {"options": ["-rdc=true"]}, "-rdc"),
         ("delete new int;", {}, "operator new"),
     ],
@@ -257,7 +262,9 @@ def test_a_build_is_kept_until_a_header_changes(tmp_path, monkeypatch):
         (tmp_path / "own.cuh").write_text(f"#define VALUE {header}")
         options = "--std=c++17", "-I", str(tmp_path), "-DMORE=10", "--use_fast_math"
         return run(
-            "x[t] = VALUE + MORE;", before='#include <cstdint>\n#include "own.cuh"\n', options=options
+            "x[t] = VALUE + MORE;",
+            before='#include <cuda/std/cstdint>\n#include "own.cuh"\n',
+            options=options,
         )[0]
 
     assert (value(1), value(2)) == (11, 12)

@@ -8,6 +8,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from ..._integers import align
 from ..._spec import VECTOR_BYTES, Array
+from . import elements
 from .launch import READABLE, WRITABLE, Parameter, Region
 
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
@@ -28,8 +29,9 @@ class Arguments:
         self.places, size = _placed(self.arrays)
         memory = np.zeros(size + _ALIGNMENT, np.uint8)
         self.memory, self.rights = memory[-memory.ctypes.data % _ALIGNMENT :][:size], np.zeros(size, np.uint8)
+        self.parameters, self.copies = parameters, {i: self._bytes(self.memory, i) for i in self.arrays}
+        self.load()
         for i, array in self.arrays.items():
-            self._bytes(self.memory, i)[...] = _bytes_of(array)
             self._bytes(self.rights, i)[...] |= READABLE | WRITABLE * array.flags.writeable
         start = self.memory.ctypes.data
         self.values = [
@@ -43,10 +45,17 @@ class Arguments:
             (*array.shape, array.itemsize), np.uint8, memory, self.places[i], (*array.strides, 1)
         )
 
+    def load(self) -> None:
+        for i, array in self.arrays.items():
+            self.copies[i][...] = _bytes_of(array)
+
     def write_back(self) -> None:
         for i, array in self.arrays.items():
-            if (self._bytes(self.memory, i) != _bytes_of(array)).any() and array.flags.writeable:
-                _bytes_of(array)[...] = self._bytes(self.memory, i)
+            if (self.copies[i] != _bytes_of(array)).any() and array.flags.writeable:
+                _bytes_of(array)[...] = self.copies[i]
+
+    def may_be_padded(self, i: int) -> bool:
+        return self.parameters[i].element.kind == "V"
 
     def place_of(self, address: int) -> str:
         """In words, if it is in or near an array."""
@@ -82,6 +91,12 @@ def _checked(i: int, value: Any, parameter: Parameter) -> Array | bytes:
     if parameter.kind == "O":
         if value is not None and not isinstance(value, np.ndarray):
             raise TypeError(f"{wanted}, which takes a NumPy array or None, got {type(value).__name__}")
+        if value is not None and not elements.takes(parameter.element, value.dtype):
+            name = elements.name_of(parameter.element)
+            raise TypeError(
+                f"args[{i}] points to {name}, got an array of {value.dtype}: pass array.astype({name!r}), "
+                "or array.view(np.uint8) if the kernel is meant to reinterpret its bytes"
+            )
         return bytes(parameter.size) if value is None else value
     scalar: Any = _AS_CUPY[type(value)](value) if type(value) in _AS_CUPY else value
     if not isinstance(scalar, np.generic) and not (isinstance(scalar, np.ndarray) and scalar.size == 1):

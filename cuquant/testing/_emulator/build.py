@@ -40,19 +40,22 @@ def tool(*command: str | Path, folder: Path | None = None, source: str | None = 
 
 @cache
 def _own_sources() -> str:
-    files = sorted(path for part in ("include", "runtime") for path in (HERE / part).rglob("*.*"))
+    """What the runtime and cuquant's own kernels include. A user's kernel has its headers in its key."""
+    shared = (HERE / "include/emulator" / f"{name}.hpp" for name in ("runtime", "core", "export"))
+    files = *shared, *sorted((HERE / "runtime").iterdir())
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def cached(key: object, make: Callable[[Path], object]) -> Path:
-    """The library that `make` leaves in an empty folder, as "new.so", unless one with this key is kept."""
+def cached(key: object, make: Callable[[Path], object], suffix: str = ".so") -> Path:
+    """The file that `make` leaves in an empty folder, such as "new.so", unless one with this key is kept."""
     folder = Path(os.environ.get("CUQUANT_CACHE_DIR") or Path.home() / ".cache/cuquant").absolute()
-    path = folder / f"{hashlib.sha256(repr((key, _own_sources(), compiler())).encode()).hexdigest()[:32]}.so"
+    digest = hashlib.sha256(repr((key, _own_sources(), compiler())).encode()).hexdigest()
+    path = folder / (digest[:32] + suffix)
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             make(Path(scratch))
-            Path(scratch, "new.so").replace(path)
+            Path(scratch, "new" + suffix).replace(path)
     return path
 
 

@@ -17,11 +17,12 @@ _IGNORED = re.compile(
     r"|default-device|device-as-default-execution-space|diag-suppress)(=.*)?"
 )
 _LACKED = re.compile(
-    r"error: the emulator lacks (?P<construct>.*)"
-    r"|fatal error: (?P<header>\S+): No such file.*\n.*#\s*include\s*(?:<|.(?:cuda|cub/|coop|mma))"
-    r"|error: '(?P<standard>\w+)' is not a member of '(?:cuda::)?std'"
+    r"(?:error|failed): the emulator lacks (?P<construct>.*)"
+    r"|fatal error: (?P<header>\S+): No such file.*\n.*#\s*include\s*(?:<|.(?:cuda|cupy/|cub/|coop|mma))"
+    r"|error: '(?P<member>\w+)' (?:is not a member of|in namespace) "
+    r"'(?:(?:cuda::)?std|cuda|cub|thrust|cooperative_groups|cg|nvcuda::wmma)'"
     r"|error: (?:there are no arguments to )?'(?P<name>"
-    r"__\w+|atomic[A-Z]\w+|(?:tex|surf)\dD\w*|cu(?:da|rand)[A-Z_]\w+|nvcuda|cooperative_groups|clock(?:64)?|malloc|free"
+    r"__\w+|atomic[A-Z]\w+|(?:tex|surf)\dD\w*|cu(?:da|rand)[A-Z_]\w+|clock(?:64)?|malloc|free"
     r"|(?:erfc?inv|erfcx|normcdfinv|r?norm(?:[34]d)?|rhypot|remquo|cyl_bessel_i[01]|[jy][01n])f?"
     r")' (?:was not declared|has not been declared|does not name a type|that depend on)"
     r"|(?P<launch><<<.*>>>)"

@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from . import build
 from .launch import Fault
-from .program import FILE, Program
+from .library import FILE
+from .program import Program
 
 Index: TypeAlias = tuple[int, int, int]
 # The mangled names of copy constructors and assignments, whose lines are only their struct's.
@@ -17,7 +18,7 @@ _COPYING = re.compile(r"(C[124]|aS)E(RK|O)S\w*_$")
 
 
 class KernelFault(AssertionError):
-    """What a kernel did that is undefined on a GPU. Its arrays are as they were before the launch.
+    """What a kernel did that a GPU refuses, or leaves undefined. Its arrays are as they were before.
 
     Attributes
     ----------
@@ -59,12 +60,14 @@ def described(name: str, fault: Fault, place: str = "") -> KernelFault:
     return error
 
 
-def located(error: KernelFault, fault: Fault, program: Program, code: str) -> KernelFault:
+def located(error: KernelFault, fault: Fault, program: Program) -> KernelFault:
     """With the line, its callers, and that of the other thread in a race or at another barrier."""
     own, other = (_lines(program, sites) for sites in (fault.sites[: fault.count], fault.other_sites))
+    code = program.code
     error.line = next((line.number for line in own if not line.file), None)
     rows = [f"  {'called from' if i else 'at'} {line.shown(code)}" for i, line in enumerate(own[:6])]
-    rows += (f"  thread {(*fault.other_thread,)} was at {line.shown(code)}" for line in other[:1])
+    elsewhere = f" of block {(*fault.other_block,)}" * (error.block != (*fault.other_block,))
+    rows += (f"  thread {(*fault.other_thread,)}{elsewhere} was at {line.shown(code)}" for line in other[:1])
     error.args = ("\n".join([*error.args, *rows]),)
     return error
 

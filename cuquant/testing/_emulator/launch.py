@@ -4,7 +4,8 @@ import ctypes
 import os
 import threading
 from collections.abc import Sequence
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_long, c_size_t, c_uint, c_void_p
+from contextlib import AbstractContextManager
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_long, c_size_t, c_ubyte, c_uint, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +13,18 @@ from typing import Any, NamedTuple
 from ..._integers import align
 
 READABLE, WRITABLE = 1, 2
-ONE_GRID = threading.RLock()  # the runtime's state is global
 _Index = c_uint * 3
-if hasattr(os, "register_at_fork"):  # or a child would inherit half a launch
-    os.register_at_fork(
-        before=ONE_GRID.acquire, after_in_parent=ONE_GRID.release, after_in_child=ONE_GRID.release
-    )
+
+
+def lock() -> AbstractContextManager[bool]:
+    """One that a fork waits for, or the child would inherit half a launch."""
+    new = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=new.acquire, after_in_parent=new.release, after_in_child=new.release)
+    return new
+
+
+ONE_GRID = lock()  # the runtime's state is global
 
 
 class Region(Structure):
@@ -37,6 +44,7 @@ class Fault(Structure):
         ("count", c_int),
         ("address", c_void_p),
         ("other_sites", c_void_p * 2),
+        ("other_block", _Index),
         ("other_thread", _Index),
     )
 
@@ -56,14 +64,27 @@ class Launch(Structure):
         ("dynamic_shared", c_void_p),
         ("variables", POINTER(SharedVariable)),
         ("variable_count", c_size_t),
+        ("static_shared_bytes", c_size_t),
+        ("garbage", c_ubyte),
+        ("repeats", c_bool),
         ("stop", c_bool),
         ("fault", Fault),
+        ("garbage_read", Fault),
     )
+
+
+class Element(NamedTuple):
+    """What a pointer points to. include/emulator/export.hpp explains this, and the kinds."""
+
+    kind: str
+    size: int
+    lanes: int
 
 
 class Parameter(NamedTuple):
     size: int
-    kind: str  # see include/emulator/export.hpp
+    kind: str
+    element: Element
 
 
 class Kernel(NamedTuple):
@@ -87,7 +108,12 @@ def exported(path: Path, label: str = "0") -> Kernel:
     describe.restype = POINTER(c_int)
     with ONE_GRID:
         table = describe()
-    parameters = (Parameter(table[1 + i], chr(table[1 + table[0] + i])) for i in range(table[0]))
+    count = table[0]
+    rows = (table[1 + i : 1 + 5 * count : count] for i in range(count))
+    parameters = (
+        Parameter(size, chr(kind), Element(chr(element_kind), *element))
+        for size, kind, element_kind, *element in rows
+    )
     return Kernel(address_of(loaded(path)[f"emulator_entry_{label}"]), tuple(parameters))
 
 

@@ -35,7 +35,9 @@ void warp_barrier(unsigned mask) { meet(Meeting::Barrier, mask); }
 
 Word shuffle(unsigned mask, Word value, unsigned source) {
   meet(Meeting::Exchange, mask, &value, sizeof value);
-  return offered(source);
+  if (current().mask >> source & 1 || !launch->dynamic_shared) return offered(source);
+  note_garbage("a result that depends on a shuffle from a lane that takes no part", 4);
+  return garbage;
 }
 
 Lanes gather(unsigned mask, Word value) {
@@ -89,11 +91,11 @@ bool release_lanes(unsigned warp, bool converging) {
     if (!converging && group != (mask & live)) continue;
     Warp& own = ctas[rank].warps[warp];
     bool orders = first.meeting == Meeting::Barrier;
-    own.barriers += orders;
+    own.barriers += orders, ticks++;
     for (unsigned i = 0; i < count; i++) {
-      if (orders && mask >> i & 1) lanes[i].synced = own.barriers;
+      if (orders && mask >> i & 1) lanes[i].synced = own.barriers, lanes[i].synced_at = ticks;
       if (!(group >> i & 1)) continue;
-      lanes[i].state = State::Ready, lanes[i].mask = group;
+      lanes[i].state = State::Ready, lanes[i].mask = group, lanes[i].met_at = ticks;
       memcpy(own.offers[i], lanes[i].offer, sizeof(Offer));
     }
     return true;
@@ -114,7 +116,7 @@ bool release_block() {
     if (fiber->state == State::AtBlock && !first) first = fiber;
   }
   if (!first) return false;
-  cta.votes = 0, cta.barriers++;
+  cta.votes = 0, cta.barriers++, cta.synced_at = ++ticks;
   for (Fiber* fiber = cta.fibers; fiber < cta.fibers + threads; fiber++) {
     bool ended = fiber->state == State::Done;
     if (ended ? has_skipped(*fiber, first->barrier) : fiber->site != first->site) {

@@ -22,8 +22,9 @@ struct Fiber {
   State state;
   bool started, vote;
   Meeting meeting;
-  unsigned mask;    // of the lanes that it waits for, and then of those that came
-  unsigned synced;  // its warp's count of barriers, after the last that it had a part in
+  unsigned mask;               // of the lanes that it waits for, and then of those that came
+  unsigned synced;             // its warp's count of barriers, after the last that it had a part in
+  unsigned synced_at, met_at;  // the ticks of that barrier, and of its last meeting of any kind
   Offer offer;
   const void* site;  // of the barrier that it waits at
   Path barrier, last_write;
@@ -38,6 +39,7 @@ struct Cta {
   Fiber fibers[MOST_THREADS];
   Warp warps[MOST_THREADS / 32];
   unsigned barriers, votes;
+  unsigned synced_at;  // the tick of its last barrier
   bool ended;
 };
 
@@ -63,9 +65,14 @@ Launch* launch;
 Cta ctas[MOST_CTAS];
 unsigned rank, thread, threads;
 Word first_phase, cluster_phase;  // counts clusters and their barriers
+unsigned ticks;                   // counts all that can order a launch's accesses to global memory
 jmp_buf scheduler;
 volatile bool in_fiber;  // a library also calls here as it loads
 const char* blame;       // of the next thread to run
+
+uint3 index_in(uint3 size, Word number) {
+  return {unsigned(number % size.x), unsigned(number / size.x % size.y), unsigned(number / size.x / size.y)};
+}
 
 Fiber& current() { return ctas[rank].fibers[thread]; }
 Warp& current_warp() { return ctas[rank].warps[thread / 32]; }
@@ -92,7 +99,7 @@ bool is_before(const Path& a, const Path& b) {
 Fault fault_here(const char* kind, const void* address = nullptr) {
   Fault fault = {kind, blockIdx, threadIdx};
   trace(fault.path);
-  fault.address = address;
+  fault.address = address, fault.other_block = blockIdx;
   return fault;
 }
 
@@ -103,10 +110,18 @@ Fault fault_here(const char* kind, const void* address = nullptr) {
 
 void fail(const char* kind) { fail(fault_here(kind)); }
 
-void settle_write();
+// See locals.hpp. The first of the widest reads is kept, since a byte of real data often looks like garbage.
+Word garbage asm("emulator_garbage");
+unsigned garbage_bytes asm("emulator_garbage_bytes");
+
+void note_garbage(const char* kind, unsigned bytes) {
+  if (bytes > garbage_bytes) garbage_bytes = bytes, launch->garbage_read = fault_here(kind);
+}
+
+void settle();
 
 void yield(State state) {
-  settle_write();
+  settle();
   current().state = state;
   if (!_setjmp(current().place)) _longjmp(scheduler, 1);
   if (blame) fail(blame);

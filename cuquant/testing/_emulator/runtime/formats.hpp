@@ -1,4 +1,4 @@
-// Between doubles and floats of 8 or 16 bits. Their subnormals are all normal doubles.
+// From doubles to integers, and to and from floats of 8 or 16 bits, whose subnormals are all normal doubles.
 #pragma once
 #include "emulator/runtime.hpp"
 
@@ -7,6 +7,15 @@ namespace emulator {
 double widened(float value) {
   unsigned bits = __builtin_bit_cast(unsigned, value);
   return bits & 0x7f800000 ? value : __builtin_ldexp(bits & 0x7fffff, -149) * (bits >> 31 ? -1 : 1);
+}
+
+Word to_integer(double value, bool from_double, int bits, bool is_signed) {
+  Word top_bit = Word(1) << (bits - 1), most = is_signed ? top_bit - 1 : 2 * top_bit - 1;
+  Word least = is_signed ? -top_bit : 0;
+  if (value != value) return from_double || bits == 64 ? top_bit : 0;
+  if (value >= double(most)) return most;
+  if (value <= static_cast<long long>(least)) return least;
+  return is_signed ? Word(static_cast<long long>(value)) : Word(value);
 }
 
 struct Limits {

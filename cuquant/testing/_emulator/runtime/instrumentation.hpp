@@ -1,7 +1,8 @@
 // What a compiler's sanitizers call, in place of their own libraries. So an unchanged source reports every
 // access, every misaligned pointer and every basic block.
 #pragma once
-#include "memory.hpp"
+#include "global_races.hpp"
+#include "locals.hpp"
 
 #define CALLER \
   emulator::Site { __builtin_return_address(0), __builtin_return_address(1) }
@@ -19,19 +20,42 @@ int blocks_left = SLICE;
 Fault unwritten_read;
 int patience;
 
-// Threads may all write the same value. A write is announced before it is made, so this waits to see it.
+// A write that changes nothing is no race, so threads may all write one value. A write is announced before it
+// is made, so this waits to see it.
 struct {
   Fault race;
   const void* address;
   Size size;
-  char before[16];
-} second_write;
+  char before[256];
+} racing_write;
+
+// An index outside its array. This waits for the access, whose own fault would say more.
+Fault bad_index;
+
+Size static_shared_bytes;  // of the variables that the kernel has used, as a GPU leaves out the others
+
+void begin_checks() {
+  unwritten_read = bad_index = {}, racing_write.address = nullptr, in_atomic = false, blocks_left = SLICE;
+  static_shared_bytes = ticks = garbage_bytes = 0;
+  memset(&garbage, launch->garbage, sizeof garbage);
+}
+
+void suspect_write(const Fault& race, const void* address, Size size) {
+  if (size > sizeof racing_write.before) fail(race);
+  racing_write.race = race, racing_write.address = address, racing_write.size = size;
+  memcpy(racing_write.before, address, size);
+}
 
 void settle_write() {
-  if (!second_write.address) return;
-  bool differs = memcmp(second_write.address, second_write.before, second_write.size);
-  second_write.address = nullptr;
-  if (differs) fail(second_write.race);
+  if (!racing_write.address) return;
+  bool differs = memcmp(racing_write.address, racing_write.before, racing_write.size);
+  racing_write.address = nullptr;
+  if (differs) fail(racing_write.race);
+}
+
+void settle() {
+  if (bad_index.kind) fail(bad_index);
+  settle_write();
 }
 
 // A struct's padding need not have been written.
@@ -47,46 +71,59 @@ bool is_index(const void* address) {
   return within(&threadIdx) || within(&blockIdx) || within(&blockDim) || within(&gridDim);
 }
 
-// Only its callers' locals are in reach of a thread, and not their return addresses.
-void check_local(const char* address, Size size, bool writing) {
-  auto frame = static_cast<const char* const*>(__builtin_frame_address(0));
-  const char* bottom = reinterpret_cast<const char*>(frame);
-  for (; is_on_stack(frame); frame = reinterpret_cast<const char* const*>(*frame)) {
-    const char* top = reinterpret_cast<const char*>(frame);
-    if (address + size <= top && address >= bottom) return;
-    bottom = top + 2 * sizeof(void*);
+void check_shared(Space& space, const void* address, Size size, Use use, Site site, bool whole) {
+  if (&space != spaces && !space.is_used) {
+    space.is_used = true, static_shared_bytes += space.size;
+    if (static_shared_bytes > launch->static_shared_bytes) fail("more shared memory than a block may have");
   }
-  fail(writing ? "a write outside a local array" : "a read outside a local array");
-}
-
-void check(const void* address, Size size, Use use, Site site, bool whole = true) {
-  if (!in_fiber || in_atomic || !size) return;
-  bool writing = use != Use::Read;
-  if (writing) settle_write();
-  if (is_on_stack(address)) return check_local(static_cast<const char*>(address), size, writing);
-  if (!writing && is_index(address)) return;
-  if (writing) trace(current().last_write);
-  const Space* space = space_near(address, SHARED_GAP);
-  if (!space) return check_global(address, size, writing);
-  if (space->is_guard) return;
-
-  Cells grains = cells_of(space, address, size, writing);
+  Cells grains = cells_of(&space, address, size, use != Use::Read);
   if (use != Use::Write && !unwritten_read.kind && !is_written(grains, whole)) {
     unwritten_read = fault_here("a read of shared memory that nothing wrote");
     patience = 256;
   }
-  if (const Touch* other = touch(grains, touch_now(use, site))) {
-    if (size > sizeof second_write.before) fail(race_with(*other));
-    second_write = {race_with(*other), address, size};
-    memcpy(second_write.before, address, size);
-  }
+  if (const Touch* other = touch(grains, touch_now(use == Use::Monotonic ? Use::Atomic : use, site)))
+    suspect_write(race_with(*other), address, size);
 }
 
-void check(const void* address, Size size, Use use) { check(address, size, use, CALLER, false); }
+void check_for_global_race(const char* address, Size size, const Visit& now) {
+  Visit rival = visit_global(address, size, now);
+  if (!rival.block) return;
+  if (now.use != Use::Write) fail(race_with(rival, address));
+  suspect_write(race_with(rival, address), address, size);
+}
 
-void begin_atomic(const void* address, Size size, Use use) {
+void check(const void* pointer, Size size, Use use, Scope scope, Site site, bool whole = true) {
+  if (!in_fiber || in_atomic || !size) return;
+  auto address = static_cast<const char*>(pointer);
+  bool writing = use != Use::Read;
+  if (writing) settle_write();
+  if (is_on_stack(address)) {
+    if (use > Use::Write) fail("an atomic on a local variable");
+    check_local(address, size, writing);
+  } else if (writing || !is_index(address)) {
+    if (writing) trace(current().last_write);
+    Visit now = visit_now(use, scope, site);  // a word of shared memory can release and acquire too
+    if (Space* space = space_near(address, SHARED_GAP)) {
+      if (!space->is_guard) check_shared(*space, address, size, use, site, whole);
+    } else {
+      check_global(address, size, writing);
+      check_for_global_race(address, size, now);
+    }
+  }
+  if (bad_index.kind) fail(bad_index);
+}
+
+void check(const void* address, Size size, Use use) {
+  check(address, size, use, Scope::Thread, CALLER, false);
+}
+
+void check_launch_bounds(unsigned most_threads, unsigned, unsigned) {
+  if (most_threads && threads > most_threads) fail("a block of more threads than __launch_bounds__ allows");
+}
+
+void begin_atomic(const void* address, Size size, Use use, Scope scope) {
   if (Size(address) % size) fail(fault_here("a misaligned access", address));
-  check(address, size, use, CALLER);
+  check(address, size, use, scope, CALLER);
   in_atomic = true;
 }
 
@@ -105,11 +142,15 @@ void enter_basic_block() {
 }  // namespace emulator
 
 #define CALLBACK extern "C" EMULATOR_API void
-#define ACCESS(name, size, use) \
-  CALLBACK name(const void* address) { emulator::check(address, size, emulator::Use::use, CALLER); }
-#define ACCESSES(size)                  \
-  ACCESS(__tsan_read##size, size, Read) \
-  ACCESS(__tsan_write##size, size, Write)
+#define ACCESS(name, size, use, scope)                                                  \
+  CALLBACK name(const void* address) {                                                  \
+    emulator::check(address, size, emulator::Use::use, emulator::Scope::scope, CALLER); \
+  }
+#define ACCESSES(size)                                   \
+  ACCESS(__tsan_read##size, size, Read, Thread)          \
+  ACCESS(__tsan_write##size, size, Write, Thread)        \
+  ACCESS(__tsan_volatile_read##size, size, Read, Device) \
+  ACCESS(__tsan_volatile_write##size, size, Write, Device)
 
 ACCESSES(1)
 ACCESSES(2)
@@ -118,11 +159,11 @@ ACCESSES(8)
 ACCESSES(16)
 
 CALLBACK __tsan_read_range(const void* address, emulator::Size size) {
-  emulator::check(address, size, emulator::Use::Read, CALLER, false);
+  emulator::check(address, size, emulator::Use::Read, emulator::Scope::Thread, CALLER, false);
 }
 
 CALLBACK __tsan_write_range(const void* address, emulator::Size size) {
-  emulator::check(address, size, emulator::Use::Write, CALLER);
+  emulator::check(address, size, emulator::Use::Write, emulator::Scope::Thread, CALLER);
 }
 
 CALLBACK __tsan_init() {}
@@ -131,6 +172,41 @@ CALLBACK __sanitizer_cov_trace_pc() { emulator::enter_basic_block(); }
 
 CALLBACK __ubsan_handle_type_mismatch_v1(void*, const void* address) {
   emulator::fail(emulator::fault_here("a misaligned access", address));
+}
+
+CALLBACK __ubsan_handle_out_of_bounds() {
+  if (!emulator::bad_index.kind) emulator::bad_index = emulator::fault_here("an index outside its array");
+}
+
+// The compiler's description of a cast from a float to an integer.
+struct Cast {
+  struct Type {
+    unsigned short kind, info;  // a float's bits; or twice the log2 of an integer's, plus 1 if it has a sign
+  };
+
+  const char* file;
+  unsigned line, column;
+  const Type *from, *to;
+};
+
+// Gives what a GPU would, which assembly.py puts in place of the result of the CPU's instruction.
+extern "C" EMULATOR_API emulator::Word __ubsan_handle_float_cast_overflow(const Cast* cast,
+                                                                          emulator::Word bits) {
+  emulator::blocks_left += 4;  // no other thread may run before that instruction
+  bool from_double = cast->from->info == 64, is_signed = cast->to->info & 1;
+  int width = cast->to->info >> 1 == 6 ? 64 : 32;  // a GPU cuts narrower integers from 32 bits
+  double value = from_double ? __builtin_bit_cast(double, bits) : __builtin_bit_cast(float, unsigned(bits));
+  emulator::Word result = emulator::to_integer(value, from_double, width, is_signed);
+  // The CPU converts only to signed integers, and the compiler flips the top bit of a larger one afterwards.
+  return width == 64 && !is_signed && value >= 0x1p63 ? result ^ 1ull << 63 : result;
+}
+
+extern "C" EMULATOR_API int __wrap_printf(const char* format, ...) {
+  va_list values;
+  va_start(values, format);
+  int length = emulator::launch->repeats ? vsnprintf(nullptr, 0, format, values) : vprintf(format, values);
+  va_end(values);
+  return length;
 }
 
 // These would end the process.

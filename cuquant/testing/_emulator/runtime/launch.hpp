@@ -23,7 +23,7 @@ struct Fault {
   Path path;
   const void* address;  // of an access
   Site other_site;      // of the other access in a race, or of the other barrier
-  uint3 other_thread;
+  uint3 other_block, other_thread;
 };
 
 constexpr unsigned char READABLE = 1, WRITABLE = 2;
@@ -54,9 +54,13 @@ struct Launch {
   char* (*dynamic_shared)();
   const SharedVariable* variables;
   Size variable_count;
+  Size static_shared_bytes;  // the most that its variables may take
+  unsigned char garbage;     // each byte of what nothing has set
+  bool repeats;              // an earlier launch, and so prints nothing
 
   volatile bool stop;  // which another thread sets
   Fault fault;
+  Fault garbage_read;  // which is a fault only if the results depend on it
 };
 
 }  // namespace emulator

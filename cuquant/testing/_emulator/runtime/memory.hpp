@@ -34,7 +34,7 @@ struct Space {
   char* start;
   Size size, first_cell;
   unsigned rank;
-  bool is_guard;
+  bool is_guard, is_used;
 };
 
 alignas(1024) char own_shared[MOST_CTAS][SHARED_BYTES];
@@ -65,9 +65,9 @@ bool arrange_shared_memory() {
 }
 
 // The nearest, if the address is within `reach` of one.
-const Space* space_near(const void* address, long reach = 0) {
-  const Space* near = nullptr;
-  for (const Space* space = spaces; space < spaces + space_count; space++) {
+Space* space_near(const void* address, long reach = 0) {
+  Space* near = nullptr;
+  for (Space* space = spaces; space < spaces + space_count; space++) {
     Size offset = static_cast<const char*>(address) - space->start;
     if (offset < space->size) return space;
     if (offset + reach < space->size + 2 * reach) near = space;

@@ -8,6 +8,7 @@
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,10 +26,6 @@ namespace emulator {
 Word arranged(Word i, Word count, unsigned seed) {
   constexpr Word PRIME = (1ull << 32) + 15;  // which divides no count
   return seed % 3 == 0 ? i : seed % 3 == 1 ? count - 1 - i : (i * (PRIME % count) + seed) % count;
-}
-
-uint3 index_in(uint3 size, Word number) {
-  return {unsigned(number % size.x), unsigned(number / size.x % size.y), unsigned(number / size.x / size.y)};
 }
 
 bool is_over() { return launch->fault.kind || launch->stop; }
@@ -69,10 +66,10 @@ void begin_cluster() {
   if (extension.begin_cluster) extension.begin_cluster();
   first_phase = cluster_phase + 1;
   for (rank = 0; rank < launch->cluster; rank++) {
-    ctas[rank].ended = false;
+    ctas[rank].ended = false, ctas[rank].synced_at = 0;
     for (unsigned i = 0; i < threads; i++) {
       Fiber& fiber = ctas[rank].fibers[i];
-      fiber.state = State::Ready, fiber.index = index_in(blockDim, i);
+      fiber.state = State::Ready, fiber.index = index_in(blockDim, i), fiber.synced_at = fiber.met_at = 0;
       fiber.synced = fiber.barrier.count = fiber.last_write.count = ctas[rank].warps[i / 32].barriers = 0;
     }
   }
@@ -82,6 +79,7 @@ void begin_cluster() {
 void run_cluster(Word first_block, unsigned seed) {
   auto enter = [&](unsigned next) { rank = next, blockIdx = index_in(gridDim, first_block + rank); };
   begin_cluster();
+  begin_ordering(first_block);
   do {
     cluster_phase++;
     for (bool ran = true; ran;) {
@@ -97,6 +95,7 @@ void run_cluster(Word first_block, unsigned seed) {
       enter(i / threads), accuse(i % threads, DIVERGENT);
   }
   if (unwritten_read.kind && launch->fault.kind != RACE) launch->fault = unwritten_read;
+  end_visits();
 }
 
 // Whatever the calling thread had set. XLA's flush subnormals.
@@ -122,8 +121,9 @@ extern "C" EMULATOR_API void run_grid(Launch* given) {
   running = given;
   launch = given, gridDim = launch->grid, blockDim = launch->block;
   threads = blockDim.x * blockDim.y * blockDim.z;
-  unwritten_read = {}, second_write = {}, in_atomic = false, blocks_left = SLICE;
+  begin_checks();
   if (!arrange_shared_memory()) launch->fault.kind = "no memory for the checks of shared memory";
+  if (launch->dynamic_shared && !arrange_pages()) launch->fault.kind = "no memory for the checks of races";
   Word clusters = Word(gridDim.x) * gridDim.y * gridDim.z / launch->cluster;
   for (Word i = 0; i < clusters && !is_over(); i++) {
     Word index = arranged(i, clusters, launch->seed);
@@ -131,6 +131,7 @@ extern "C" EMULATOR_API void run_grid(Launch* given) {
   }
   for (unsigned i = 0; is_over() && i < launch->cluster * threads; i++)
     ctas[i / threads].fibers[i % threads].started = false;
+  free_pages();
   fflush(stdout);
   running = nullptr;
 }

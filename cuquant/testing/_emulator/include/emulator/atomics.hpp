@@ -5,8 +5,8 @@
 namespace emulator {
 
 template <class T>
-EMULATED T atomically(T* address, auto change, Use use = Use::Atomic) {
-  begin_atomic(address, sizeof(T), use);
+EMULATED T atomically(T* address, auto change, Use use, Scope scope) {
+  begin_atomic(address, sizeof(T), use, scope);
   T old = *address;
   *address = change(old);
   end_atomic();
@@ -24,26 +24,25 @@ EMULATED T reduced(unsigned mask, T value, auto combine) {
 
 }  // namespace emulator
 
-#define EMULATED_ATOMIC_IN(name, T, result)                              \
-  EMULATED T name(T* address, T value) {                                 \
-    return emulator::atomically(address, [=](T old) { return result; }); \
+#define EMULATED_ATOMIC_IN(scope, name, use, result, T, ...)                                 \
+  EMULATED T name(T* address, __VA_ARGS__) {                                                 \
+    return emulator::atomically(                                                             \
+        address, [=](T old) { return result; }, emulator::Use::use, emulator::Scope::scope); \
   }
-#define EMULATED_ATOMIC(name, T, result)      \
-  EMULATED_ATOMIC_IN(name, T, result)         \
-  EMULATED_ATOMIC_IN(name##_block, T, result) \
-  EMULATED_ATOMIC_IN(name##_system, T, result)
+#define EMULATED_ATOMIC_OF(name, ...)                  \
+  EMULATED_ATOMIC_IN(Device, name, __VA_ARGS__)        \
+  EMULATED_ATOMIC_IN(Block, name##_block, __VA_ARGS__) \
+  EMULATED_ATOMIC_IN(Device, name##_system, __VA_ARGS__)
+#define EMULATED_ATOMIC(name, T, result) EMULATED_ATOMIC_OF(name, Atomic, result, T, T value)
+#define MONOTONIC(name, T, result) EMULATED_ATOMIC_OF(name, Monotonic, result, T, T value)
+#define COMPARE_AND_SWAP(T) \
+  EMULATED_ATOMIC_OF(atomicCAS, CompareAndSwap, old == expected ? value : old, T, T expected, T value)
 
-#define COMPARE_AND_SWAP(T)                                                                            \
-  EMULATED T atomicCAS(T* address, T expected, T value) {                                              \
-    return emulator::atomically(                                                                       \
-        address, [=](T old) { return old == expected ? value : old; }, emulator::Use::CompareAndSwap); \
-  }
-
-#define ORDERED_ATOMICS(T)                                 \
-  EMULATED_ATOMIC(atomicMin, T, value < old ? value : old) \
-  EMULATED_ATOMIC(atomicMax, T, value > old ? value : old) \
-  EMULATED_ATOMIC(atomicAnd, T, old& value)                \
-  EMULATED_ATOMIC(atomicOr, T, old | value)                \
+#define ORDERED_ATOMICS(T)                           \
+  MONOTONIC(atomicMin, T, value < old ? value : old) \
+  MONOTONIC(atomicMax, T, value > old ? value : old) \
+  MONOTONIC(atomicAnd, T, old& value)                \
+  MONOTONIC(atomicOr, T, old | value)                \
   EMULATED_ATOMIC(atomicXor, T, old ^ value)
 
 #define SUMMING_ATOMICS(T)                   \
@@ -64,10 +63,9 @@ EMULATED_ATOMIC(atomicSub, unsigned, old - value)
 EMULATED_ATOMIC(atomicInc, unsigned, old >= value ? 0 : old + 1)
 EMULATED_ATOMIC(atomicDec, unsigned, old == 0 || old > value ? value : old - 1)
 
-// Threads run one at a time, so memory is always in order.
-inline void __threadfence() {}
-inline void __threadfence_block() {}
-inline void __threadfence_system() {}
+EMULATED void __threadfence() { emulator::fence(emulator::Scope::Device); }
+EMULATED void __threadfence_block() { emulator::fence(emulator::Scope::Block); }
+EMULATED void __threadfence_system() { __threadfence(); }
 inline void __nanosleep(unsigned) {}
 
 EMULATED int __syncthreads_count(int vote) { return emulator::block_barrier(vote); }
@@ -111,4 +109,5 @@ REDUCTION(xor, unsigned, a ^ b)
 #undef INTEGER_ATOMICS
 #undef SUMMING_ATOMICS
 #undef ORDERED_ATOMICS
+#undef MONOTONIC
 #undef COMPARE_AND_SWAP

@@ -86,11 +86,9 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
 
 namespace emulator {
 
-// Of a whole number. NaN gives 0.
-template <class T>
+template <class T, class From = float>
 T saturated(double value) {
-  constexpr T LEAST = T(-1) < 0 ? T(Word(1) << (8 * sizeof(T) - 1)) : 0, MOST = ~LEAST;
-  return value != value ? 0 : value <= LEAST ? LEAST : value >= double(MOST) ? MOST : T(value);
+  return to_integer(value, sizeof(From) == 8, 8 * sizeof(T), T(-1) < 0);
 }
 
 }  // namespace emulator

@@ -14,6 +14,29 @@ constexpr char KIND<float> = 'f';
 template <>
 constexpr char KIND<double> = 'f';
 
+// What a pointer points to: `lanes` numbers of one kind and size. "E" is bfloat16, "c" the parts of a
+// complex number, and "V" anything else.
+struct Element {
+  int kind = 'V', size = 0, lanes = 0;
+};
+
+template <class T>
+constexpr Element ELEMENT = {};
+template <class T>
+  requires(!__is_class(T) && requires(T value) { +value * 1; })
+constexpr Element ELEMENT<T> = {KIND<T> == 'i' && T(-1) > T(0) ? 'u' : KIND<T>, sizeof(T), 1};
+
+template <class T>
+constexpr Element POINTEE = {};
+template <class T>
+constexpr Element POINTEE<T*> = ELEMENT<T>;
+template <class T>
+constexpr Element POINTEE<const T*> = ELEMENT<T>;
+template <class T>
+constexpr Element POINTEE<volatile T*> = ELEMENT<T>;
+template <class T>
+constexpr Element POINTEE<const volatile T*> = ELEMENT<T>;
+
 // No kernel takes a reference, but every function that is extern "C" is exported.
 template <class T>
 struct Referred {
@@ -28,7 +51,9 @@ struct Signature;
 template <class Result, class... Parameters>
 struct Signature<Result (*)(Parameters...)> {
   using Kernel = Result (*)(Parameters...);
-  static constexpr int __table[] = {sizeof...(Parameters), sizeof(Parameters)..., KIND<Parameters>...};
+  static constexpr int __table[] = {sizeof...(Parameters),       sizeof(Parameters)...,
+                                    KIND<Parameters>...,         POINTEE<Parameters>.kind...,
+                                    POINTEE<Parameters>.size..., POINTEE<Parameters>.lanes...};
 
   struct Call {
     Call(Kernel kernel, Parameters&... values) { kernel(values...); }

@@ -115,3 +115,6 @@ inline __half2_raw __nv_cvt_fp8x2_to_halfraw2(__nv_fp8x2_storage_t codes, __part
 }
 
 }  // namespace __cuda_fp8
+
+template <__cuda_fp8::__parts::Float8Kind KIND>
+constexpr emulator::Element emulator::ELEMENT<__cuda_fp8::__parts::Float8<KIND>> = {'f', 1, 1};

@@ -32,7 +32,7 @@ inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
 
 #define EMULATED_TO_INTEGER(name, From, T, mode, rounded) \
-  inline T name##_##mode(From x) { return emulator::saturated<T>(rounded(double(x))); }
+  inline T name##_##mode(From x) { return emulator::saturated<T, From>(rounded(double(x))); }
 #define EMULATED_DIRECTED(name, From, T)        \
   EMULATED_TO_INTEGER(name, From, T, rz, trunc) \
   EMULATED_TO_INTEGER(name, From, T, ru, ceil)  \

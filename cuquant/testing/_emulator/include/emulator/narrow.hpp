@@ -20,6 +20,9 @@ struct alignas(4) RawPair {
 template <class T>
 concept Number = !__is_class(T) && requires(T value) { double(value); };
 
+template <class T>
+concept Integer = Number<T> && !__is_enum(T) && T(0.5) == 0;
+
 template <Format FORMAT>
 struct Narrow {
   unsigned short __x;
@@ -37,6 +40,15 @@ struct Narrow {
   EMULATED operator float() const {
     return FORMAT.mantissa == 7 ? __uint_as_float(__x << 16) : float(exact());
   }
+  template <Integer T>
+  EMULATED operator T() const {
+    return saturated<T>(exact());
+  }
+
+  // As in CUDA, what is volatile is read and written by way of its raw bits.
+  EMULATED operator Raw<FORMAT>() const volatile { return {__x}; }
+  EMULATED void operator=(const Raw<FORMAT>& raw) volatile { __x = raw.x; }
+  EMULATED Narrow& operator=(const Raw<FORMAT>& raw) { return __x = raw.x, *this; }
 
   friend EMULATED Narrow operator+(Narrow a) { return a; }
   friend EMULATED Narrow operator-(Narrow a) { return -a.exact(); }
@@ -61,6 +73,11 @@ struct alignas(4) Pair {
   friend bool operator<(Pair a, Pair b) { return a.x < b.x && a.y < b.y; }
   friend bool operator>(Pair a, Pair b) { return b < a; }
 };
+
+template <Format FORMAT>
+constexpr Element ELEMENT<Narrow<FORMAT>> = {FORMAT.mantissa == 7 ? 'E' : 'f', 2, 1};
+template <Format FORMAT>
+constexpr Element ELEMENT<Pair<FORMAT>> = {ELEMENT<Narrow<FORMAT>>.kind, 2, 2};
 
 }  // namespace emulator
 
@@ -126,10 +143,12 @@ struct alignas(4) Pair {
   EMULATED_MATH(H, P, trunc);                                                                \
   EMULATED_INTEGER(H, name, short, short);                                                   \
   EMULATED_INTEGER(H, name, ushort, unsigned short);                                         \
+  EMULATED_INTEGER(H, name, ll, long long);                                                  \
+  EMULATED_INTEGER(H, name, ull, unsigned long long);                                        \
   EMULATED_INTEGER(H, name, int, int);                                                       \
   EMULATED_INTEGER(H, name, uint, unsigned);                                                 \
-  EMULATED_ATOMIC_IN(atomicAdd, H, old + value);                                             \
-  EMULATED_ATOMIC_IN(atomicAdd, P, old + value);                                             \
+  EMULATED_ATOMIC(atomicAdd, H, old + value);                                                \
+  EMULATED_ATOMIC(atomicAdd, P, old + value);                                                \
   EMULATED H& operator++(H& a) { return a += H(1); }                                         \
   EMULATED H& operator--(H& a) { return a -= H(1); }                                         \
   EMULATED H operator++(H& a, int) {                                                         \

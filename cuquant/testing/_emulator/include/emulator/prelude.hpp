@@ -12,8 +12,22 @@
 #define __CUDACC_VER_MINOR__ 0
 #define __CUDA_ARCH__ 900
 
+// keywords.py finds these marks in the preprocessed source, and holds it to CUDA's rules.
+#undef __host__
+#undef __device__
+#undef __global__
+#undef __launch_bounds__
+#define __host__ __marked_host
+#define __device__ __marked_device
+#define __global__ __marked_global
+#define __launch_bounds__(...) __marked_bounds(__VA_ARGS__)
+
 // Unlike `static`, thread_local may follow `extern`. The alignment leaves a gap after each variable.
-#define __shared__ thread_local __attribute__((__aligned__(65536)))
+#define __shared__ __marked_shared thread_local __attribute__((__aligned__(65536)))
+
+// This flags the variable's section, by which assembly.py knows it.
+#undef __constant__
+#define __constant__ __attribute__((__used__, __retain__))
 
 // The keyword may not follow __shared__ here, as it may in CUDA.
 template <emulator::Size BYTES>
@@ -33,6 +47,14 @@ constexpr auto __alignment() {
 using size_t = emulator::Size;
 using ptrdiff_t = __PTRDIFF_TYPE__;
 constexpr int warpSize = 32;
+
+namespace std {
+using ::size_t, ::ptrdiff_t;
+}
+
+namespace cuda {
+namespace std = ::std;
+}
 
 #define NULL __null
 #define INFINITY __builtin_inff()

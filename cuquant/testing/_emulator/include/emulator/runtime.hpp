@@ -32,7 +32,7 @@ using Size = __SIZE_TYPE__;
 unsigned block_barrier(bool vote = false);  // returns the count of votes
 void warp_barrier(unsigned mask);
 
-// These wait for the lanes of `mask`, and order no memory. A lane that takes no part seems to offer all ones.
+// These wait for the lanes of `mask`, and order no memory. A lane that takes no part offers garbage.
 struct Lanes {
   Word values[32];
   unsigned mask;
@@ -43,10 +43,15 @@ unsigned ballot(unsigned mask, bool vote);
 Lanes gather(unsigned mask, Word value);
 unsigned converged_lanes();
 
-// A CAS loop begins with a plain read, which is no race.
-enum class Use : unsigned char { Read, Write, Atomic, CompareAndSwap };
+// A monotonic atomic moves a word only one way, as atomicMax does.
+enum class Use : unsigned char { Read, Write, Atomic, Monotonic, CompareAndSwap };
+enum class Scope : unsigned char { Thread, Block, Device };  // of an atomic or a fence
 void check(const void* address, Size size, Use use);
-void begin_atomic(const void* address, Size size, Use use);  // until its end, nothing else runs or is checked
+void fence(Scope scope);
+void check_launch_bounds(unsigned most_threads, unsigned = 0, unsigned = 0);
+
+// From the one to the other, nothing else runs or is checked.
+void begin_atomic(const void* address, Size size, Use use, Scope scope);
 void end_atomic();
 
 // A float format of 8 or 16 bits. No subnormal is flushed on the way to or from it.
@@ -58,5 +63,8 @@ enum class Rounding { Nearest, TowardZero, Up, Down };
 unsigned encode(double value, Format format, Rounding rounding, bool saturating);
 double decode(unsigned code, Format format);
 double widened(float value);
+
+// The bits of the integer that a GPU makes of a float, or of a double. It rounds toward zero, and saturates.
+Word to_integer(double value, bool from_double, int bits, bool is_signed);
 
 }  // namespace emulator EMULATOR_API

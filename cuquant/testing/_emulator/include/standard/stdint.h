@@ -13,11 +13,7 @@ using uintptr_t = __UINTPTR_TYPE__;
 
 namespace std {
 using ::int8_t, ::int16_t, ::int32_t, ::int64_t, ::intptr_t, ::uint8_t, ::uint16_t, ::uint32_t, ::uint64_t,
-    ::uintptr_t, ::size_t;
-}
-
-namespace cuda {
-namespace std = ::std;
+    ::uintptr_t;
 }
 
 #define INT8_MAX __INT8_MAX__

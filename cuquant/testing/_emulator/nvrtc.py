@@ -1,0 +1,110 @@
+"""Compiles a user's source with NVRTC as CuPy would, which needs no GPU, to learn what a GPU would refuse."""
+
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+from ..._backends.nvrtc import CUPY_OPTIONS
+from ..._integers import align
+from . import build
+
+_DEFAULT_ARCH = "90"
+_ARCH_OPTION = re.compile(
+    r"(?:--?(?:arch|gpu-architecture)[= ]*[a-z]+_|-D *__CUDA_ARCH__=(?=\d+0$))(\d+?a?)0??$"
+)
+_MISSING_HEADER = re.compile(
+    r'(?P<file>\S+)\(\d+\): catastrophic error: cannot open source file "(?P<name>.*)"'
+)
+_REGISTERS_OF_A_PARTITION, _PARTITIONS, _REGISTER_UNIT = 16384, 4, 8  # of a multiprocessor
+
+
+class _Unchecked(Exception):
+    """Why NVRTC cannot judge a source."""
+
+
+def most_threads(
+    code: str, options: Sequence[str], expressions: Sequence[str], key: object
+) -> dict[str, int]:
+    """The largest block that each kernel can be launched with. Raises ValueError with NVRTC's errors."""
+
+    def make(folder: Path) -> None:
+        (folder / "new.json").write_text(json.dumps(_compiled(code, options, expressions)))
+
+    try:
+        limits: dict[str, int] = json.loads(build.cached((code, options, key), make, ".json").read_text())
+    except _Unchecked as reason:
+        say_unchecked(str(reason))
+        return {}
+    return limits
+
+
+@cache
+def say_unchecked(reason: str) -> None:
+    """Once for each reason."""
+    warnings.warn(
+        f"cuquant.testing did not compile a kernel with NVRTC, because {reason}. So it has not checked that "
+        "CUDA's compiler takes the source and finds its headers and names, or that a block's registers fit "
+        "a GPU",
+        stacklevel=1,
+    )
+
+
+def _compiled(code: str, options: Sequence[str], expressions: Sequence[str]) -> dict[str, int]:
+    try:
+        from cupy.cuda import nvrtc
+
+        program = nvrtc.createProgram(code, "kernel.cu", [], [])
+    except (ImportError, RuntimeError, OSError):
+        raise _Unchecked(
+            "it is not installed (cuquant's cuda12 or cuda13 extra has it, and needs no GPU)"
+        ) from None
+    try:
+        for expression in expressions:
+            nvrtc.addNameExpression(program, expression)
+        try:
+            nvrtc.compileProgram(program, _options(options))
+        except nvrtc.NVRTCError:
+            raise _explained(nvrtc.getProgramLog(program).strip("\0 \n")) from None
+        names = {nvrtc.getLoweredName(program, expression): expression for expression in expressions}
+        limits = _limits(nvrtc.getProgramLog(program), nvrtc.getPTX(program).decode())
+        return {names.get(name, name): limit for name, limit in limits.items()}
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def _options(given: Sequence[str]) -> list[str]:
+    import cupy
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    bundled = Path(cupy.__file__).parent / "_core/include"
+    folders = [bundled / "cupy/_cccl" / name for name in ("cub", "thrust", "libcudacxx")]
+    folders += bundled, find_nvidia_header_directory("cudart")
+    own = [option for option in given if not _ARCH_OPTION.match(option)]
+    arch = next((found[1] for found in map(_ARCH_OPTION.match, given) if found), _DEFAULT_ARCH)
+    standard = [] if any(re.match("--?std", option) for option in own) else ["--std=c++17"]
+    includes = [f"-I{folder}" for folder in folders if folder]
+    return [*own, *standard, *includes, *CUPY_OPTIONS, f"-arch=sm_{arch}", "-Xptxas=-v"]
+
+
+def _explained(log: str) -> Exception:
+    """A header that the toolkit should have is missing from this machine, and not from the source."""
+    missing = _MISSING_HEADER.search(log)
+    if missing and re.match(
+        r"crt/|cuda\w*\.h|mma\.h|cooperative_groups|math_constants|vector_types", missing["name"]
+    ):
+        return _Unchecked(f"this installation of CUDA lacks {missing['name']}")
+    messages = "\n".join(line for line in log.splitlines() if not line.startswith("ptxas info"))
+    return ValueError(f"the source does not compile with NVRTC, and so not for a GPU:\n{messages[:4000]}")
+
+
+def _limits(log: str, ptx: str) -> dict[str, int]:
+    limits = {}
+    for name, registers in re.findall(r"entry function '(\S+)'.*?Used (\d+) registers", log, re.S):
+        warps = _REGISTERS_OF_A_PARTITION // (32 * align(max(int(registers), 1), _REGISTER_UNIT))
+        limits[name] = 32 * warps * _PARTITIONS
+    for name, bound in re.findall(r"\.entry (\S+)\([^{]*?\.maxntid (\d+)", ptx):
+        limits[name] = min(limits.get(name, int(bound)), int(bound))
+    return limits

@@ -1,0 +1,320 @@
+"""What a GPU refuses or gets wrong does not pass on the CPU, and what only looks like it does."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from cuquant import to_numpy
+from cuquant.testing import KernelFault, RawKernel, RawModule, assert_equal, to_device
+from cuquant.testing._emulator import nvrtc
+
+from ..support import targets
+from ..support.checks import BF16
+
+I32, RACE, UNSET = np.int32, "a race in global memory", "a variable that nothing set"
+
+
+@pytest.fixture(autouse=True)
+def _compiler():
+    targets.need_compiler()
+
+
+def source(body, before="", attributes="", parameters="int* x"):
+    """The body begins on line 2."""
+    head = f'{before}extern "C" __global__ void {attributes} k({parameters})'
+    return f"{head} {{ int t = threadIdx.x, b = blockIdx.x, i = 64 * b + t;\n{body}\n}}"
+
+
+def run(code, raw=RawKernel, put=np.array, threads=64, reserved=None, **options):
+    kernel = raw(code, "k")
+    if reserved:
+        kernel.max_dynamic_shared_size_bytes = reserved
+    kernel((2,), (threads,), (x := put(np.zeros(128, I32)),), **options)
+    return to_numpy(x)
+
+
+AT = "__device__ int at(const int* p, int i) { return p[i]; } "
+FAULTS = {
+    "a count with no atomic": (source("x[0] += 1;"), RACE, 2),
+    "two blocks write one word": (source("x[t] = b + 1;"), RACE, 2),
+    "a neighbour's word": (source("x[i] = t + 1;\nx[i] += x[i ^ 1];"), RACE, 3),
+    "a barrier for another block": (source("x[i] = 1; __syncthreads();\nif (b) x[i] = x[t];"), RACE, 3),
+    "one byte of another's word": (source("if (i == 0) *x = -1;\nif (i == 99) ((char*)x)[2] = 5;"), RACE, 3),
+    "a sum that is cleared late": (source("if (i == 0) *x = 0;\natomicAdd(x, 1);"), RACE, 3),
+    "a maximum that is read early": (source("atomicMax(x, i);\nif (i == 9) x[1] = *x;"), RACE, 3),
+    "a volatile count": (source("*(volatile int*)x += 1;"), RACE, 2),
+    "a block's atomic in two blocks": (source("atomicAdd_block(x, 1);"), RACE, 2),
+    "a fence for the block alone": (
+        source("if (!t) { x[2 + b] = 1; __threadfence_block();\nif (atomicAdd(x, 1)) x[1] = x[2] + x[3]; }"),
+        RACE,
+        3,
+    ),
+    "a fence with no signal": (source("x[i] = 1; __threadfence();\nif (b) x[i] = x[t];"), RACE, 3),
+    "one value, then another": (source("if (!t) *x = 1;\nif (i == 64) *x = 2;"), RACE, 3),
+    "a __device__ variable": (source("total += t;", "__device__ int total; "), RACE, 2),
+    "an unset sum": (source("float acc;\nacc += t;\nx[i] = acc;"), UNSET, 3),
+    "an unset maximum": (source("float top;\ntop = fmaxf(top, t); x[i] = top;"), UNSET, 3),
+    "an unset flag": (source("bool found; if (t == 3) found = true;\nif (found) x[i] = 1;"), UNSET, 3),
+    "an unset element": (source("int a[4]; a[0] = a[1] = a[2] = 1;\nx[i] = at(a, t % 4);", AT), UNSET, 1),
+    "a shuffle from a lane that has left": (
+        source("if (t % 32 > 9) return;\nx[i] = fmaxf(t, __shfl_down_sync(1023, 1.f * t, 4));"),
+        "a lane that takes no part",
+        3,
+    ),
+    "a row of a tile overrun": (
+        source("__shared__ int s[9][8]; s[t / 8][t % 8] = t; __syncthreads();\nx[i] = s[0][t % 9];"),
+        "an index outside",
+        3,
+    ),
+    "past a constant table": (source("const int c[3] = {1, 2, 3};\nx[i] = c[t % 4];"), "outside", 3),
+    "past __constant__": (
+        source("x[i] = at(c, t % 4);", f"__constant__ int c[3], d[3]; {AT}"),
+        "a read outside",
+        1,
+    ),
+    "before __device__": (
+        source("x[i] = at(d, -1);", f"__device__ int c[3], d[3]; {AT}"),
+        "a read outside",
+        1,
+    ),
+    "into the next local": (
+        source("int a[4] = {}, c[4] = {}; x[i] = at(a, 4) + at(c, 0);", AT),
+        "local array",
+        1,
+    ),
+    "into a local's padding": (source("char a[5] = {}, *p = a;\np[8] = 1;"), "a write outside a local", 3),
+    "a write to __constant__": (source("c[0] = 1;", "__constant__ int c[1]; "), "read-only", 2),
+    "an atomic on a local": (source("int a = 0; atomicAdd(&a, 1);"), "an atomic on a local", 2),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_has_its_kind_and_line(name):
+    code, kind, line = FAULTS[name]
+    with pytest.raises(KernelFault, match=kind) as caught:
+        run(code)
+    assert caught.value.line == line, caught.value
+
+
+def test_a_race_names_both_lines_and_both_blocks():
+    with pytest.raises(KernelFault) as caught:
+        run(source("if (i == 5) x[3] = 1;\nif (i == 70) x[4] = x[3];"))
+    assert "(offset 12 in args[0], which has 512 bytes), in thread (6, 0, 0) of block (1, 0, 0)" in str(
+        caught.value
+    )
+    assert "at line 3: if (i == 70)" in str(caught.value)
+    assert "thread (5, 0, 0) of block (0, 0, 0) was at line 2: if (i == 5)" in str(caught.value)
+
+
+EACH = np.arange(128)
+SOUND = {
+    "one value from all": (source("x[t] = x[64 + t] = 7;"), 7),
+    "one value, then read": (source("x[t] = 7; __syncthreads(); x[64 + t] = x[63 - t];"), 7),
+    "a barrier": (
+        source("x[i] = i; __syncthreads(); int v = x[i ^ 32]; __syncthreads(); x[i] = v;"),
+        EACH ^ 32,
+    ),
+    "a warp's barrier": (
+        source("x[i] = i; __syncwarp(); int v = x[i ^ 1]; __syncwarp(); x[i] = v;"),
+        EACH ^ 1,
+    ),
+    "a warp reduces in place": (source("int v = x[i ^ 1] + 1; x[i] = __reduce_add_sync(~0u, v);"), 32),
+    "a byte each": (source("for (int j = 0; j < 4; j++) ((char*)x)[128 * j + i] = 1;"), 0x01010101),
+    "a chain of blocks": (
+        source(
+            "volatile int* v = x; if (!t) { while (v[0] < b); x[1] += 5; __threadfence(); v[0] = b + 1; }"
+        ),
+        np.pad([2, 10], (0, 126)),
+    ),
+    "the last to count resets": (source("if (atomicAdd(x, 1) == 127) x[0] = -1;"), np.pad([-1], (0, 127))),
+    "a leader's value": (source("int v; if (t % 32 == 0) v = i; x[i] = __shfl_sync(~0u, v, 0);"), EACH & ~31),
+    "data that looks unset": (source("int v = 0xfbfbfbfb; x[i] += v; atomicAdd(x + i, 0x04040406);"), 1),
+    "an array's end": (source("int a[3] = {1, 2, 3}; for (int* p = a; p != &a[3]; p++) x[i] += *p;"), 6),
+    "an aligned array": (source("alignas(64) int a[3] = {1, 2, 3}; x[i] = at(a, 2);", AT), 3),
+    "a host and device function": (
+        source("x[i] = one();", "__host__ __device__ int one() { return 1; } "),
+        1,
+    ),
+    "launch bounds that hold": (source("x[i] = 1;", attributes="__launch_bounds__(2 * (16 + 16), 1)"), 1),
+    "all the static shared memory": (source("__shared__ int s[12288]; s[t] = 1; x[i] = s[t];"), 1),
+}
+
+
+@pytest.mark.parametrize("place", ["cpu", "gpu"])
+@pytest.mark.parametrize("name", SOUND)
+def test_there_is_no_false_alarm(name, place):
+    code, want = SOUND[name]
+    assert_equal(want, run(code, targets.need_gpu().RawKernel, to_device) if place == "gpu" else run(code))
+
+
+def test_a_structs_padding_may_be_unset():
+    code = source(
+        "Item item; item.flag = 1, item.value = i; x[i] = item;",
+        "struct Item { char flag; int value; }; ",
+        parameters="Item* x",
+    )
+    x = np.zeros(64, np.dtype("i1, i4", align=True))
+    RawKernel(code, "k")((1,), (64,), (x,))
+    assert_equal(EACH[:64], x["f1"])
+
+
+def test_a_launch_that_is_repeated_prints_and_counts_once(capfd):
+    body = 'int v; if (!t) v = ++count, printf("once "); x[i] = __shfl_sync(~0u, v, 0);'
+    module = RawModule(code=source(body, "__device__ int count; "))
+    module.get_function("k")((1,), (32,), (np.zeros(32, I32),))
+    assert (module.get_global("count").view(I32)[0], capfd.readouterr().out) == (1, "once ")
+
+
+def shared(words):
+    return source(f"__shared__ int s[{words}]; s[x[i] + t] = t; __syncthreads(); x[i] = s[63 - t];")
+
+
+# The source, the launch, and the message with NVRTC and without it.
+REFUSED = {
+    "launch bounds": (source("x[i] = 1;", attributes="__launch_bounds__(32)"), {}, "__launch_bounds__"),
+    "static shared memory": (shared(12289), {}, "shared (data|memory)"),
+    "static and dynamic together": (shared(8192), {"shared_mem": 20_000}, "shared memory"),
+    "more than a multiprocessor has": (shared(8192), {"reserved": 220_000}, "shared memory"),
+    "a host function": (
+        source("x[i] = one();", "__host__ int one() { return 1; } "),
+        {},
+        "__host__ function",
+    ),
+    "a variable-length array": (source("int a[t + 1]; a[t] = 1; x[i] = a[t];"), {}, "variable length"),
+    "an initialized __shared__": (
+        source("__shared__ int s = 0; x[i] = s;"),
+        {},
+        "cannot have an initializer",
+    ),
+    "one in braces": (source("__shared__ int s[2]{}; x[i] = *s;"), {}, "cannot have an initializer"),
+    "constant memory": (source("x[i] = c[t];", "__constant__ int c[16385]; "), {}, "constant"),
+    "a __device__ function": ('extern "C" __device__ void k(int* x) {}', {}, "no kernel 'k'"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_a_gpu_refuses_is_refused_even_without_nvrtc(name, monkeypatch):
+    code, launch, message = REFUSED[name]
+    monkeypatch.setattr(nvrtc, "most_threads", lambda *_: {})
+    with pytest.raises((ValueError, KernelFault), match=message):
+        run(code + "// without NVRTC", **launch)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_cupy_refuses_it_too(cupy, name):
+    code, launch, _ = REFUSED[name]
+    with pytest.raises((cupy.cuda.compiler.CompileException, cupy.cuda.driver.CUDADriverError)):
+        run(code, cupy.RawKernel, to_device, **launch)
+
+
+def test_launch_bounds_may_depend_on_a_template(monkeypatch):
+    monkeypatch.setattr(nvrtc, "most_threads", lambda *_: {})
+    code = "template <int N> __global__ void __launch_bounds__(\n32 * N) k() {\n}"
+    kernel = RawModule(code=code, name_expressions=["k<2>"]).get_function("k<2>")
+    kernel((1,), (64,), ())
+    with pytest.raises(KernelFault, match="__launch_bounds__"):
+        kernel((1,), (13, 5), ())
+
+
+GREEDY = source(
+    "int a[90];"
+    + "".join(f"a[{j}] = ((volatile int*)x)[{j}];" for j in range(90))
+    + "".join(f"((volatile int*)x)[{89 - j}] = a[{j}];" for j in range(90))
+)
+ONLY_BY_NVRTC = {
+    "a header of the host's": (source("", "#include <stdint.h>\n"), {}, 'cannot open source file "stdint.h"'),
+    "a name of the host's": (source("x[i] = INFINITY > t;"), {}, r'kernel.cu\(2\).*"INFINITY" is undefined'),
+    "registers": (GREEDY, {"threads": 1024}, r"at most \d+ threads.*registers"),
+}
+
+
+@pytest.mark.parametrize("name", ONLY_BY_NVRTC)
+@pytest.mark.parametrize("place", ["cpu", "gpu"])
+def test_nvrtc_finds_the_rest(name, place):
+    code, launch, message = ONLY_BY_NVRTC[name]
+    if place == "gpu":
+        cupy = targets.need_gpu()
+        with pytest.raises((cupy.cuda.compiler.CompileException, cupy.cuda.driver.CUDADriverError)):
+            run(code, cupy.RawKernel, to_device, **launch)
+        return
+    pytest.importorskip("cupy")
+    with pytest.raises(ValueError, match=message):
+        run(code, **launch)
+
+
+def test_without_nvrtc_it_says_once_what_is_not_checked():
+    script = """import sys; sys.modules["cupy"] = None
+import cuquant.testing
+for name in "ab":
+    cuquant.testing.RawKernel('extern "C" __global__ void %s() {}' % name, name)((1,), (1,), ())"""
+    errors = subprocess.run(
+        [sys.executable, "-W", "always", "-c", script], capture_output=True, text=True, check=True
+    ).stderr
+    assert (
+        errors.count("UserWarning: cuquant.testing did not compile a kernel with NVRTC, because it is not")
+        == 1
+    )
+
+
+# What each pointer takes, and what it does not.
+POINTERS = {
+    "const float": (["f4", "c8", "u4", "u1", "i4, f4"], ["f8", "f2", "i4", "c16", "?"]),
+    "volatile double": (["f8", "c16"], ["f4", "i8"]),
+    "int": (["i4", "u4", "i1"], ["i8", "i2", "f4", "?"]),
+    "unsigned": (["i4", "f4", "f2", BF16], ["i8", "f8"]),
+    "long long": (["i8", "M8[s]"], ["i4", "f8"]),
+    "half": (["f2", "u2"], ["f4", BF16]),
+    "__nv_bfloat162": ([BF16, "i2"], ["f2", "f4"]),
+    "__nv_fp8_e4m3": (["u1", "float8_e4m3fn"], ["f4"]),
+    "float4": (["f4", "f2", "c8", "i4"], ["f8"]),
+    "int2": (["i4", "f2"], ["i8"]),
+    "uint4": (["f8", "i8", "f2"], []),
+    "complex<float>": (["c8", "f4"], ["c16"]),
+    "void": (["f8", "i2"], []),
+    "unsigned char": (["f8", "?"], []),
+}
+
+
+@pytest.mark.parametrize("pointee", POINTERS)
+def test_a_pointer_takes_its_own_type_and_what_is_reinterpreted_on_purpose(pointee):
+    names = [f"k{number}" for number in range(len(POINTERS))]
+    kernels = (
+        f'extern "C" __global__ void {name}({kind}* x) {{}}'
+        for name, kind in zip(names, POINTERS, strict=True)
+    )
+    module = RawModule(code="#include <cuda_fp8.h>\n#include <cupy/complex.cuh>\n" + "\n".join(kernels))
+    kernel, (taken, refused) = module.get_function(names[list(POINTERS).index(pointee)]), POINTERS[pointee]
+    for dtype in taken:
+        kernel((1,), (1,), (np.zeros(4, dtype),))
+    for dtype in refused:
+        with pytest.raises(TypeError, match=rf"args\[0\] points to \w+, got an array of {np.dtype(dtype)}"):
+            kernel((1,), (1,), (np.zeros(4, dtype),))
+
+
+@pytest.mark.parametrize("place", ["cpu", "gpu"])
+def test_cupys_keywords_and_global_variables(place):
+    xp = targets.need_gpu() if place == "gpu" else np
+    code = source(
+        "x[i] = table[t % 3]; atomicAdd(&calls, 1);", "__constant__ int table[3]; __device__ int calls; "
+    )
+    module = (xp.RawModule if place == "gpu" else RawModule)(
+        code=code, backend="nvrtc", enable_cooperative_groups=False
+    )
+    table, calls = (
+        xp.ndarray(shape, I32, module.get_global(name)) for name, shape in (("table", 3), ("calls", 1))
+    )
+    table[...], calls[...] = xp.arange(5, 8), 10
+    module.get_function("k")((1,), (64,), (x := xp.zeros(64, I32),), shared_mem=0, stream=None)
+    assert_equal(5 + EACH[:64] % 3, x)
+    assert_equal(74, calls)
+
+
+def test_a_fault_leaves_the_global_variables_as_they_were():
+    module = RawModule(code=source("kept = 1; x[-1] = 0;", "__device__ int kept; "))
+    with pytest.raises(KernelFault):
+        module.get_function("k")((1,), (1,), (np.zeros(1, I32),))
+    assert not module.get_global("kept").any()
+    with pytest.raises(ValueError, match="no __device__ or __constant__ variable 'k'"):
+        module.get_global("k")
