@@ -52,9 +52,11 @@ def calibrated_experts(
 
 def _reader(runner: Runner, batches: list[Batch], norm: Array, layer: Any, weight: Weight) -> Linear:
     """Calibrate a layer that reads the stream through a norm."""
-    return runner.with_weight(
-        layer, weight.calibrated(lambda matrix, _: of_reader(runner, batches, norm, matrix))
-    )
+
+    def statistics_of(matrix: Array, expert: int) -> Statistics:
+        return of_reader(runner, batches, norm, matrix, makes_keys="k_proj" in weight.projection.parts)
+
+    return runner.with_weight(layer, weight.calibrated(statistics_of))
 
 
 def _writer(

@@ -62,12 +62,15 @@ def normed_inputs(runner: Runner, batch: Batch, norm: Array) -> tuple[Array, Arr
     return rows_of(inputs), difference(runner.normed(batch.original, norm), inputs)
 
 
-def of_reader(runner: Runner, batches: list[Batch], norm: Array, weight: Array) -> Statistics:
+def of_reader(
+    runner: Runner, batches: list[Batch], norm: Array, weight: Array, makes_keys: bool = False
+) -> Statistics:
     """The statistics of a weight that reads the stream through a norm."""
     statistics = Statistics()
     for batch in batches:
-        token_weights = attention_paid(runner, batch.original)
-        inputs, lack = (weighted(rows, token_weights) for rows in normed_inputs(runner, batch, norm))
+        inputs, lack = normed_inputs(runner, batch, norm)
+        if makes_keys:
+            inputs, lack = (weighted(rows, attention_paid(runner, batch.original)) for rows in (inputs, lack))
         statistics.add(inputs)
         statistics.add_shortfall(inputs, lack, batch.half)
     statistics.carry_through(weight)
