@@ -26,6 +26,8 @@ from ..base import Function
 Run: TypeAlias = Callable[[Computation, Arrays], Sequence[Array]]  # on one device
 MeshAxes: TypeAlias = list[tuple[str, ...]]  # the mesh axes along each dimension
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
 
 @contextmanager
 def numpy_rules() -> Iterator[None]:
@@ -187,12 +189,14 @@ def _partitioned(work: _Work, run: Run) -> Function:
         placed = [_named(a.sharding or whole, a.ndim, mesh) for a in inputs]
         mesh, mesh_axes = placed[0].mesh, work.kept_axes(placed)
         shardings = work.shardings(mesh_axes, mesh)
-        return (
-            mesh,
-            partial(work.on_shard, run, mesh_axes),
-            shardings[len(inputs) :],
-            tuple(shardings[: len(inputs)]),
-        )
+
+        def on_shard(*arrays: Array) -> list[Array]:
+            # XLA asks for this while it compiles, under whatever mesh the caller has set. An explicit one
+            # would leave sharding constraints in a program that is partitioned already.
+            with jax.sharding.use_abstract_mesh(_NO_MESH):
+                return work.on_shard(run, mesh_axes, *arrays)
+
+        return mesh, on_shard, shardings[len(inputs) :], tuple(shardings[: len(inputs)])
 
     whole = jax.jit(
         lambda *inputs: work.on_shard(run, None, *inputs)
