@@ -14,6 +14,7 @@ from pathlib import Path
 import cupy
 
 from . import (
+    any_model,
     attention,
     caches,
     cases,
@@ -59,6 +60,7 @@ OTHERS = [
     "mixtures",
     "models",
     "jax-models",
+    "any-model",
     "loading",
     "training",
     "experts",
@@ -220,6 +222,8 @@ def main():
         table("A model's first token, from a new process", models.first_token_rows())
     if "jax-models" in wanted and "jax.jit" in peers.installed():
         table("Models in JAX, through generate", models.rows("Llama", "jax"))
+    if "any-model" in wanted and "jax.jit" in peers.installed():
+        table("A Flax block under with_quantized", any_model.rows())
     if "loading" in wanted and "jax.jit" in peers.installed():
         table("Loading a model", loading.rows())
     if "training" in wanted and "jax.jit" in peers.installed():

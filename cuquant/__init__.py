@@ -7,6 +7,7 @@ from typing import Any as _Any
 from ._api.attention import attention
 from ._api.caches import write_rows
 from ._api.experts import mixture_of_experts
+from ._api.folded import Folded
 from ._api.joins import concatenate, stack
 from ._api.matmul import matmul
 from ._api.norm import rms_norm
@@ -17,6 +18,7 @@ from ._api.zeros import zeros
 from ._backends import to_numpy
 from ._calibration.api import calibrate
 from ._checkpoints.api import load_model
+from ._compare import compare
 from ._compat.deepgemm import (
     ceil_to_ue8m0,
     per_block_cast_to_fp8,
@@ -37,7 +39,6 @@ from ._formats.gates import Gate
 from ._formats.rotations import Rotation
 from ._formats.schemes import SCHEMES, Scheme
 from ._integers import align, ceil_div
-from ._measure.compare import compare
 from ._models.model import Model
 from ._storage import load, save
 
@@ -48,6 +49,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "SCHEMES",
+    "Folded",
     "Gate",
     "Model",
     "Quantized",

@@ -14,7 +14,7 @@ LAYERS = [
     "__main__",
     "_cli",
     "__init__",
-    "_convert",
+    "_convert _compare",
     "_models",
     "_checkpoints",
     "_measure _storage _compat jax testing",
@@ -24,7 +24,7 @@ LAYERS = [
     "_ops",
     "_launch _reference",
     "_formats",
-    "_spec _checks _integers _progress",
+    "_spec _checks _integers _progress _display _names",
 ]
 OPERATIONS = ["__init__", "attention", "layers", "matmul", "cast", "hadamard", "common", "base"]
 

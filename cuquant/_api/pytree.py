@@ -3,31 +3,48 @@
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from typing import Any
+from typing import Any, TypeAlias
+
+Attributes: TypeAlias = dict[str, Any]
+
+_FORMAT_CHILD = "_format_child"
 
 
 def register(
-    cls: type, flatten: Callable[[Any], tuple[dict[str, Any], dict[str, Any]]], rebuilt: Callable[[Any], None]
+    cls: type,
+    flatten: Callable[[Any], tuple[Attributes, Attributes]],
+    format_of: Callable[[Attributes], str],
+    rebuilt: Callable[[Any], None] = lambda instance: None,
 ) -> None:
     """`flatten` gives an instance's attributes: those that hold arrays, and the hashable rest.
 
-    `rebuilt` is told of each instance that JAX makes from those.
+    Checkpointers such as orbax store the paths of a tree and nothing else of its nodes. So one more child,
+    which is None and hence no leaf, has a key that `format_of` makes from the rest. Arrays then cannot be
+    restored into a template that would read them differently.
+
+    `rebuilt` is told of each instance that JAX makes.
     """
 
-    def with_keys(instance: Any) -> tuple[Any, Any]:
+    def without_keys(instance: Any) -> tuple[Any, Any]:
         arrays, rest = flatten(instance)
-        key = sys.modules["jax"].tree_util.GetAttrKey
-        return [(key(name), array) for name, array in arrays.items()], (tuple(arrays), tuple(rest.items()))
+        return [*arrays.values(), vars(instance).get(_FORMAT_CHILD)], (tuple(arrays), tuple(rest.items()))
 
-    def unflatten(static: Any, leaves: Any) -> Any:
+    def with_keys(instance: Any) -> tuple[Any, Any]:
+        children, (names, rest) = without_keys(instance)
+        keys = map(sys.modules["jax"].tree_util.GetAttrKey, (*names, format_of(dict(rest))))
+        return list(zip(keys, children, strict=True)), (names, rest)
+
+    def unflatten(static: Any, children: Any) -> Any:
         # JAX also passes leaves that are no arrays, so nothing is checked.
         instance: Any = object.__new__(cls)
-        vars(instance).update(static[1], **dict(zip(static[0], leaves, strict=True)))
+        vars(instance).update(static[1], **dict(zip(static[0], children[:-1], strict=True)))
+        if children[-1] is not None:  # orbax counts None as a leaf, and maps it to its own records
+            vars(instance)[_FORMAT_CHILD] = children[-1]
         rebuilt(instance)
         return instance
 
     def tell(jax: Any) -> None:
-        jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, with_keys, unflatten, without_keys)
 
     if jax := sys.modules.get("jax"):
         tell(jax)

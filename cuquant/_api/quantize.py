@@ -15,6 +15,7 @@ from .._spec import Array
 from . import casts
 from .axes import check_out_dtype, inverse, run_and_move_back, to_last
 from .fields import dequantizing
+from .folded import Folded
 from .quantized import Quantized
 from .rotate import rotate
 
@@ -94,12 +95,14 @@ def quantize(
 
 
 @takes_foreign
-def dequantize(q: Quantized, dtype: Any = None, *, unrotate: bool = True, out: Array | None = None) -> Array:
+def dequantize(
+    q: Quantized | Folded, dtype: Any = None, *, unrotate: bool = True, out: Array | None = None
+) -> Array:
     """Multiply codes by their scales, and undo any rotation.
 
     Parameters
     ----------
-    q : Quantized
+    q : Quantized or Folded
     dtype : dtype, optional
         float16, bfloat16 or float32; by default ``q.dtype``. Results saturate at its largest finite value.
     unrotate : bool
@@ -117,6 +120,10 @@ def dequantize(q: Quantized, dtype: Any = None, *, unrotate: bool = True, out: A
     >>> cuquant.dequantize(cuquant.quantize(np.array([0.5, -7.0, 3.3], np.float32)))
     array([ 0.5 , -7.  ,  3.25], dtype=float32)
     """
+    if isinstance(q, Folded):
+        if out is not None:
+            raise TypeError("out must be None for a Folded: use the result")
+        return q._folding.unfold(dequantize(q.matrices, dtype, unrotate=unrotate))
     if not isinstance(q, Quantized):
         raise TypeError(f"q must be a Quantized, got {type(q).__name__}")
     dtype = q.dtype if dtype is None else float_dtype(dtype, "dtype")

@@ -17,7 +17,7 @@ from .._formats.rotations import Rotation, resolved
 from .._formats.schemes import SCHEMES, Scheme, as_scheme, element_of, scale_names
 from .._integers import ceil_div
 from .._spec import Array
-from . import products, pytree, reshaping, sharing, slicing
+from . import notebook, plots, products, pytree, reshaping, sharing, slicing
 from .axes import checked_axis
 from .fields import ARRAYS, SHARING, WRITTEN, Fields, backend_of, dequantizing, stored_shape
 
@@ -259,6 +259,32 @@ class Quantized(Fields):
             fields.append(f"in {backend_of(self)}")
         return f"Quantized({', '.join(fields)})"
 
+    def _repr_html_(self) -> str | None:
+        return notebook.as_html(self)
+
+    def plot(self, original: Array | None = None) -> Any:
+        """Draw how often each code is used, the map of the scales and, given the original, that of the error.
+
+        The maps have the quantized axis across, and all the others down. It waits for the GPU.
+
+        Parameters
+        ----------
+        original : array, optional
+            What was quantized, from any library.
+
+        Returns
+        -------
+        array of matplotlib.axes.Axes
+            Two, or three with the original, in a new figure.
+
+        Examples
+        --------
+        >>> x = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+        >>> [ax.get_title() for ax in cuquant.quantize(x, "int4").plot(x)]
+        ['codes', 'scales', 'error, 10.98% overall']
+        """
+        return plots.plot(self, original)
+
 
 _multiply = keeps_type(products.multiply)
 
@@ -278,4 +304,14 @@ def _flatten(q: Quantized) -> tuple[dict[str, Any], dict[str, Any]]:
     return {name: getattr(q, name) for name in ARRAYS}, {"axis": axis} | static
 
 
-pytree.register(Quantized, _flatten, sharing.note_unflattened)
+def _format(static: dict[str, Any]) -> str:
+    """All that decides what the arrays stand for. Checkpoints hold this text, so it must never change."""
+    scheme, rotation = static["scheme"], static["rotation"]
+    block = "x".join(str(side or "all") for side in scheme.block or ["tensor"])
+    words = [scheme.element, block, scheme.scale, static["layout"], f"axis_{static['axis']}"]
+    if rotation is not None:
+        words.append(f"rotation_{rotation.block}_seed_{rotation.seed}")
+    return "-".join([*words, "odd"] if static["_odd"] else words)
+
+
+pytree.register(Quantized, _flatten, _format, sharing.note_unflattened)

@@ -32,6 +32,7 @@ class Checkpoint:
         self.dtype = model_dtype(config, model.tensors)
         self.weights: dict[str, Weight] = {}  # those that are quantized
         self.tensors: dict[str, Stored] = {}  # for those, as if their values lay where their codes do
+        self.parts: dict[str, set[str]] = {}  # and the tensors of the files that hold them
 
         owners, taken = self._find_weights(self.format) if self.format else ({}, set())
         taken |= side_tensors.fold_input_scales(model, self.weights)
@@ -60,6 +61,7 @@ class Checkpoint:
             if format.is_by_inputs and kinds.is_stored_by_inputs(name.removesuffix(".weight"), types):
                 weight = weight._replace(transposed=True)
             owners[codes], self.weights[name] = name, weight
+            self.parts[name] = parts.taken
             taken |= parts.taken
         return owners, taken
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .._display import size_text
 from .errors import ModelError
 
 
@@ -45,10 +46,3 @@ def creating(path: Path, needed: int) -> Iterator[Path]:
 
 def _existing_parent(path: Path) -> Path:
     return next(parent for parent in path.parents if os.path.lexists(parent))
-
-
-def size_text(nbytes: int) -> str:
-    for unit, name in (1e9, "GB"), (1e6, "MB"):
-        if nbytes >= unit:
-            return f"{nbytes / unit:.1f} {name}"
-    return f"{nbytes / 1e3:.1f} kB"

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
+from .._names import matching
 from .._storage.files import Stored
 from . import kinds
 from .config import model_types, values_of
@@ -53,10 +53,6 @@ def choose(
     left, listed = _spread(tensors, left, heads - {_module(name) for name in named})
     towers = [name for name in outside if stack_of(name) and name not in aside]
     return left, sorted(listed | _left_whole(towers, tensors.keys() - left))
-
-
-def matching(pattern: str, names: Collection[str]) -> list[str]:
-    return [name for name in names if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
 
 
 def _matches(

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._api.quantized import Quantized
 from .._spec import Array, DType
-from . import assembly
+from . import assembly, listing
 from .checkpoint import Checkpoint, check_settings
 from .config import read_config
 from .errors import Warn
@@ -87,3 +87,6 @@ class LoadedModel(Mapping[str, Quantized | Array]):
 
     def __repr__(self) -> str:
         return f"<model {self.source!r}: {len(self)} tensors, {len(self._checkpoint.weights)} quantized>"
+
+    def _repr_html_(self) -> str:
+        return listing.as_html(self.source, self._checkpoint)

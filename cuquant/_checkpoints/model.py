@@ -105,7 +105,7 @@ class Model:
         import_extra("safetensors", f"{file}: reading it")
         with _blaming(file), reading(file) as opened:
             self.files[file] = opened.metadata
-            _, checksums = metadata.decoded(opened.metadata, opened.tensors)
+            checksums = metadata.decoded(opened.metadata, opened.tensors).checksums
         self._checksums |= checksums
         for name, stored in opened.tensors.items():
             if name in self.tensors:

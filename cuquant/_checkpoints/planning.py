@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._formats.schemes import Scheme, element_of, widest_side
+from .._names import matching
 from . import formats, loaders
 from .config import DTYPE_KEYS, model_types
 from .conversion import Conversion
@@ -14,7 +15,7 @@ from .formats import declarations
 from .formats.base import Writer
 from .formats.compressed_writer import CompressedWriter
 from .formats.gpt_oss import GptOssWriter
-from .layers import choose, matching
+from .layers import choose
 from .options import Options
 from .source import Source
 from .stacks import DOWN, GATE_UP

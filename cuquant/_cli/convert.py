@@ -4,10 +4,11 @@ from pathlib import Path
 
 from .._checkpoints.contents import is_weights
 from .._checkpoints.conversion import Conversion
-from .._checkpoints.destination import check_destination, creating, size_text
+from .._checkpoints.destination import check_destination, creating
 from .._checkpoints.options import Options
 from .._checkpoints.signals import signals_raising
 from .._convert.job import Outcome, prepare
+from .._display import size_text
 from .._formats.schemes import Scheme
 from .._measure.hardware import Device, choose_device
 from .._progress import progress

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 
-from .._measure.text import columns
+from .._display import columns
 from .._models.arguments import checked_count
 from .._models.evaluation import Evaluation
 from .._models.model import Model

@@ -6,17 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._checkpoints.inventory import open_dataset
+from .._display import HEADINGS, figures
+from .._formats.schemes import SCHEMES
 from .._measure.cost import Cost
 from .._measure.dataset import built_in_dataset
 from .._measure.hardware import choose_device
 from .._measure.layer import ROW_COUNTS
 from .._measure.survey import Report, Trial, survey
-from .._measure.text import HEADINGS, figures
 from .._progress import progress
 from .stderr import warn
 from .text import by_reason, computed_by, count, paragraphs, table
 
 _WORST = 3  # tensors listed for each scheme
+_ADVICE = {
+    "half the memory, faster products and little loss": "fp8_block",
+    "a quarter of the memory, with the least loss": "nvfp4",
+    "a quarter of the memory, with the fastest generation": "int4",
+}
+_NEXT_STEP = "Try one with `cuquant generate MODEL --scheme NAME`, or measure it with `cuquant report MODEL`."
 
 
 def run(source: str | None, revision: str | None, schemes: Sequence[str], as_json: bool) -> str:
@@ -27,7 +34,8 @@ def run(source: str | None, revision: str | None, schemes: Sequence[str], as_jso
     if as_json:
         return _json(report)
     passed_over = by_reason("Passed over {}:", report.passed_over)
-    return paragraphs(_heading(report), _summary(report), _worst(report), passed_over)
+    advice = _advice(report) if source is None else []
+    return paragraphs(advice, _heading(report), _summary(report), _worst(report), passed_over)
 
 
 def _json(report: Report) -> str:
@@ -60,6 +68,17 @@ def _fields(cost: Cost) -> dict[str, Any]:
 
 def _worst_first(costs: dict[str, Cost]) -> list[tuple[str, Cost]]:
     return sorted(costs.items(), key=lambda item: -item[1].relative_error)
+
+
+def _advice(report: Report) -> list[str]:
+    """For one who has named no tensors and no schemes, and so may not know where to start."""
+    if len(report.costs) < 2 * len(SCHEMES):
+        return []
+    rows = [("for", "take", HEADINGS[0])]
+    for wish, scheme in _ADVICE.items():
+        cost = Cost.total(report.costs[Trial(scheme, hadamard=False)].values())
+        rows.append((wish, scheme, _cells(cost)[0]))
+    return ["Which format to take for a model's weights:", *table(rows, "<<>"), _NEXT_STEP]
 
 
 def _heading(report: Report) -> list[str]:

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from .._display import columns
 from .._measure.hardware import Device
-from .._measure.text import columns
 
 
 def paragraphs(*sections: Sequence[str]) -> str:

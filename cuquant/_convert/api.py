@@ -11,6 +11,7 @@ from .._checkpoints.options import Options
 from .._checkpoints.signals import fatal_signals_deferred
 from .._formats.schemes import Scheme
 from .._measure.hardware import choose_device
+from .._names import checked_patterns
 from .._progress import progress
 from .job import prepare
 from .samples import Calibration
@@ -77,8 +78,8 @@ def convert(
     """
     options = Options(
         scheme,
-        skip=_patterns(skip, "skip"),
-        include=_patterns(include, "include"),
+        skip=checked_patterns(skip, "skip"),
+        include=checked_patterns(include, "include"),
         search=search,
         requantize=requantize,
         revision=checked_revision(revision),
@@ -98,10 +99,3 @@ def convert(
     if divergences:
         print(divergences)
     return errors
-
-
-def _patterns(patterns: Sequence[str], name: str) -> list[str]:
-    listed = [patterns] if isinstance(patterns, str) else list(patterns)
-    if not all(isinstance(pattern, str) for pattern in listed):
-        raise TypeError(f"{name} must hold strings, got {patterns!r}")
-    return listed

@@ -132,6 +132,16 @@ def as_scheme(scheme: str | Scheme) -> Scheme:
     return SCHEMES[scheme]
 
 
+def scheme_name(scheme: Scheme) -> str:
+    """As a table shows it."""
+    for name, known in SCHEMES.items():
+        if scheme == known:
+            return name
+    if scheme.element in ("int4", "uint4") and scheme.block and scheme.block[0] == 1 and scheme.block[1]:
+        return f"{scheme.element} in groups of {scheme.block[1]}"
+    return repr(scheme)
+
+
 def spans_matrix(block: Block) -> bool:
     """Whether all the values of a matrix share one scale."""
     return block is None or block == (None, None)

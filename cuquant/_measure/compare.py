@@ -1,92 +1,89 @@
-"""`compare`: the figures of `cuquant report`, for an array."""
+"""The figures of `compare`, for an array or for each layer of a tree."""
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _backends
+from .._api.axes import moved_last
 from .._backends.base import Addressable
 from .._backends.foreign import takes_foreign
 from .._formats.dtypes import float_dtype
 from .._formats.rotations import Rotation, resolved
-from .._formats.schemes import SCHEMES, Scheme, as_scheme
+from .._formats.schemes import SCHEMES, Scheme, as_scheme, element_of
 from .._ops import COPY
-from .._ops.base import check_rank
 from .._spec import Array
+from .by_layer import LayerComparison, LayerRecord
 from .comparison import Comparison, Record
 from .subject import Subject, Unfit, usual_rotation
+from .trees import layers_in
 from .trials import Product, round_trip
+
+_SCHEMES_FOR_LAYERS = "fp8_block", "nvfp4", "int4"
+
+
+class Trials(NamedTuple):
+    """What `compare` was asked to try. None stands for a default."""
+
+    schemes: list[str | Scheme] | None
+    rotations: list[Rotation | None] | None
+    search: bool
+    axis: int
+
+    @classmethod
+    def checked(cls, schemes: Any, rotations: Any, search: bool, axis: int) -> "Trials":
+        schemes = None if schemes is None else _listed(schemes, "schemes")
+        for scheme in schemes or ():
+            as_scheme(scheme)
+        if not isinstance(search, bool):
+            raise TypeError(f"search must be True or False, got {search!r}")
+        return cls(schemes, None if rotations is None else _listed(rotations, "rotations"), search, axis)
 
 
 @takes_foreign
-def compare(
-    x: Array,
-    *,
-    weight: Array | None = None,
-    schemes: Iterable[str | Scheme] | str | Scheme | None = None,
-    rotations: Iterable[Rotation | None] | Rotation | None = None,
-) -> Comparison:
-    """Measure the size and the error of an array in each scheme, under each rotation.
-
-    The work is done on the device of `x`, and the call waits for it, so JAX cannot trace it.
-
-    Parameters
-    ----------
-    x : array
-        float16, bfloat16 or float32, finite and not empty. float64 is rounded to float32 first. Blocks and
-        rotations run along its last axis.
-    weight : array, optional
-        Of shape ``(in, out)``, on the device of `x`. It is rotated and quantized too, along its first axis.
-        The error is then that of ``x @ weight``, and the bits are those of both arrays together.
-    schemes : sequence of str or Scheme, optional
-        By default, all of `SCHEMES`. One alone needs no list.
-    rotations : sequence of Rotation or None, optional
-        By default, None and the widest block that divides the width, with seed 0, if there is such a block.
-
-    Returns
-    -------
-    sequence of records
-        For each scheme, and within it for each rotation: `scheme` and `rotation` as given, `bits` for a value
-        with its share of the scales, `relative_error`, and `snr_db`, which is infinite where nothing is lost.
-        It prints as a table, shows as HTML in a notebook, and has ``plot(ax=None)``.
-
-    Examples
-    --------
-    >>> x = np.random.default_rng(0).standard_normal((64, 256), np.float32)
-    >>> x[:, ::128] *= 30
-    >>> table = cuquant.compare(x, schemes=["int8", "mxfp4"])
-    >>> table
-    scheme  rotation                     bits/value  rel. error      SNR
-    int8    None                              8.250       2.38%  32.5 dB
-    int8    Rotation(block=256, seed=0)       8.250       0.41%  47.8 dB
-    mxfp4   None                              4.250      16.82%  15.5 dB
-    mxfp4   Rotation(block=256, seed=0)       4.250      11.05%  19.1 dB
-    >>> min(table, key=lambda record: record.relative_error).rotation
-    Rotation(block=256, seed=0)
-    """
-    _check_arrays(x, weight)
-    width = x.shape[-1]
-    schemes = list(SCHEMES) if schemes is None else _listed(schemes, "schemes")
-    for scheme in schemes:
-        as_scheme(scheme)
-    if rotations is not None:
-        rotations = _listed(rotations, "rotations")
-        for rotation in rotations:
-            if rotation is not None:
-                resolved(rotation, width)
+def compare_array(x: Array, weight: Array | None, trials: Trials) -> Comparison:
+    x, _ = moved_last(x, trials.axis, "x")
+    _check_weight(x, weight)
+    width, rotations = x.shape[-1], trials.rotations
+    for rotation in rotations or ():
+        if rotation is not None:
+            resolved(rotation, width)
 
     subjects = [_subject(array, name) for name, array in (("x", x), ("weight", weight)) if array is not None]
     if rotations is None:
         usual = usual_rotation(width, max(subject.signal for subject in subjects))
         rotations = [None] if usual.block == 1 else [None, usual]
     cost_of = partial(round_trip, subjects[0]) if weight is None else Product(*subjects).cost
-    costs = ((scheme, rotation, cost_of(scheme, rotation)) for scheme in schemes for rotation in rotations)
-    return Comparison(Record(s, r, c.bits_per_value, c.relative_error, c.snr_db) for s, r, c in costs)
+
+    def record(scheme: str | Scheme, rotation: Rotation | None) -> Record:
+        cost = cost_of(scheme, rotation, trials.search and element_of(as_scheme(scheme)).search is not None)
+        return Record(scheme, rotation, cost.bits_per_value, cost.relative_error, cost.snr_db)
+
+    return Comparison(
+        record(scheme, rotation) for scheme in trials.schemes or SCHEMES for rotation in rotations
+    )
 
 
-def _check_arrays(x: Array, weight: Array | None) -> None:
+def compare_layers(tree: Any, trials: Trials) -> LayerComparison:
+    trials = trials._replace(
+        schemes=trials.schemes or [*_SCHEMES_FOR_LAYERS], rotations=trials.rotations or [None]
+    )
+    records: list[LayerRecord] = []
+    for name, layer in layers_in(tree):
+        try:
+            records += (LayerRecord(name, *record) for record in compare_array(layer, None, trials))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    if not records:
+        raise TypeError(
+            "x must be an array, or hold float arrays of two axes or more, "
+            f"got a {type(tree).__name__} with none"
+        )
+    return LayerComparison(records)
+
+
+def _check_weight(x: Array, weight: Array | None) -> None:
     backend = _backends.backend_of(x, "x")
-    check_rank(x, "x")
     if weight is None:
         return
     if (other := _backends.backend_of(weight, "weight")) is not backend:

@@ -3,9 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+from .._display import HEADINGS, columns, figures, html_table, pyplot
 from .._formats.rotations import Rotation
 from .._formats.schemes import Scheme
-from .text import HEADINGS, columns, figures, html_table
 
 _ALIGNMENTS = "<<>>>"
 
@@ -74,8 +74,4 @@ class Comparison(tuple[Record, ...]):
 
 
 def _new_axes(bars: int) -> Any:
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("plot() needs matplotlib: pip install matplotlib") from error
-    return pyplot.subplots(figsize=(7, 1.2 + 0.2 * bars), layout="constrained")[1]
+    return pyplot().subplots(figsize=(7, 1.2 + 0.2 * bars), layout="constrained")[1]

@@ -10,8 +10,8 @@ from .subject import Subject
 from .sums import product, squared_distance
 
 
-def round_trip(x: Subject, scheme: str | Scheme, rotation: Rotation | None) -> Cost:
-    q = quantize(x.array, scheme, rotation=rotation)
+def round_trip(x: Subject, scheme: str | Scheme, rotation: Rotation | None, search: bool) -> Cost:
+    q = quantize(x.array, scheme, rotation=rotation, search=search)
     return Cost.of([x.array], [q], x.signal, sum_of_squared_errors(x.array, q, x.signal))
 
 
@@ -24,10 +24,10 @@ class Product:
         self.exact = product(self.x, self.weight, self.tiny)
         self.signal = squared_distance(self.exact, None, tiny=False)
 
-    def cost(self, scheme: str | Scheme, rotation: Rotation | None) -> Cost:
+    def cost(self, scheme: str | Scheme, rotation: Rotation | None, search: bool) -> Cost:
         sides = (
-            quantize(self.x, scheme, rotation=rotation),
-            quantize(self.weight, scheme, axis=0, rotation=rotation),
+            quantize(self.x, scheme, rotation=rotation, search=search),
+            quantize(self.weight, scheme, axis=0, rotation=rotation, search=search),
         )
         x, weight = (dequantize(q, np.float32, unrotate=False) for q in sides)  # the rotations cancel
         noise = squared_distance(self.exact, product(x, weight, self.tiny), tiny=False)

@@ -1,7 +1,8 @@
 """Loads a whole model into a runner. Each layer is quantized as it comes, so the plain model need not fit."""
 
 from .._api.layers import Linear
-from .._checkpoints.destination import size_text
+from .._display import size_text
+from .._formats.schemes import scheme_name
 from .._spec import DType
 from .layers import Layer, Tensor, Weights
 from .loading import Reader, already_quantized
@@ -9,7 +10,7 @@ from .memory import explaining_weights, weight_bytes
 from .runners.base import Runner
 from .schemes import Schemes
 from .source import Source
-from .summary import Summary, scheme_name
+from .summary import Summary
 
 
 def assemble(source: Source, runner: Runner, schemes: Schemes, dtype: DType) -> Summary:

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._checkpoints.destination import size_text
+from .._display import size_text
 from .._spec import DType
 from .config import Config
 from .layout import projections

@@ -1,13 +1,11 @@
 """The table that a model shows of itself: each kind of layer, with its scheme and its bytes."""
 
-import html
 from collections import Counter
 
 from .._api.layers import parts_of
 from .._api.quantized import Quantized
-from .._checkpoints.destination import size_text
-from .._formats.schemes import SCHEMES, Scheme
-from .._measure.text import columns, html_table
+from .._display import columns, html_paragraph, html_table, size_text
+from .._formats.schemes import scheme_name
 from .layers import Layer, Product, Tensor
 
 _HEADINGS, _ALIGNMENTS = ("layers", "scheme", "size"), "<<>"
@@ -51,19 +49,10 @@ class Summary:
         )
 
     def html(self) -> str:
-        title, *notes = (f"<p>{html.escape(line)}</p>" for line in (self.title, *self.notes))
+        title, *notes = map(html_paragraph, (self.title, *self.notes))
         return "\n".join([title, html_table(self._cells(), _ALIGNMENTS), *notes])
 
     def _cells(self) -> list[tuple[str, ...]]:
         keys = sorted(self._bytes, key=lambda key: _KINDS.index(key[0]))
         rows = [(*key, size_text(self._bytes[key]) if self._bytes[key] else "") for key in keys]
         return [_HEADINGS, *rows, ("total", "", size_text(self._bytes.total()))]
-
-
-def scheme_name(scheme: Scheme) -> str:
-    for name, known in SCHEMES.items():
-        if scheme == known:
-            return name
-    if scheme.element in ("int4", "uint4") and scheme.block and scheme.block[0] == 1 and scheme.block[1]:
-        return f"{scheme.element} in groups of {scheme.block[1]}"
-    return repr(scheme)

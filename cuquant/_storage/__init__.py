@@ -1,4 +1,4 @@
-"""`save` and `load`: dictionaries of arrays in safetensors files."""
+"""`save` and `load`: trees of arrays in safetensors files."""
 
 import os
 import zlib
@@ -8,29 +8,30 @@ from typing import Any
 
 import numpy as np
 
-from .._api.fields import ARRAYS
-from .._api.quantized import Quantized
+from .._api.folded import is_quantized
 from .._backends import to_numpy
 from .._backends.moves import moved, name_of
 from .._spec import Array
-from . import files, metadata, records
+from . import files, metadata, records, trees
 from .arrays import held_by
 from .checksums import CheckedTensor
 from .metadata import KEY as KEY
+from .metadata import Contents
 from .replace import replacing
 
 
-def save(path: str | os.PathLike[str], arrays: Mapping[str, Quantized | Array]) -> None:
+def save(path: str | os.PathLike[str], tree: Mapping[Any, Any] | list[Any] | tuple[Any, ...]) -> None:
     """Write quantized and plain arrays to a safetensors file, which appears whole or not at all.
 
     Parameters
     ----------
     path : str or path
         A file that is there already is replaced, and keeps its permissions.
-    arrays : dict of str to Quantized or array
-        From any library and device. A `Quantized` named ``w`` is stored as ``w.codes``, ``w.scales`` and,
-        if it has them, ``w.tensor_scale``, ``w.zero_points`` and ``w.masked_m``. Rows beyond its `masked_m`
-        are saved as zeros.
+    tree : dict, list or tuple
+        Nested in any way, with strings or integers as keys. Its leaves are None, or arrays from any library
+        and device, each named by its path. A `Quantized` named ``w`` is stored as ``w.codes``, ``w.scales``
+        and, if it has them, ``w.tensor_scale``, ``w.zero_points`` and ``w.masked_m``. Rows beyond its
+        `masked_m` are saved as zeros.
 
     Examples
     --------
@@ -42,31 +43,29 @@ def save(path: str | os.PathLike[str], arrays: Mapping[str, Quantized | Array]) 
     ['bias', 'weight']
     """
     path = _as_path(path)
-    if not isinstance(arrays, Mapping):
-        raise TypeError(f"arrays must be a dictionary of names to arrays, got {type(arrays).__name__}")
+    leaves, outline = trees.taken_apart(tree)
     files.library()
-    _check_names(arrays)
     tensors: dict[str, tuple[files.Entry, Array]] = {}
     quantized = {}
-    for name, value in arrays.items():
+    for name, (place, value) in leaves.items():
         try:
-            if isinstance(value, Quantized):
+            if is_quantized(value):
                 quantized[name], parts = records.taken_apart(value)
                 tensors |= {f"{name}.{part}": files.encoded(array) for part, array in parts.items()}
             else:
                 tensors[name] = files.encoded(to_numpy(value))
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"arrays[{name!r}] cannot be saved: {error}") from None
+            raise kind(f"{place} cannot be saved: {error}") from None
     sums = {key: zlib.crc32(data) for key, (_, data) in tensors.items()}
     entries = {key: entry for key, (entry, _) in tensors.items()}
     with replacing(path) as stream:
-        writer = files.Writer(stream, entries, metadata.encoded(quantized, sums, entries))
+        writer = files.Writer(stream, entries, metadata.encoded(Contents(quantized, sums, outline), entries))
         for key, (_, data) in tensors.items():
             writer.append(key, data)
 
 
-def load(path: str | os.PathLike[str], namespace: Any = np) -> dict[str, Quantized | Array]:
+def load(path: str | os.PathLike[str], namespace: Any = np) -> Any:
     """Read what `save` wrote, or any other safetensors file as plain arrays.
 
     Parameters
@@ -77,8 +76,8 @@ def load(path: str | os.PathLike[str], namespace: Any = np) -> dict[str, Quantiz
 
     Returns
     -------
-    dict of str to Quantized or array
-        Sorted by name. Scales have the strides of their layout.
+    dict, list or tuple
+        Nested as it was saved, with each dictionary sorted by key. Scales have the strides of their layout.
 
     Raises
     ------
@@ -110,20 +109,8 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
     return Path(path)
 
 
-def _check_names(arrays: Mapping[str, Quantized | Array]) -> None:
-    for name, value in arrays.items():
-        if not isinstance(name, str):
-            raise TypeError(f"arrays must have strings as names, got {name!r}")
-        if name == files.METADATA:
-            raise ValueError(f"arrays must not have the name {name!r}, which safetensors keeps for itself")
-        for part in ARRAYS if isinstance(value, Quantized) else ():
-            key = f"{name}.{part}"
-            if getattr(value, part) is not None and key in arrays and not isinstance(arrays[key], Quantized):
-                raise ValueError(f"arrays must not have the name {key!r}, which holds the {part} of {name!r}")
-
-
-def _read(file: files.Opened, namespace: Any) -> dict[str, Quantized | Array]:
-    quantized, sums = metadata.decoded(file.metadata, file.tensors)
+def _read(file: files.Opened, namespace: Any) -> Any:
+    quantized, sums, outline = metadata.decoded(file.metadata, file.tensors)
     unread, result = set(file.tensors), {}
 
     def take(key: str) -> Array:
@@ -148,4 +135,4 @@ def _read(file: files.Opened, namespace: Any) -> dict[str, Quantized | Array]:
         if key in result:
             raise ValueError(f"is damaged: {key!r} names both a tensor and a quantized array")
         result[key] = moved(take(key), namespace)
-    return dict(sorted(result.items()))
+    return dict(sorted(result.items())) if outline is None else trees.put_together(outline, result)

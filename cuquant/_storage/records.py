@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._api.fields import ARRAYS, stored_shape
+from .._api.folded import Folded, Folding
 from .._api.quantized import Quantized
 from .._backends import to_numpy
 from .._backends.host import HOST
@@ -17,8 +18,12 @@ from .._reference import layouts
 from .._spec import Array
 
 
-def taken_apart(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
+def taken_apart(q: Quantized | Folded) -> tuple[dict[str, Any], dict[str, Array]]:
     """The record, and the tensors on the host."""
+    if isinstance(q, Folded):
+        record, parts = taken_apart(q.matrices)
+        checked = Folded(q.matrices, q._folding)  # JAX's tree functions may have given it any arrays
+        return record | {"folding": checked._folding._asdict()}, parts
     parts = {name: to_numpy(array) for name in ARRAYS if (array := getattr(q, name)) is not None}
     record = {
         "scheme": {"element": q.scheme.element, "block": q.scheme.block, "scale": q.scheme.scale},
@@ -35,12 +40,12 @@ def taken_apart(q: Quantized) -> tuple[dict[str, Any], dict[str, Array]]:
     return record, parts
 
 
-def put_together(record: Mapping[str, Any], parts: Mapping[str, Array]) -> Quantized:
+def put_together(record: Mapping[str, Any], parts: Mapping[str, Array]) -> Quantized | Folded:
     """On the host, with the strides that `quantize` gives."""
     q = _checked(record, parts)
     if q.scheme.block is not None:  # whole-array scales have no layout, and a stack has one for each entry
         q.scales = HOST.from_numpy(q.scales, LAYOUTS[q.layout].spec(stored_shape(q), q.scheme))
-    return q
+    return Folded(q, Folding(**record["folding"])) if "folding" in record else q
 
 
 def _checked(record: Mapping[str, Any], parts: Mapping[str, Array]) -> Quantized:

@@ -64,7 +64,7 @@ def dot_general(
     precision = tuple(precision) if isinstance(precision, list) else precision
     layer = Layer(recipe, precision, (x.dtype, w.dtype, like.dtype))
     numbers = tuple(tuple(tuple(map(int, np.ravel(axes))) for axes in pair) for pair in dimension_numbers)
-    return _placed_as(like, partial(_dense, layer, numbers, like.shape), x, w, key)
+    return placed_as(like, partial(_dense, layer, numbers, like.shape), x, w, key)
 
 
 def ragged_dot(
@@ -104,7 +104,7 @@ def ragged_dot(
     if not (x.size and w.size):
         return exact(x, w, sizes)
     layer = Layer(recipe, None, (x.dtype, w.dtype, like.dtype))
-    return _placed_as(like, partial(_ragged, layer), x, w, sizes, key)
+    return placed_as(like, partial(_ragged, layer), x, w, sizes, key)
 
 
 def _checked(lhs: Array, rhs: Array) -> tuple[Array, Array]:
@@ -128,7 +128,7 @@ def _key_for(recipe: Recipe, key: Key) -> Array | None:
         raise TypeError(f"key must be one JAX key, or a function that returns one, got {key!r}") from None
 
 
-def _placed_as(like: Any, function: Callable[..., Array], *arguments: Any) -> Array:
+def placed_as(like: Any, function: Callable[..., Array], *arguments: Any) -> Array:
     """Explicit mesh axes give the result the sharding that `jax.lax` would. XLA shards the steps to it."""
     mesh = like.sharding and like.sharding.mesh
     if mesh and mesh.explicit_axes and not mesh.manual_axes:  # beside those, no axis can be automatic

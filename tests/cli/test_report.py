@@ -108,6 +108,21 @@ def test_options_need_no_command(capsys):
     assert [result["hadamard"] for result in json.loads(capsys.readouterr().out)["results"]] == [False, True]
 
 
+def test_the_bare_command_leads_with_which_format_to_take(capsys, monkeypatch):
+    monkeypatch.setattr("cuquant._measure.dataset._TOKENS", 128)
+    assert _cli.main([]) == 0
+    heading, _, *rows, next_step = capsys.readouterr().out.split("\n\n")[0].splitlines()
+    assert heading.startswith("Which format to take")
+    assert [row.split()[-2:] for row in rows] == [
+        ["fp8_block", "8.002"],
+        ["nvfp4", "4.500"],
+        ["int4", "4.125"],
+    ]
+    assert "cuquant generate" in next_step
+    assert _cli.main(["--scheme", "int8"]) == 0
+    assert capsys.readouterr().out.startswith("built-in")
+
+
 def test_a_file_beside_the_model_is_listed(report, tmp_path):
     for name in "model", "extra":
         save_file({"w": normal(2, 8)}, tmp_path / f"{name}.safetensors")

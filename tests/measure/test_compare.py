@@ -192,7 +192,7 @@ def test_values_that_are_not_finite(put, value):
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"x": [1.0]}, TypeError, "x must be a NumPy, CuPy, JAX or DLPack array"),
+        ({"x": 1.0}, TypeError, "x must be a NumPy, CuPy, JAX or DLPack array"),
         ({"x": np.arange(4)}, TypeError, "x must be float16"),
         ({"x": np.float32(1)}, ValueError, "x must have at least one axis"),
         ({"x": normal(0, 8)}, ValueError, r"x must not be empty, got shape \(0, 8\)"),

@@ -323,21 +323,19 @@ def test_damaged_records(path, field, value):
 
 def test_a_newer_version(path):
     save(path, {"q": quantize(X)})
-    rewrite(path, lambda contents: contents.update(version=4, quantized="in another form"))
-    with pytest.raises(ValueError, match=r"format version 4.*upgrade cuquant"):
+    rewrite(path, lambda contents: contents.update(version=5, quantized="in another form"))
+    with pytest.raises(ValueError, match=r"format version 5.*upgrade cuquant"):
         load(path)
 
 
 @pytest.mark.parametrize(
     ("arrays", "error", "problem"),
     [
-        ([X], TypeError, "dictionary"),
-        ({1: X}, TypeError, "strings as names"),
-        ({"a": X, "b": [1.0]}, TypeError, r"arrays\['b'\]"),
+        (X, TypeError, "dictionary"),
+        ({"a": {1.5: X}}, TypeError, r"tree\['a'\] must have strings or integers as keys"),
+        ({"a": X, "b": [1.0]}, TypeError, r"tree\['b'\]\[0\]"),
         ({"a": np.array(["text"])}, TypeError, "its dtype must be"),
         ({"\udc80": X}, ValueError, "cannot be written"),
-        ({"__metadata__": X}, ValueError, "keeps for itself"),
-        ({"w": quantize(X), "w.scales": X}, ValueError, "holds the scales of 'w'"),
     ],
 )
 def test_what_cannot_be_saved(path, arrays, error, problem):

@@ -31,11 +31,13 @@ def apply(operation: Operation, interpret: bool, names: tuple[str, ...], *inputs
 
 def varying_alike(*arrays: Array) -> list[Array]:
     """Under shard_map, make all vary over the mesh axes that any does."""
-    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    missing = [tuple(sorted(frozenset().union(*varying) - axes)) for axes in varying]
-    return [
-        jax.lax.pcast(a, axes, to="varying") if axes else a for a, axes in zip(arrays, missing, strict=True)
-    ]
+    axes = frozenset().union(*(jax.typeof(array).manual_axis_type.varying for array in arrays))
+    return [varying_along(axes, array) for array in arrays]
+
+
+def varying_along(axes: frozenset[str], array: Array) -> Array:
+    missing = tuple(sorted(axes - jax.typeof(array).manual_axis_type.varying))
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 def _bind(*inputs: Array, **params: Any) -> Sequence[Array]:

@@ -16,7 +16,7 @@ from ..base import Axes, Buffers, Operation, Partitioning, Shard, Stack, Tracing
 from ..cast.dequantize import Dequantize
 from . import fallback, few_rows, hopper, mma_sync
 from .arguments import Product
-from .groupings import DENSE, GROUPED, MASKED, RANGED, Grouping
+from .groupings import DENSE, GROUPED, MASKED, PICKED, RANGED, Grouping
 from .inputs import OperandInputs
 from .operands import MOST_ROWS, Operand, arranged
 
@@ -109,6 +109,8 @@ class Matmul(Operation):
             axes["bias"] = (*leading(inputs["bias"].shape[:-1]), cols)
         if self.grouping is MASKED:  # a shard of the rows has no more live ones than the whole
             axes[MASKED.counts] = leading(inputs[MASKED.counts].shape)
+        elif self.grouping is PICKED:
+            axes[PICKED.counts] = leading(inputs[PICKED.counts].shape)
         elif self.grouping is GROUPED:
             axes[GROUPED.counts] = (None,)
         elif self.grouping is RANGED:

@@ -1,14 +1,22 @@
-"""Figures and tables, as the commands, `compare` and a model show them."""
+"""Figures, tables and plots, as the commands and a notebook show them."""
 
 import html
 import math
 from collections.abc import Sequence
+from typing import Any
 
 HEADINGS = ("bits/value", "rel. error", "SNR")
 
 
 def figures(bits: float, relative_error: float, snr_db: float) -> tuple[str, str, str]:
     return f"{bits:.3f}", f"{relative_error:.2%}", "exact" if snr_db == math.inf else f"{snr_db:.1f} dB"
+
+
+def size_text(nbytes: int) -> str:
+    for unit, name in (1e9, "GB"), (1e6, "MB"):
+        if nbytes >= unit:
+            return f"{nbytes / unit:.1f} {name}"
+    return f"{nbytes / 1e3:.1f} kB"
 
 
 def columns(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
@@ -30,3 +38,16 @@ def html_table(rows: Sequence[Sequence[str]], alignments: str) -> str:
 
     body = "\n".join(html_row("td", row) for row in rows[1:])
     return f"<table>\n<thead>{html_row('th', rows[0])}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
+
+
+def html_paragraph(text: str) -> str:
+    return f"<p>{html.escape(text)}</p>"
+
+
+def pyplot() -> Any:
+    """For those who plot. Nothing else needs matplotlib."""
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise ImportError("plot() needs matplotlib: pip install matplotlib") from error
+    return pyplot
