@@ -22,6 +22,7 @@ from . import (
     experts,
     few_rows,
     jax_calls,
+    library,
     loading,
     mixtures,
     models,
@@ -56,6 +57,7 @@ OTHERS = [
     "steps",
     "attention",
     "older-gpus",
+    "library",
     "jax-products",
     "mixtures",
     "models",
@@ -210,6 +212,10 @@ def main():
         table("Sampling", steps.sampling())
     if "older-gpus" in wanted and int(cupy.cuda.Device().compute_capability) >= 89:
         table("Products compiled for older GPUs, in microseconds", products.older_gpus())
+    if "library" in wanted:
+        table("Products by cuBLAS, as on 10.x", library.through_cupy())
+        if "jax.jit" in peers.installed():
+            table("Products by XLA's dot, as on 10.x", library.through_jax())
     if "jax-products" in wanted and "jax.jit" in peers.installed():
         table("A layer in JAX, under jit", products.from_jax())
     if "mixtures" in wanted:

@@ -73,8 +73,8 @@ def arranged(
     rows_per_matrix = 0 if grouping is MASKED else prod(out.spec.shape[:-1]) // max(prod(b.shape[:-2]), 1)
     pair = paths.Pair(a.scheme, b.scheme, working, rows if grouping is RANGED else rows_per_matrix)
     path = paths.choose(plan.gpu, pair) if a.shape[-1] else paths.PLAIN
-    a = a if path.reads_codes_of_a else _dequantized(plan, a, working)
-    b = b if path.reads_codes_of_b else _dequantized(plan, b, working)
+    a = a if path.reads_codes_of_a else dequantized(plan, a, working)
+    b = b if path.reads_codes_of_b else dequantized(plan, b, working)
     bias = None
     if "bias" in buffers:
         bias = Operand({"codes": buffers["bias"]._replace(spec=buffers["bias"].spec.with_row_axis())})
@@ -117,12 +117,12 @@ def _of_batches(plan: Plan, numbers: Buffer) -> View:
         return views["numbers"]
 
 
-def _dequantized(plan: Plan, operand: Operand, dtype: DType) -> Operand:
+def dequantized(plan: Plan, operand: Operand, dtype: DType) -> Operand:
     """A plain operand as it is, or a quantized one's values in scratch."""
     reader = operand.reader
     if reader is None:
         return operand
-    values = _aligned_scratch(plan, values_shape(operand.shape, reader.scheme, reader.odd), dtype)
+    values = aligned_scratch(plan, values_shape(operand.shape, reader.scheme, reader.odd), dtype)
     replace(reader, dtype=dtype).plan(plan, {**operand.buffers, "out": values})
     return Operand({"codes": values})
 
@@ -154,7 +154,8 @@ def _broadcast(buffer: Buffer, batch: Sequence[int]) -> Buffer:
     return buffer._replace(spec=buffer.spec.broadcast(batch, kept=2)) if buffer.spec.shape else buffer
 
 
-def _aligned_scratch(plan: Plan, shape: Shape, dtype: DType) -> Buffer:
+def aligned_scratch(plan: Plan, shape: Shape, dtype: DType) -> Buffer:
+    """Scratch whose rows are padded, so that each is aligned."""
     padded = plan.scratch((*shape[:-1], align(shape[-1], VECTOR_BYTES // dtype.itemsize)), dtype)
     return padded._replace(spec=padded.spec._replace(shape=shape))
 
@@ -163,7 +164,7 @@ def _mappable(plan: Plan, view: View, dtype: DType) -> View:
     """`view`, or a copy of it that is mappable and has this dtype."""
     if not view.shape[2] or (view.dtype == dtype and is_mappable(view)):
         return view._replace(dtype=dtype)
-    with folded(plan, {}, {"copy": _aligned_scratch(plan, view.shape, dtype)}, keep_rows=True) as views:
+    with folded(plan, {}, {"copy": aligned_scratch(plan, view.shape, dtype)}, keep_rows=True) as views:
         target = views["copy"]
     if dtype.itemsize == 1:
         copy(plan, view.buffer, target.buffer)

@@ -14,13 +14,13 @@ from ..._launch import Gpu, Plan
 from ..._spec import Array, Arrays, DType, Shape, Spec, Specs
 from ..base import Axes, Buffers, Operation, Partitioning, Shard, Stack, Tracing, common_multiple
 from ..cast.dequantize import Dequantize
-from . import fallback, few_rows, hopper, mma_sync
+from . import fallback, few_rows, hopper, library, mma_sync
 from .arguments import Product
 from .groupings import DENSE, GROUPED, MASKED, PICKED, RANGED, Grouping
 from .inputs import OperandInputs
-from .operands import MOST_ROWS, Operand, arranged
+from .operands import MOST_ROWS, Operand, arranged, dequantized
 
-KERNELS = few_rows, hopper, mma_sync, fallback  # a product goes to the first that takes it
+KERNELS = library, few_rows, hopper, mma_sync, fallback  # a product goes to the first that takes it
 
 
 def fastest_kernel(gpu: Gpu, product: Product) -> ModuleType:
@@ -76,6 +76,8 @@ class Matmul(Operation):
     def arranged(self, plan: Plan, operands: Buffers) -> AbstractContextManager[Product]:
         """Bring the operands to the form that kernels take. Launch one inside the block."""
         a, b = (Operand(side.among(operands), side.reader) for side in self.sides)
+        if self.grouping is DENSE and library.wants_values(plan.gpu, a, b, operands, self.working):
+            a, b = (dequantized(plan, operand, self.working) for operand in (a, b))
         return arranged(plan, a, b, operands, self.working, self.grouping, self.frozen_b)
 
     def partitioning(self, inputs: Specs) -> Partitioning:
