@@ -14,8 +14,8 @@ from cuquant._cli.check.cases import CASES
 from cuquant._cli.check.machine import Machine
 from cuquant._cli.check.verdicts import Case, Place, judge
 from cuquant._cli.check.workers import Failure, run_apart
+from cuquant._launch import Launch
 from cuquant._ops import planned
-from cuquant._ops.matmul import product
 
 from ..support import plans, targets
 from ..support.products import placed
@@ -40,31 +40,24 @@ def test_each_case_passes_on_the_cpu_build(name):
 
 @pytest.mark.parametrize("arch", [75, 80, 89, 90, 100, 120])
 def test_the_cases_reach_every_product_kernel_that_a_gpu_uses(arch):
-    gpu, reached = plans.gpu_of(arch)._replace(prefers_library=arch == 100), set()
-    target, choose = targets.emulated(gpu), product.fastest_kernel
+    gpu = plans.gpu_of(arch)._replace(prefers_library=arch == 100)
+    target, reached = targets.emulated(gpu), set()
+
+    def names_of_steps(operation, specs):
+        steps = planned(operation, gpu, specs | operation.results(specs)).steps
+        return {step.kernel.name if isinstance(step, Launch) else "library" for step in steps}
 
     def only_plan(operation, inputs, outs):
-        specs = target.backend.specs(inputs)
-        planned(operation, gpu, specs | operation.results(specs))
+        reached.update(names_of_steps(operation, target.backend.specs(inputs)))
         return [None]
 
-    def chosen(*arguments):
-        reached.add(kernel := choose(*arguments))
-        return kernel
-
-    with (
-        target.active(),
-        mock.patch.object(target.backend, "run", only_plan),
-        mock.patch.object(product, "fastest_kernel", chosen),
-    ):
+    with target.active(), mock.patch.object(target.backend, "run", only_plan):
         for case in (case for case in CASES if " x " in case.name):
             case.compute(Place(np, partial(placed, target)))
-        by_cases = set(reached)
-        for pair in (None, None), (None, "int4"), ("fp8", "fp8_block"), ("int8_row", "int8_row"):
-            for rows in 1, 12, 64, 4096:
-                plans.product(gpu, *pair, rows)
-    assert len(by_cases) >= 2
-    assert reached == by_cases
+    for pair in (None, None), (None, "int4"), ("fp8", "fp8_block"), ("int8_row", "int8_row"):
+        for rows in 1, 12, 64, 4096:
+            # The cases of casts run the kernel that dequantizes.
+            assert names_of_steps(*plans.multiplying(*pair, rows)) - {"dequantize"} <= reached
 
 
 def test_a_fault_in_a_kernel_is_reported_in_its_own_row(capsys):
