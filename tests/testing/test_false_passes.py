@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -242,6 +243,20 @@ def test_nvrtc_finds_the_rest(name, place):
     pytest.importorskip("cupy")
     with pytest.raises(ValueError, match=message):
         run(code, **launch)
+
+
+@pytest.mark.parametrize("option", ["-arch=sm_80", "--gpu-architecture=compute_90a", "-D__CUDA_ARCH__=750"])
+def test_nvrtc_compiles_for_the_architecture_that_is_asked_for(option):
+    pytest.importorskip("cupy")
+    kernel = RawKernel(source("x[i] = __reduce_add_sync(~0u, 1);"), "k", (option,))
+    with pytest.raises(ValueError, match="__reduce_add_sync") if "750" in option else nullcontext():
+        kernel.compile()
+
+
+def test_a_source_that_only_nvrtc_takes_is_not_called_wrong():
+    pytest.importorskip("cupy")
+    with pytest.raises(NotImplementedError, match="NVRTC takes this source"):
+        run(source("int concept = 1; x[i] = concept;"))  # a keyword of C++20, as which the CPU builds it
 
 
 def test_without_nvrtc_it_says_once_what_is_not_checked():

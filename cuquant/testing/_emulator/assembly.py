@@ -22,7 +22,9 @@ _ON_DOUBLES = re.compile(
     r"^\t(?:(?:add|sub|mul|div|u?comi)sd\t.*|call\t\*(?!emulator|mem|printf)(?:[a-z]\w*[^f\W]|erf)@GOTPCREL.*)$",
     re.M,
 )
-_VARIABLE = re.compile(r"^(?P<name>[\w$]+):\n(?:\t\.(?:zero|byte|value|long|quad|string|ascii)\t.*\n)+", re.M)
+_VARIABLE = re.compile(
+    r"^(?P<name>[\w$]+):\n(?:\t\.(?:zero|byte|value|long|quad|string|ascii|base64)\t.*\n)+", re.M
+)
 _CONSTANT = re.compile(r'^\t\.section\t\.(?:bss|data|rodata)\S*,"aw?R".*', re.M)
 _KEEPING, _FLUSHING = 0x1F80, 0x9FC0  # subnormals, as values of the MXCSR register
 _OWN_DATA = f"""

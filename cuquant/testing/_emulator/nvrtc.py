@@ -12,9 +12,7 @@ from ..._integers import align
 from . import build
 
 _DEFAULT_ARCH = "90"
-_ARCH_OPTION = re.compile(
-    r"(?:--?(?:arch|gpu-architecture)[= ]*[a-z]+_|-D *__CUDA_ARCH__=(?=\d+0$))(\d+?a?)0??$"
-)
+_ARCH_OPTION = re.compile(r"--?(?:arch|gpu-architecture)[= ]*[a-z]+_(\w+)|-D *__CUDA_ARCH__=(\d+)0")
 _MISSING_HEADER = re.compile(
     r'(?P<file>\S+)\(\d+\): catastrophic error: cannot open source file "(?P<name>.*)"'
 )
@@ -39,6 +37,15 @@ def most_threads(
         say_unchecked(str(reason))
         return {}
     return limits
+
+
+def takes(code: str, options: Sequence[str], expressions: Sequence[str]) -> bool:
+    """Whether it is known to."""
+    try:
+        _compiled(code, options, expressions)
+    except (ValueError, _Unchecked):
+        return False
+    return True
 
 
 @cache
@@ -83,7 +90,7 @@ def _options(given: Sequence[str]) -> list[str]:
     folders = [bundled / "cupy/_cccl" / name for name in ("cub", "thrust", "libcudacxx")]
     folders += bundled, find_nvidia_header_directory("cudart")
     own = [option for option in given if not _ARCH_OPTION.match(option)]
-    arch = next((found[1] for found in map(_ARCH_OPTION.match, given) if found), _DEFAULT_ARCH)
+    arch = next((found[1] or found[2] for found in map(_ARCH_OPTION.match, given) if found), _DEFAULT_ARCH)
     standard = [] if any(re.match("--?std", option) for option in own) else ["--std=c++17"]
     includes = [f"-I{folder}" for folder in folders if folder]
     return [*own, *standard, *includes, *CUPY_OPTIONS, f"-arch=sm_{arch}", "-Xptxas=-v"]

@@ -88,7 +88,12 @@ class Program:
 def built(code: str, options: Sequence[str], expressions: Sequence[str], with_nvrtc: bool) -> Program:
     """Its kernels are the name expressions, and those that are extern "C"."""
     launch.loaded(runtime := build.runtime())
-    path = library.built(code, options, expressions, runtime)
+    try:
+        path = library.built(code, options, expressions, runtime)
+    except ValueError as error:
+        if with_nvrtc and nvrtc.takes(code, options, expressions):
+            raise NotImplementedError(f"NVRTC takes this source, but for the CPU {error}") from None
+        raise
     most_threads = nvrtc.most_threads(code, options, expressions, path.name) if with_nvrtc else {}
     symbols = library.symbols_of(path)
     constant_bytes = sum(s.size for s in symbols if s.section == assembly.CONSTANT_SECTION)

@@ -86,6 +86,8 @@ OF_FLOATS(fmax)
 
 inline float pow(float x, int n) { return pow(double(x), double(n)); }
 inline float ldexp(float x, int n) { return ldexpf(x, n); }
+EMULATED float modf(float x, float* whole) { return modff(x, whole); }
+EMULATED void sincospi(float x, float* sine, float* cosine) { sincospif(x, sine, cosine); }
 EMULATED float frexp(float x, int* exponent) { return frexpf(x, exponent); }
 EMULATED void sincos(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
 inline float fdividef(float a, float b) { return a / b; }
