@@ -58,6 +58,11 @@ FAULTS = {
     "an unset sum": (source("float acc;\nacc += t;\nx[i] = acc;"), UNSET, 3),
     "an unset maximum": (source("float top;\ntop = fmaxf(top, t); x[i] = top;"), UNSET, 3),
     "an unset flag": (source("bool found; if (t == 3) found = true;\nif (found) x[i] = 1;"), UNSET, 3),
+    "a value from the last round": (
+        source("for (int j = 0; j < 2; j++) { int a; if (j == 0) a = 1;\nx[i] += a; }"),
+        UNSET,
+        3,
+    ),
     "an unset element": (source("int a[4]; a[0] = a[1] = a[2] = 1;\nx[i] = at(a, t % 4);", AT), UNSET, 1),
     "a shuffle from a lane that has left": (
         source("if (t % 32 > 9) return;\nx[i] = fmaxf(t, __shfl_down_sync(1023, 1.f * t, 4));"),
@@ -133,6 +138,14 @@ SOUND = {
     "a leader's value": (source("int v; if (t % 32 == 0) v = i; x[i] = __shfl_sync(~0u, v, 0);"), EACH & ~31),
     "data that looks unset": (source("int v = 0xfbfbfbfb; x[i] += v; atomicAdd(x + i, 0x04040406);"), 1),
     "an array's end": (source("int a[3] = {1, 2, 3}; for (int* p = a; p != &a[3]; p++) x[i] += *p;"), 6),
+    "locals of many shapes": (
+        source("""short h[3] = {4, 5, 6};
+        auto inner = [=](int j) { char own[3] = {1, 2, 3}; return own[j] + h[j]; };
+        union { int words[4]; char bytes[16]; }; words[3] = inner(2);
+        for (int j = 0; j < 2; j++) { int last = 0, a[2][3] = {{1, 2, 3}}; auto [p, q] = a;
+          do { float3 v = {1, 2, 3}; last += v.z; } while (last < 6); x[i] += last + p[2] + bytes[12]; }"""),
+        36,
+    ),
     "an aligned array": (source("alignas(64) int a[3] = {1, 2, 3}; x[i] = at(a, 2);", AT), 3),
     "a host and device function": (
         source("x[i] = one();", "__host__ __device__ int one() { return 1; } "),

@@ -105,7 +105,7 @@ def keep_positive(run):
     assert_equal(np.sort(x[x > 0]), np.sort(kept[: count[0]]))
 
 
-@planted("v[i] = ", "v[i * 99999] = ", "a write outside")
+@planted("v[i] = ", "v[i * 99999] = ", "an index outside its array")
 def layer_norm(run):
     x = normal((3, 256))
     wide = x.astype(F32)

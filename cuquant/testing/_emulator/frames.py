@@ -1,16 +1,17 @@
 """Edits each function's frame in x86-64 assembly, for the checks of runtime/locals.hpp.
 
-A frame starts full of garbage, its arrays lie between gaps, and a load of garbage is reported.
+A frame starts full of garbage, and a variable becomes garbage again when its scope ends. Arrays lie between
+gaps, and a load of garbage is reported.
 """
 
 import re
-from collections import defaultdict
-from math import prod
-from typing import NamedTuple
+
+from .variables import Variable, by_function
 
 GARBAGE = 0xFB  # each byte, in a launch's first run
 _GAP_WORD, _GAP_BYTES = 0xD5C3A917, 32  # a gap keeps the alignment of what lies below it
-_FRAME_BASE = 16  # of the descriptions, from rbp
+_STORES = {8: "movq %r11", 4: "movl %r11d", 2: "movw %r11w", 1: "movb %r11b"}  # by their sizes
+_MOST_SPOILED_BYTES = 1024
 
 _FUNCTION = re.compile(r"^(?P<label>\.LFB\d+):\n.*?^\.LFE", re.M | re.S)
 _COMMENTS = r"(?:\t?[.#].*\n)*"
@@ -22,29 +23,10 @@ _ACCESS = re.compile(
     r"^\t(?P<name>\w+)\t(?:\S+, )?(?P<offset>-\d+(?=\(%rbp)|\d*(?=\(%rsp))(?P<base>\(.*?\))(?P<rest>.*)$",
     re.M,
 )
-_ENTRY = re.compile(r"\(DIE \((\w+)\) DW_TAG_(\w+)\)")
-_ATTRIBUTE = re.compile(r"^\t\.\w+\s+(\S+)\t# DW_AT_(\w+)$", re.M)
-_IN_FRAME = re.compile(r"# DW_AT_location\n.*# DW_OP_fbreg\n\t\.sleb128 (-\d+)\n(?!.*DW_OP)")
-
-
-class Variable(NamedTuple):
-    offset: int  # from rbp
-    size: int
-    is_parameter: bool
-    is_array: bool  # or a struct that may hold one
-
-
-class _Entry(NamedTuple):
-    """What the debugging information says of one function, variable or type."""
-
-    tag: str
-    attributes: dict[str, str]
-    offset: int | None
-    lengths: list[int]  # of an array
 
 
 def guarded(code: str, descriptions: str) -> str:
-    variables = _variables(descriptions)
+    variables = by_function(descriptions)
     return _FUNCTION.sub(lambda found: _guarded_function(found[0], variables[found["label"]]), code)
 
 
@@ -71,10 +53,14 @@ def _guarded_function(code: str, variables: list[Variable]) -> str:
     for top in map(moved, borders):
         whole_words = range(top - _GAP_BYTES + -top % 4, top - 3, 4)
         entry += (f"movl ${_GAP_WORD}, {offset}(%rbp)" for offset in whole_words)
-    body = code[prologue.end() :]
+    body = _ACCESS.sub(edited, code[prologue.end() :])
+    for variable in variables:
+        if variable.scope_end and variable.size:  # for a loop's next round
+            label = f"{variable.scope_end}:\n"
+            body = body.replace(label, label + _spoiling(moved(variable.offset), variable.size))
     if borders and saved:  # the epilogue knows only the old size of the frame
         body = re.sub(rf"\tpopq\t{saved[-1]}\n", rf"\tleaq {-8 * len(saved)}(%rbp), %rsp\n\g<0>", body)
-    return code[: prologue.end()] + "".join(f"\t{line}\n" for line in entry) + _ACCESS.sub(edited, body)
+    return code[: prologue.end()] + "".join(f"\t{line}\n" for line in entry) + body
 
 
 def _borders(variables: list[Variable]) -> set[int]:
@@ -82,6 +68,14 @@ def _borders(variables: list[Variable]) -> set[int]:
     arrays = [v for v in variables if v.is_array and not v.is_parameter]
     ends = {end for array in arrays for end in (array.offset, array.offset + array.size)}
     return {end for end in ends if not any(v.offset < end < v.offset + v.size for v in variables)}
+
+
+def _spoiling(offset: int, size: int) -> str:
+    """Of a large array, only the start: to write it all in every round would take too long."""
+    step = next(step for step in _STORES if size % step == 0)
+    starts = range(offset, offset + min(size, _MOST_SPOILED_BYTES), step)
+    stores = "".join(f"\t{_STORES[step]}, {start}(%rbp)\n" for start in starts)
+    return f"\tmovq emulator_garbage@GOTPCREL(%rip), %r11\n\tmovq (%r11), %r11\n{stores}"
 
 
 def _garbage_check(access: re.Match[str], offset: int) -> str:
@@ -110,43 +104,3 @@ def _garbage_check(access: re.Match[str], offset: int) -> str:
 def _loaded_bytes(name: str) -> int:
     by_name = {r"mov[sz]b.|.*b": 1, r"mov[sz]w.|.*w": 2, r"movslq|cvtt?ss.*|.*ss|.*l|movd": 4, r".*sd|.*q": 8}
     return next((size for pattern, size in by_name.items() if re.fullmatch(pattern, name)), 16)
-
-
-def _variables(descriptions: str) -> defaultdict[str, list[Variable]]:
-    """By the label at the start of their function."""
-    entries = _entries(descriptions)
-    variables, function = defaultdict(list), ""
-    for entry in entries.values():
-        if entry.tag == "subprogram":
-            function = entry.attributes.get("low_pc", function)
-        elif entry.offset is not None:
-            size, tag = _size_and_tag(entry, entries)
-            is_array = tag == "array_type" or (tag in ("structure_type", "class_type") and size > 8)
-            is_parameter = entry.tag == "formal_parameter"
-            variables[function].append(Variable(entry.offset, size, is_parameter, is_array and size > 0))
-    return variables
-
-
-def _entries(descriptions: str) -> dict[str, _Entry]:
-    _, *parts = _ENTRY.split(descriptions.partition("\t.section")[0])
-    entries, lengths = {}, []
-    for label, tag, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-        attributes = {name: value for value, name in _ATTRIBUTE.findall(text)}
-        if tag == "subrange_type":  # these follow their array
-            lengths.append(int(attributes.get("upper_bound", "-1"), 0) + 1)
-            continue
-        place, lengths = _IN_FRAME.search(text), []
-        entries[label] = _Entry(tag, attributes, int(place[1]) + _FRAME_BASE if place else None, lengths)
-    return entries
-
-
-def _size_and_tag(entry: _Entry, entries: dict[str, _Entry]) -> tuple[int, str]:
-    """Of its type, behind any aliases and qualifiers. The size is 0 if it is not known."""
-    if "byte_size" in entry.attributes:
-        return int(entry.attributes["byte_size"], 0), entry.tag
-    if not (
-        inner := entries.get(entry.attributes.get("type") or entry.attributes.get("abstract_origin", ""))
-    ):
-        return 0, entry.tag
-    size, tag = _size_and_tag(inner, entries)
-    return (size * prod(entry.lengths), entry.tag) if entry.tag == "array_type" else (size, tag)

@@ -166,7 +166,8 @@ def _is_extern_c(symbol: Symbol) -> bool:
 def _editors() -> list[bytes]:
     """The code that shapes a library, so that one which an older version built is not used."""
     return [
-        (build.HERE / f"{name}.py").read_bytes() for name in ("library", "keywords", "assembly", "frames")
+        (build.HERE / f"{name}.py").read_bytes()
+        for name in ("library", "keywords", "assembly", "frames", "variables")
     ]
 
 

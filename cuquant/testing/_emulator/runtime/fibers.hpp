@@ -111,7 +111,7 @@ Fault fault_here(const char* kind, const void* address = nullptr) {
 void fail(const char* kind) { fail(fault_here(kind)); }
 
 // See locals.hpp. The first of the widest reads is kept, since a byte of real data often looks like garbage.
-Word garbage asm("emulator_garbage");
+EMULATOR_API Word garbage asm("emulator_garbage");
 unsigned garbage_bytes asm("emulator_garbage_bytes");
 
 void note_garbage(const char* kind, unsigned bytes) {

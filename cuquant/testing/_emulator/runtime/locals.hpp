@@ -52,7 +52,8 @@ asm(R"(
 emulator_spoil_frame:  # from r11 down to the caller's stack pointer
   push %rax
   push %rcx
-  mov emulator_garbage(%rip), %rax
+  mov emulator_garbage@GOTPCREL(%rip), %rax
+  mov (%rax), %rax
   lea 24(%rsp), %rcx
   jmp 2f
 1:
