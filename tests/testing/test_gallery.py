@@ -282,13 +282,25 @@ def on_cpu(source, name):
     return run
 
 
+def options_for(source):
+    """None if it cannot be compiled: mma.h needs a header that only nvcc's package or a whole toolkit has."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    if "<mma.h>" not in source:
+        return ()
+    folders = [*map(find_nvidia_header_directory, ["cudart", "nvcc"]), "/usr/local/cuda/include"]
+    return next(((f"-I{f}",) for f in folders if f and Path(f, "crt/mma.h").is_file()), None)
+
+
 def on_gpu(source, name):
     cupy = targets.need_gpu()
+    if (flags := options_for(source)) is None:
+        pytest.skip("this installation of CUDA lacks crt/mma.h")
 
     def run(grid, block, *args, **options):
         there = [testing.to_device(a) if isinstance(a, np.ndarray) else a for a in args]
         there = [np.array(a) if isinstance(a, np.void) else a for a in there]
-        cupy.RawKernel(source, name)(grid, block, tuple(there), **options)
+        cupy.RawKernel(source, name, flags)(grid, block, tuple(there), **options)
         return [to_numpy(a) if isinstance(a, cupy.ndarray) else a for a in there]
 
     return run
@@ -311,7 +323,7 @@ def test_through_cupy(cupy, name):
 @testing.compute_sanitizer(tools_to_check=["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_agrees_that_they_are_sound(cupy):
     for name, (case, *_) in CASES.items():
-        if name != "segment_max":  # racecheck takes the first read of its CAS loop for a race
+        if options_for(SOURCES[name]) is not None:
             case(on_gpu(SOURCES[name], name))
 
 
