@@ -130,6 +130,11 @@ def matrices_of(value: Quantized | Folded) -> Quantized:
     return value.matrices if isinstance(value, Folded) else value
 
 
+def unwrapped(leaf: Any) -> Any:
+    """What a Flax parameter holds, which may be quantized. Any other leaf stays as it is."""
+    return leaf.__jax_array__() if hasattr(leaf, "__jax_array__") else leaf
+
+
 def is_quantized(value: object) -> bool:
     return isinstance(value, Quantized | Folded)
 

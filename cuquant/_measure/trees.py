@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._api.folded import is_quantized
+from .._api.folded import is_quantized, unwrapped
 from .._api.quantize import dequantize
 from .._names import natural_order
 from .._spec import Array
@@ -29,8 +29,7 @@ def layers_in(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Arra
         for key, child in _children(tree):
             yield from layers_in(child, (*path, str(key)))
     elif _is_array(tree) and len(tree.shape) > 1 and 0 not in tree.shape:
-        if hasattr(tree, "__jax_array__"):  # a Flax parameter, which may hold a `Quantized`
-            tree = sys.modules["jax"].tree.leaves(tree, is_leaf=is_quantized)[0]
+        tree = unwrapped(tree)
         if str(tree.dtype).rpartition(".")[2] in _FLOATS:
             yield ".".join(path), dequantize(tree) if is_quantized(tree) else tree
 

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from .._api.fields import ARRAYS
-from .._api.folded import is_quantized, matrices_of
+from .._api.folded import is_quantized, matrices_of, unwrapped
 from .files import METADATA
 
 MOST_LEVELS = 100  # which also ends a container that holds itself
@@ -61,7 +61,7 @@ def _outline(node: Any, path: tuple[str | int, ...], names: _Names) -> Any:
     if isinstance(node, list | tuple):
         entries = [_outline(entry, (*path, index), names) for index, entry in enumerate(node)]
         return {"list" if isinstance(node, list) else "tuple": entries}
-    return None if node is None else names.add(path, node)
+    return None if node is None else names.add(path, unwrapped(node))
 
 
 def _checked_key(key: Any, path: tuple[str | int, ...]) -> str | int:

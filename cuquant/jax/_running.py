@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from .. import _backends
 from .._api.folded import is_quantized
 from .._api.matmul import matmul
 from .._api.products import with_weights
-from .._api.quantize import quantize
+from .._api.quantize import dequantize, quantize
 from .._api.quantized import Quantized
 from .._checks import check_choice
 from .._formats.schemes import SCHEMES, Scheme, as_scheme, element_of
@@ -66,7 +66,7 @@ def with_quantized(
     @wraps(function, updated=())
     def on_quantized(params: Any, /, *arguments: Any, **keywords: Any) -> Any:
         leaves, structure = jax.tree.flatten(params, is_leaf=is_quantized)
-        leaves = [_view(leaf, number) if is_quantized(leaf) else leaf for number, leaf in enumerate(leaves)]
+        leaves = [_view(leaf) if is_quantized(leaf) else leaf for leaf in leaves]
 
         def call(leaves: list[Any], arguments: Any, keywords: Any) -> Any:
             return function(jax.tree.unflatten(structure, leaves), *arguments, **keywords)
@@ -81,23 +81,40 @@ def check_function(function: object) -> None:
         raise TypeError(f"function must be callable, as function(params, ...), got {type(function).__name__}")
 
 
-def _view(weight: Any, leaf: int) -> View:
+def _view(weight: Any) -> View | Array:
     if getattr(weight, "masked_m", None) is not None:
         raise ValueError(f"params must hold weights with no masked_m, got {weight}")
-    return View.of(jax.lax.stop_gradient(jax.tree.map(jnp.asarray, weight)), leaf)
+    constant = jax.lax.stop_gradient(jax.tree.map(jnp.asarray, weight))
+    return View.of(constant) if weight.size else dequantize(constant)
+
+
+class _Method(NamedTuple):
+    """How a product is computed."""
+
+    activations: Scheme | None
+    dtype: DType
+    picks: bool  # the kernel finds its matrix in the stack
 
 
 def _multiply(activations: str | Scheme | None, use: Use, is_linear: bool) -> Array | None:
     if not use.fits_source():
         return None
-    scheme, dtype = _scheme_beside(use.weight.source.scheme, activations), use.result.dtype
+    stack, is_one_of_stack = use.weight.source, bool(use.weight.indices) and use.group_sizes is None
+    picks = is_one_of_stack and use.x.size > 0 and _is_read_in_place(stack)
+    method = _Method(_scheme_beside(stack.scheme, activations), use.result.dtype, picks)
+    axes = use._replace(x=None, weight=None, group_sizes=None)  # type: ignore[arg-type]
+    return placed_as(
+        use.result, partial(_product, axes, method, is_linear), use.x, use.weight, use.group_sizes
+    )
 
-    def product(x: Array, weight: View, sizes: Array | None) -> Array:
-        placed = use._replace(x=x, weight=weight)
-        multiply = _plain_product if is_linear else partial(_rounded_product, scheme)
-        return placed.as_result(multiply(dtype, placed.rows_of_x(), weight, sizes))
 
-    return placed_as(use.result, product, use.x, use.weight, use.group_sizes)
+@partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # layers of one shape share a trace
+def _product(
+    axes: Use, method: _Method, is_linear: bool, x: Array, weight: View, sizes: Array | None
+) -> Array:
+    use = axes._replace(x=x, weight=weight, group_sizes=sizes)
+    multiply = partial(_plain_product, method.dtype) if is_linear else partial(_rounded_product, method)
+    return use.as_result(multiply(use.rows_of_x(), weight, sizes))
 
 
 def _scheme_beside(weights: Scheme, activations: str | Scheme | None) -> Scheme | None:
@@ -116,35 +133,33 @@ def _plain_product(dtype: DType, x: Operand, weight: View, sizes: Array | None) 
     return matmul(x, matrices.mT, group_sizes=sizes, dtype=dtype)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _rounded_product(
-    scheme: Scheme | None, dtype: DType, x: Array, weight: View, sizes: Array | None
-) -> Array:
-    def rounded(rows: Array) -> Operand:
-        return rows if scheme is None else quantize(rows, scheme, rotation=weight.source.rotation)
-
-    if sizes is None and weight.indices and x.size and _is_read_in_place(weight.source):
-        y = _picked_product(dtype, rounded(x.reshape(1, -1, x.shape[-1])), weight)
-        return y.reshape(*x.shape[:-1], y.shape[-1])
-    return _plain_product(dtype, rounded(x), weight, sizes)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _rounded_product(method: _Method, x: Array, weight: View, sizes: Array | None) -> Array:
+    rows: Operand = x.reshape(1, -1, x.shape[-1]) if method.picks else x
+    if method.activations:
+        rows = quantize(rows, method.activations, rotation=weight.source.rotation)
+    if method.picks:
+        return _picked_product(method.dtype, rows, weight).reshape(*x.shape[:-1], -1)
+    return _plain_product(method.dtype, rows, weight, sizes)
 
 
 @_rounded_product.defjvp
-def _straight_through(
-    scheme: Scheme | None, dtype: DType, primals: Any, tangents: Any
-) -> tuple[Array, Array]:
+def _straight_through(method: _Method, primals: Any, tangents: Any) -> tuple[Array, Array]:
     _, weight, sizes = primals
-    linear: Callable[..., Array] = partial(_plain_product, dtype)
+    linear: Callable[..., Array] = partial(_plain_product, method.dtype)
     if weight.indices:  # or a scan would keep a copy of each of its matrices for the backward pass
         linear = jax.checkpoint(linear, prevent_cse=False)
-    return _rounded_product(scheme, dtype, *primals), linear(tangents[0], weight, sizes)
+    return _rounded_product(method, *primals), linear(tangents[0], weight, sizes)
 
 
 def _is_read_in_place(stack: Quantized) -> bool:
     """Whether a kernel can take one matrix of a stack as it lies. Else it would first copy all of them."""
     is_decoded = stack.scheme.block is None or stack.scheme.block[1] != 1
     is_aligned = stack.codes.shape[-1] % _ROW_ALIGNMENT == 0
-    return stack.ndim == 3 and not stack.rotation and is_decoded and is_aligned and _has_ampere_or_later()
+    is_read_as_it_is = stack.ndim == 3 and not stack.rotation and is_decoded and is_aligned
+    # Where a product gathers its weights from other devices, it would gather the whole stack for each layer.
+    mesh = jax.typeof(stack.codes).sharding.mesh
+    return is_read_as_it_is and (mesh.size <= 1 or mesh.are_all_axes_manual) and _has_ampere_or_later()
 
 
 def _has_ampere_or_later() -> bool:

@@ -96,11 +96,12 @@ class Use(NamedTuple):
 
 def use_in(equation: Any, operands: Sequence[Any]) -> Use | None:
     """What an equation does with a weight, if it multiplies that by activations."""
-    name, result = equation.primitive.name, equation.outvars and equation.outvars[0].aval
+    name = equation.primitive.name
     if name not in ("dot_general", "ragged_dot_general"):
         return None
-    lhs, rhs, *others = operands
-    if is_view(lhs) == is_view(rhs) or not all(is_float(each.dtype) for each in (lhs, rhs, result)):
+    (lhs, rhs, *others), result = operands, equation.outvars[0].aval
+    dtypes = [atom.aval.dtype for atom in (*equation.invars[:2], *equation.outvars)]
+    if is_view(lhs) == is_view(rhs) or not all(map(is_float, dtypes)):
         return None
     if name == "dot_general":
         summed, batch = equation.params["dimension_numbers"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from .._api.folded import Folded, Folding
 from .._api.quantize import dequantize
@@ -25,10 +26,10 @@ class View:
     indexed: Axes = field(metadata={"static": True})  # the axes that are gone, as a scan's is in its body
     axes: Axes = field(metadata={"static": True})
     dtype: DType = field(metadata={"static": True})
-    leaf: int = field(metadata={"static": True})  # its number among the parameters
+    leaf: int = field(metadata={"static": True})  # its number, for a caller that must tell them apart
 
     @classmethod
-    def of(cls, weight: Quantized | Folded | Array, leaf: int) -> "View":
+    def of(cls, weight: Quantized | Folded | Array, leaf: int = 0) -> "View":
         source: Any = weight.matrices if isinstance(weight, Folded) else weight
         axes = factors.axes_of(source.shape)
         if isinstance(source, Quantized):
@@ -131,6 +132,22 @@ def _sliced_dynamically(view: View, shape: Shape, *starts: Array, **_: Any) -> V
     return _sliced(view, shape, start_indices=starts)
 
 
+def _resharded(view: View, shape: Shape, *, dst_sharding: Any, **_: Any) -> View:
+    """Its arrays stay where they are. They only follow a change in which of the mesh's axes are explicit."""
+    mesh = dst_sharding.mesh
+
+    def on_mesh(array: Array) -> Array:
+        own = jax.typeof(array).sharding
+        if own.mesh.empty or own.mesh.axis_types == mesh.axis_types:
+            return array
+        stays = [names and set(jax.tree.leaves(names)) <= set(mesh.explicit_axes) for names in own.spec]
+        spec = PartitionSpec(*(names if flag else None for names, flag in zip(own.spec, stays, strict=True)))
+        return jax.sharding.reshard(array, NamedSharding(mesh, spec))
+
+    result: View = jax.tree.map(on_mesh, view)
+    return result
+
+
 def _same(view: View, shape: Shape, /, **_: Any) -> View:
     return view
 
@@ -148,8 +165,9 @@ VIEW_RULES: dict[str, Callable[..., View | None]] = {
     "squeeze": _reshaped,
     "broadcast_in_dim": _with_unit_axes,
     "convert_element_type": _cast,
+    "reshard": _resharded,
     "slice": _sliced,
     "dynamic_slice": _sliced_dynamically,
     # These say where values lie or how they are differentiated. A product moves the codes as it needs them.
-    **dict.fromkeys(("copy", "name", "stop_gradient", "sharding_constraint", "reshard", "pvary"), _same),
+    **dict.fromkeys(("copy", "name", "stop_gradient", "sharding_constraint", "pvary"), _same),
 }

@@ -20,6 +20,8 @@ from cuquant.jax import _running, quantize_params, with_quantized
 from ..support.checks import normal
 from .test_training import error
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 
 def array(*shape, seed=0):
     return jnp.asarray(normal(shape, "float32", seed + sum(shape))) / 8
@@ -181,6 +183,7 @@ OTHER_USES = {
     "the other axis": lambda w, x: x[:, :24] @ w.T,
     "another weight": lambda w, x: w.T @ w,
     "a slice": lambda w, x: x @ w[:, 3:9],
+    "a number": lambda w, x: jnp.dot(2.0, w),
     "a row": lambda w, x: w[5] + w[SIZES[0]],
     "a reshape that mixes rows": lambda w, x: x[:, :24] @ w.reshape(24, 32),
     "integers": lambda w, x: (8 * w).astype(int) + w.astype(int),
@@ -273,7 +276,7 @@ def test_derivatives_follow_the_functions_own_rules(layer):
 
 
 @pytest.mark.parametrize("scheme", ["fp8_block", "nvfp4"])
-def test_a_scan_reads_each_matrix_where_it_lies(in_jax, scheme):
+def test_a_scan_reads_each_matrix_where_it_lies(on_cpu, in_jax, scheme):
     w, x = in_jax.put(np.asarray(array(3, 128, 128))), in_jax.put(normal((2, 3, 128)))
     small = quantize_params(layers, w.astype(x.dtype), x, scheme=scheme)
     with mock.patch.object(_running, "_has_ampere_or_later", return_value=False):

@@ -14,8 +14,10 @@ import cuquant
 from cuquant.jax import _running, quantize_params, with_quantized
 
 from ..backends.test_sharding import mesh_of
-from .test_any_model import array, dequantized, is_quantized, operations
+from .test_any_model import array, dequantized, is_quantized, layers, operations
 from .test_training import error
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 WIDTH, VOCABULARY = 32, 48
 TOKENS = jnp.arange(14).reshape(2, 7) * 3
@@ -66,7 +68,7 @@ def test_nnx_with_scanned_layers_and_a_tied_embedding(tmp_path):
     small = check(apply, state, products=6)
     kernels = {f"blocks.attention.{name}.kernel.value" for name in ("query", "key", "value", "out")}
     assert quantized_names(small) == {*kernels, "blocks.up.kernel.value", "embed.embedding.value"}
-    cuquant.save(tmp_path / "model.safetensors", nnx.to_pure_dict(small))
+    cuquant.save(tmp_path / "model.safetensors", small)
     loaded, run = cuquant.load(tmp_path / "model.safetensors", jnp), jax.jit(with_quantized(apply))
     assert (run(loaded, TOKENS) == run(small, TOKENS)).all()
 
@@ -109,7 +111,7 @@ class EquinoxModel(eqx.Module):
         return jax.vmap(self.mlp)(self.attention(x, x, x)) @ self.embed.weight.T
 
 
-def test_equinox():
+def test_equinox(tmp_path):
     first, second, third = jax.random.split(jax.random.key(0), 3)
     model = EquinoxModel(
         eqx.nn.Embedding(VOCABULARY, WIDTH, key=first),
@@ -125,6 +127,12 @@ def test_equinox():
     run = with_quantized(apply, activations=None)
     assert operations(lambda: run(small, TOKENS))["Matmul"] == 7
     assert error(eqx.filter_jit(run)(small, TOKENS), apply(dequantized(small), TOKENS)) < 1e-5
+
+    arrays, rest = eqx.partition(small, eqx.is_array)
+    leaves, structure = jax.tree.flatten(arrays, is_leaf=is_quantized)
+    cuquant.save(tmp_path / "model.safetensors", leaves)
+    loaded = jax.tree.unflatten(structure, cuquant.load(tmp_path / "model.safetensors", jnp))
+    assert eqx.tree_equal(eqx.combine(loaded, rest), small)
 
 
 def test_lora_trains_on_quantized_weights():
@@ -161,10 +169,8 @@ BY_HEADS = {"split": P(None, None, "b"), "join": P(None, "b")}
 WITHIN_HEADS = {"split": P(None, None, None, "b"), "join": P(None, None, "b")}
 
 
-@pytest.mark.parametrize("picks", [False, True])
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_sharded_weights_stay_on_their_devices(kind, picks, monkeypatch):
-    monkeypatch.setattr(_running, "_has_ampere_or_later", lambda: picks)
+def test_sharded_weights_stay_on_their_devices(kind):
     mesh, x = mesh_of(kind), array(8, 128)
     want = with_quantized(heads)(quantize_params(heads, HEADS, x), x)
 
@@ -183,6 +189,17 @@ def test_sharded_weights_stay_on_their_devices(kind, picks, monkeypatch):
     ]
 
 
+def test_fully_sharded_layers_are_gathered_one_at_a_time(monkeypatch):
+    monkeypatch.setattr(_running, "_has_ampere_or_later", lambda: True)
+    mesh = mesh_of("auto")
+    w = jax.device_put(array(3, 512, 512), NamedSharding(mesh, P(None, "a")))
+    x = jax.device_put(array(8, 512), NamedSharding(mesh, P("a")))
+    program = jax.jit(with_quantized(layers)).lower(quantize_params(layers, w, x), x).compile().as_text()
+    gathered = re.findall(r"\[([\d,]+)\]\S* all-gather\(", program)
+    assert gathered
+    assert not [shape for shape in gathered if shape.startswith("3,")]
+
+
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_any_other_sharding_gives_the_same_results_and_gradients(kind):
     def loss(params, x):
@@ -193,6 +210,18 @@ def test_any_other_sharding_gives_the_same_results_and_gradients(kind):
     with jax.set_mesh(mesh_of(kind)):
         params, x = jax.device_put((HEADS, x), (WITHIN_HEADS, P("a")))
         assert error(slope(quantize_params(loss, params, x), x), want) < 0.01
+
+
+def test_a_tied_table_on_explicit_axes():
+    def apply(table, tokens):
+        return table.at[tokens].get(out_sharding=P("a")) @ table.T
+
+    with jax.set_mesh(mesh_of("explicit")):
+        table, tokens = jax.device_put((array(40, 32), jnp.arange(8) * 5), (P("b"), P("a")))
+        small = quantize_params(apply, table, tokens, scheme="int4")
+        program = jax.jit(with_quantized(apply)).lower(small, tokens).compile()
+        assert error(program(small, tokens), apply(dequantized(small), tokens)) < 1e-5
+    assert "all-gather" not in program.as_text()
 
 
 def test_it_runs_inside_shard_map():
