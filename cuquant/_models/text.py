@@ -34,7 +34,8 @@ class Tokenizer:
         try:
             tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library has no class of its own for these
-            raise ModelError(f"{file}: is cut short, or is not a tokenizer ({error})") from None
+            version = tokenizers.__version__
+            raise ModelError(f"{file}: tokenizers {version} cannot read it ({error})") from None
         self._tokenizer = _for_whole_texts(tokenizer)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

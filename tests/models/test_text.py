@@ -137,3 +137,9 @@ def test_a_real_model_chats():
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     assert model.chat(messages, 20).startswith("The capital of France is Paris.")
     assert model.generate("One, two, three, four,", 3) == " five, six"
+
+
+def test_a_tokenizer_that_is_cut_short_is_named(folder):
+    (folder / "tokenizer.json").write_text('{"model": ')
+    with pytest.raises(ValueError, match=r"tokenizer\.json: tokenizers \S+ cannot read it"):
+        Model(folder, np).generate("Once", 1)

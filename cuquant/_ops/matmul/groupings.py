@@ -12,6 +12,10 @@ from ..common.masks import MASK
 
 FIRST_ROW = "first_row"  # an input beside the group sizes, on a device that has only some of the experts
 
+# BLAS shares even one row's product among its threads. Where the cores are busy, waiting for those threads
+# takes many times as long as the product, so NumPy takes a dot product for each output instead.
+_MOST_WEIGHTS_ON_ONE_THREAD = 1 << 22
+
 
 class Grouping:
     """The dense product, in which every row is live and the leading axes broadcast."""
@@ -31,6 +35,8 @@ class Grouping:
 
     def multiply(self, xp: Any, inputs: Arrays, a: Array, b: Array) -> Array:
         """The reference for ``a @ b.mT``."""
+        if xp is np and a.shape[-2] == 1 and b.flags.c_contiguous and b.size <= _MOST_WEIGHTS_ON_ONE_THREAD:
+            return np.vecdot(b, a)[..., None, :]
         return xp.matmul(a, b.mT)
 
     def bias_of_rows(self, xp: Any, inputs: Arrays, bias: Array, rows: int) -> Array:
