@@ -21,6 +21,11 @@ class Gpu(NamedTuple):
     largest_cluster: int = 8
     prefers_library: bool = False  # the back end has a `LibraryProduct` that far outruns our kernels
 
+    @property
+    def more_registers(self) -> int:
+        """How many more than on Hopper a thread needs, if the same source is not to spill."""
+        return 8 if self.arch >= 100 else 0
+
 
 class Kernel(NamedTuple):
     """All that is compiled."""

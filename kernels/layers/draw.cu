@@ -7,7 +7,8 @@
 template <class Config>
 struct Draw {
   static constexpr u32 THREADS = Config::THREADS, WARPS = THREADS / 32;
-  static constexpr int GROUPS_AT_ONCE = 4;  // that a warp has in flight
+  // That a warp has in flight. After Hopper, there are registers for fewer.
+  static constexpr int GROUPS_AT_ONCE = __CUDA_ARCH__ < 1000 ? 4 : 2;
 
   struct Shared {
     Selection<THREADS> selection;

@@ -1,16 +1,14 @@
 // out = a @ b.T by cp.async and mma.sync, for GPUs that have no wgmma.
 //
 // Layout: a is (batch, M, K) and b is (batch, N, K), in rows that are aligned to 16 bytes. A CTA computes
-// tiles of up to 128 rows of a. Each of its warps has all those rows, and 32 rows of b. b is the lhs of the
-// MMA.
+// tiles of up to 128 rows of a. Each of its warps has all those rows, and 32 rows of b, the MMA's lhs.
 //
 // No two warps need the same rows of b, so those go straight to registers (lane_weights.cuh), and each weight
 // is decoded once. That leaves all the shared memory, and its bandwidth, to a pipeline of a's panels. All the
 // threads both load and multiply: in each round they multiply one stage, and start loading the next stage of
 // b and the one of a that is STAGES - 1 ahead.
 //
-// A dense product's last wave is divided along K (stream_k.cuh). For experts, CTAs take the live tiles in
-// turn.
+// A dense product's last wave is divided along K (stream_k.cuh). Experts' live tiles are taken in turn.
 #include "matmul/lane_weights.cuh"
 #include "matmul/output.cuh"
 #include "matmul/panel_loader.cuh"
@@ -23,7 +21,7 @@ struct MmaSync {
   using B = OperandOrWeights<typename Config::B>;
   using Out = Output<typename Config::Out>;
   using Schedule = ::Schedule<A::TILE_ROWS, B::TILE_ROWS, typename Config::Schedule>;
-  using LaneWeights = ::LaneWeights<B, Config::LANE_CHUNKS, Config::ROW_END>;
+  using LaneWeights = ::LaneWeights<B, Config::ROW_END, Config::WIDE>;
   using LaneStage = LaneWeights::Stage;
   using TensorCores = ::TensorCores<typename B::MmaType, typename A::MmaType, Config::NATIVE_MMA>;
   using Accumulation = ::Accumulation<A, B, Config::FITS_INT32>;
@@ -31,6 +29,13 @@ struct MmaSync {
 
   static constexpr int THREADS = Config::THREADS, STAGES = Config::STAGES;
   static constexpr int OCTET = 8, OCTETS = A::TILE_ROWS / OCTET;  // an MMA takes so many rows of a
+  // The octets are multiplied in runs, of which those with no live row are skipped. That branch also keeps
+  // the compiler from reading all the octets ahead, for which there are no registers.
+  static constexpr int RUN_OCTETS = 4, RUNS = OCTETS / RUN_OCTETS;
+  // So many of a run's chunks of a are read during the run before. Decoding leaves registers for fewer.
+  static constexpr int READ_AHEAD = Config::B::DECODED ? 2 : RUN_OCTETS;
+  // After a barrier the tensor cores are idle, so copies that the next round does not need wait till last.
+  static constexpr bool STARTS_LAST = STAGES > 2 && __CUDA_ARCH__ >= 800;
   static constexpr int PARTS = LaneStage::PARTS, A_PANELS = PARTS * SPAN_CHUNKS / STEP_CHUNKS;  // in a stage
   static constexpr int STEP_STAGES = STEP_BYTES / LaneWeights::STAGE_BYTES;
   static constexpr float GAIN = LaneStage::GAIN * TensorCores::GAIN;
@@ -67,7 +72,7 @@ struct MmaSync {
     };
     if constexpr (Schedule::HAS_COUNTS) {
       RowRange covered =
-          schedule.each_tile([&](Tile tile) { compute({tile, {0, int(schedule.steps)}, -1}); });
+          schedule.each_tile_anew([&](Tile tile) { compute({tile, {0, int(schedule.steps)}, -1}); });
       out.zero_outside(covered, a.rows, b.rows, THREADS);
     } else {
       stream_k.each_piece(schedule, compute);
@@ -112,9 +117,9 @@ struct MmaSync {
     int stage = 0, free_stage = STAGES - 1;
     ROLLED
     for (int number = first; number < end; number++) {
-      await_panels</*PENDING=*/STAGES -
-                   2>();  // this round's stage has landed, and the previous round's is free
-      if (!Config::LATE) start_a(number + STAGES - 1, free_stage);
+      // After this, the round's stage has landed, and the previous round's is free.
+      await_panels</*PENDING=*/STAGES - 2>();
+      if (!STARTS_LAST) start_a(number + STAGES - 1, free_stage);
       StageOfA of_a = {reinterpret_cast<const u8*>(shared.a_panels[stage]), first_place,
                        shared.a_scales[stage], tile.end_row - tile.row};
       // The last round loads its own stage again, which saves a branch.
@@ -124,7 +129,7 @@ struct MmaSync {
       } else {
         multiply_stage(sums, b_stage, of_a, reload);
       }
-      if (Config::LATE) start_a(number + STAGES - 1, free_stage);
+      if (STARTS_LAST) start_a(number + STAGES - 1, free_stage);
       finish_a(number + STAGES - 1, free_stage);
       free_stage = stage;
       stage = stage + 1 == STAGES ? 0 : stage + 1;
@@ -145,15 +150,8 @@ struct MmaSync {
       return read_shared(reinterpret_cast<const Chunk*>(in_first_octet + octet * OCTET * STEP_BYTES));
     }
 
-    // Beside the work that it saves, the branch keeps the compiler from reading all the octets ahead, for
-    // which there are no registers.
-    DEVICE void each_live_octet(auto work) const {
-      UNROLL
-      for (int first = 0; first < OCTETS; first += Config::RUN) {
-        if (first > 0 && first * OCTET >= live_rows) break;
-        UNROLL
-        for (int octet = first; octet < smaller(first + Config::RUN, OCTETS); octet++) work(octet);
-      }
+    DEVICE bool has_run(int run) const {
+      return run == 0 || (run < RUNS && run * RUN_OCTETS * OCTET < live_rows);
     }
   };
 
@@ -171,15 +169,29 @@ struct MmaSync {
   static DEVICE void multiply_stage(OctetSums<Accumulator> (&sums)[OCTETS], LaneStage of_b, StageOfA of_a,
                                     auto reload) {
     constexpr int PARTS_AT_ONCE = Config::B::DECODED ? 1 : PARTS;
+    Chunk lhs[PARTS_AT_ONCE][LANE_ROWS], rhs[RUN_OCTETS];
     UNROLL
-    for (int first = 0; first < PARTS; first += PARTS_AT_ONCE) {
-      Chunk lhs[PARTS_AT_ONCE][LANE_ROWS];
-      take_parts(lhs, of_b, first);
-      if (first == 0) reload();
+    for (int i = 0; i < READ_AHEAD; i++) rhs[i] = of_a.read(i, /*part=*/0);
+    UNROLL
+    for (int part = 0; part < PARTS; part++) {
+      if (part % PARTS_AT_ONCE == 0) take_parts(lhs, of_b, part);
+      if (part == 0) reload();
       UNROLL
-      for (int i = 0; i < PARTS_AT_ONCE; i++)
-        of_a.each_live_octet(
-            [&](int octet) { multiply_part(sums[octet], lhs[i], of_a.read(octet, first + i)); });
+      for (int run = 0; run < RUNS; run++) {
+        if (!of_a.has_run(run)) break;
+        // Each chunk of a gives way to the one that the next run needs.
+        bool stays_in_part = of_a.has_run(run + 1);
+        int next_octet = stays_in_part ? (run + 1) * RUN_OCTETS : 0;
+        int next_part = stays_in_part ? part : (part + 1) % PARTS;
+        UNROLL
+        for (int i = READ_AHEAD; i < RUN_OCTETS; i++) rhs[i] = of_a.read(run * RUN_OCTETS + i, part);
+        UNROLL
+        for (int i = 0; i < RUN_OCTETS; i++) {
+          multiply_part(sums[run * RUN_OCTETS + i], lhs[part % PARTS_AT_ONCE], rhs[i]);
+          if (i < READ_AHEAD && (run + 1 < RUNS || part + 1 < PARTS))
+            rhs[i] = of_a.read(next_octet + i, next_part);
+        }
+      }
     }
   }
 
@@ -196,7 +208,9 @@ struct MmaSync {
     Chunk lhs[PARTS][LANE_ROWS];
     take_parts(lhs, of_b, 0);
     reload();
-    of_a.each_live_octet([&](int octet) {
+    UNROLL
+    for (int octet = 0; octet < OCTETS; octet++) {
+      if (octet % RUN_OCTETS == 0 && !of_a.has_run(octet / RUN_OCTETS)) break;
       OctetSums<typename Accumulation::Partial> partials = {};
       UNROLL
       for (int part = 0; part < PARTS; part++) multiply_part(partials, lhs[part], of_a.read(octet, part));
@@ -207,7 +221,7 @@ struct MmaSync {
         LhsScales<B> b_scales = {of_b.inner_scale(2 * f), of_b.inner_scale(2 * f + 1)};
         promote(sums[octet][f], partials[f], b_scales, a_scales);
       }
-    });
+    }
   }
 
   DEVICE void store_sums(const OctetSums<Accumulator> (&sums)[OCTETS], Shared& shared, Piece piece) const {

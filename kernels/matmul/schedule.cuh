@@ -80,16 +80,7 @@ struct Schedule {
   // With counts, the whole warp must call this.
   DEVICE RowRange each_tile(auto work) const {
     if constexpr (HAS_COUNTS) {
-      u32 top = first_row ? read<int>(first_row) : 0;
-      // A job is one tile high, unless b is multicast to two tiles above one another.
-      auto jobs_down_for = [&](u32 live_rows) {
-        return multicast_a || multicast_ctas == 1 ? (live_rows + TILE_ROWS - 1) / TILE_ROWS
-                                                  : (live_rows + 2 * TILE_ROWS - 1) / (2 * TILE_ROWS);
-      };
-      auto jobs_in_batch = [&](u32 live_rows) { return jobs_down_for(live_rows) * jobs_across; };
-      auto do_job = [&](LiveRows live, u32 job) { work(tile_in_batch(live, job, jobs_down_for(live.rows))); };
-      u32 end = mask.each_job({batches, rows}, first_job(), clusters(), jobs_in_batch, do_job, top);
-      return {top, GROUPED ? end : rows};
+      return each_live_tile(first_job(), clusters(), work);
     } else {
       // The first tile is found outside the loop, so that the compiler can reuse one that was found for a
       // prefetch, while the previous kernel was still running.
@@ -102,6 +93,31 @@ struct Schedule {
       }
       return {0, rows};
     }
+  }
+
+  // The same with counts, for work that needs every register: the counts are scanned anew for each tile.
+  DEVICE RowRange each_tile_anew(auto work) const {
+    constexpr u32 BEYOND_ALL_JOBS = 1u << 31;
+    for (u32 job = first_job();; job += clusters()) {
+      Tile found = {};
+      RowRange covered = each_live_tile(job, BEYOND_ALL_JOBS, [&](Tile tile) { found = tile; });
+      if (found.end_row == 0) return covered;
+      work(found);
+    }
+  }
+
+  // Takes the tile of this job among the live ones, and that of every `stride`th job after it.
+  DEVICE RowRange each_live_tile(u32 first, u32 stride, auto work) const {
+    u32 top = first_row ? read<int>(first_row) : 0;
+    // A job is one tile high, unless b is multicast to two tiles above one another.
+    auto jobs_down_for = [&](u32 live_rows) {
+      return multicast_a || multicast_ctas == 1 ? (live_rows + TILE_ROWS - 1) / TILE_ROWS
+                                                : (live_rows + 2 * TILE_ROWS - 1) / (2 * TILE_ROWS);
+    };
+    auto jobs_in_batch = [&](u32 live_rows) { return jobs_down_for(live_rows) * jobs_across; };
+    auto do_job = [&](LiveRows live, u32 job) { work(tile_in_batch(live, job, jobs_down_for(live.rows))); };
+    u32 end = mask.each_job({batches, rows}, first, stride, jobs_in_batch, do_job, top);
+    return {top, GROUPED ? end : rows};
   }
 
   // Finds this CTA's tile of a job, where there are no counts.

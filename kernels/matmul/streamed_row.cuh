@@ -14,10 +14,9 @@ constexpr int STEP_SPANS = STEP_BYTES / SPAN_BYTES;
 enum class RowEnd { WithStep, WithChunk, Anywhere };
 
 // Starts loading a chunk of a row that has so many bytes left from there. Beyond its end, there are zeros.
-template <RowEnd ROW_END, bool ONCE = true>
-DEVICE Chunk stream_chunk(const u8* from, int bytes_left) {
-  if (ROW_END == RowEnd::WithStep || bytes_left >= CHUNK_BYTES)
-    return ONCE ? read_once(from) : read<Chunk>(from);
+template <RowEnd ROW_END>
+DEVICE Chunk stream_chunk(const u8* from, int bytes_left, auto read_whole) {
+  if (ROW_END == RowEnd::WithStep || bytes_left >= CHUNK_BYTES) return read_whole(from);
   return ROW_END == RowEnd::WithChunk ? Chunk{} : read_bytes(from, bytes_left);
 }
 
@@ -109,7 +108,8 @@ struct StreamedRow {
     for (int span = 0; span < STEP_SPANS; span++) {
       u32 byte = step * STEP_BYTES + span * SPAN_BYTES;
       to.codes[span] = stream_chunk<ROW_END>(first_chunk + step * STEP_BYTES + span * SPAN_BYTES,
-                                             b.row_bytes - (byte + lane_bytes()));
+                                             b.row_bytes - (byte + lane_bytes()),
+                                             [](const u8* chunk) { return read_once(chunk); });
     }
     to.load_scales(b, scales, step);
   }

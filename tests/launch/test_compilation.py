@@ -13,6 +13,7 @@ from cuquant._formats.dtypes import FLOAT32
 from cuquant._formats.elements import ELEMENTS
 from cuquant._formats.matrices import Transform
 from cuquant._formats.schemes import SCHEMES, factors_of
+from cuquant._launch import Gpu
 from cuquant._launch.source import KERNELS, source
 from cuquant._ops import (
     CEIL_TO_POW2,
@@ -161,7 +162,7 @@ def test_the_two_compilers_shares_leave_no_gap():
         assert {*share_of(every, arch, 12), *share_of(every, arch, 13)} == {*every}
     for version in 12, 13:
         files = {kernel.file for arch, every in kernels.items() for kernel in share_of(every, arch, version)}
-        assert files == {kernel.file for kernel in kernels[90]}
+        assert files == {kernel.file for every in kernels.values() for kernel in every}
 
 
 @pytest.mark.parametrize(
@@ -179,6 +180,24 @@ def test_nvrtc_neither_spills_nor_serializes_a_product(left, right, m):
     _, report = nvrtc.compile_source(source(launch.kernel), "sm_90a", ["--ptxas-options=-v"])
     assert " 0 bytes spill stores" in report
     assert "serialized" not in report
+
+
+@pytest.mark.parametrize(
+    ("arch", "left", "right", "m"),
+    [
+        (80, None, None, 4096),
+        (86, None, "int4", 4096),
+        (89, "fp8", "fp8_block", 256),
+        (89, "int8_row", "int8_row", 4096),
+        (120, None, "nvfp4", 64),
+        (120, None, "int4", 1),
+    ],
+)
+def test_nvrtc_does_not_spill_a_product_on_other_gpus(arch, left, right, m):
+    need_nvrtc()
+    launch = product(Gpu(arch, 100, SHARED_KB.get(arch, 99) * 1024), left, right, m)[0]
+    _, report = nvrtc.compile_source(source(launch.kernel), f"sm_{arch}", ["--ptxas-options=-v"])
+    assert " 0 bytes spill stores" in report
 
 
 @pytest.mark.parametrize("scheme", ["fp8_block", "int4"])
@@ -215,7 +234,7 @@ threading.Thread(target=late).start()"""
 
 
 def test_the_covering_set_has_every_kernel():
-    names = {launch.kernel.name for launch in covering_launches(gpu_of(90))}
+    names = {kernel.name for arch in (89, 90) for kernel in covering_kernels(arch)}
     assert names == {path.stem for path in KERNELS.rglob("*.cu")} - {"empty"}  # which is never launched
 
 

@@ -73,9 +73,11 @@ def test_a_producer_is_one_kernel_for_all_row_counts(arch, width):
 def test_a_layer_has_a_handful_of_kernels_for_all_row_counts(arch, n, k, pair):
     counts = [5, *range(1, 300, 7), *range(300, 20_000, 397)]
     plans = [product(gpu_of(arch), *pair, m, n, k, FLOAT16) for m in counts]
-    assert all(plan[0].shared_bytes <= gpu_of(arch).shared_bytes for plan in plans)
-    assert {launch.kernel.name for plan in plans for launch in plan[1:]} <= {"add_pieces"}
-    assert len({plan[0].kernel for plan in plans}) <= 8
+    launches = [launch for plan in plans for launch in plan]
+    assert all(launch.shared_bytes <= gpu_of(arch).shared_bytes for launch in launches)
+    beside = {"add_pieces"} | ({"dequantize"} if arch == 80 and pair[0] else set())
+    assert all(sum(launch.kernel.name not in beside for launch in plan) == 1 for plan in plans)
+    assert len({launch.kernel for launch in launches if launch.kernel.name not in beside}) <= 8
 
 
 @pytest.mark.parametrize("batches", [((64, 8), (1, 8)), ((4, 8, 2), (4, 8, 1)), ((8,), (64, 8))], ids=str)

@@ -6,6 +6,7 @@ from ..support import targets
 from .makers import tensors_of, write_model
 
 _MODULES = {"numpy": "numpy", "gpu": "cupy", "jax": "jax.numpy", "jaxgpu": "jax.numpy"}
+_MODULES |= dict.fromkeys(["gpu89", "gpu80", "gpu75"], "cupy")
 
 
 @pytest.fixture(params=_MODULES)

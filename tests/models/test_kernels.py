@@ -4,6 +4,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import cuquant
 from cuquant import Model
@@ -19,6 +20,7 @@ from .test_generation import shortfalls
 class EmulatedRunner(Runner):
     xp = np
     buckets = Buckets(most_tokens=64)
+    place = "cpu90"
 
     def __str__(self):
         return "the emulator"
@@ -27,7 +29,7 @@ class EmulatedRunner(Runner):
         return None
 
     def put(self, array):
-        return placed(targets.get("cpu90"), array)
+        return placed(targets.get(self.place), array)
 
     def adopt(self, part):
         return super().adopt(map_tensors(self.put, part))
@@ -36,11 +38,13 @@ class EmulatedRunner(Runner):
         return [tuple(map(self.put, pair)) for pair in super().empty_cache(rows, capacity)]
 
 
-def test_padded_prompts_and_their_steps():
+@pytest.mark.parametrize("place", ["cpu90", "cpu89", "cpu75"])
+def test_padded_prompts_and_their_steps(place):
     tensors = tensors_of("mistral", dtype="bfloat16", num_hidden_layers=1)
     prompts = [random_ids(length, seed=length).tolist() for length in (2, 19)]
     with (
-        targets.get("cpu90").active(),
+        targets.get(place).active(),
+        mock.patch.object(EmulatedRunner, "place", place),
         mock.patch("cuquant._models.runners.HostRunner", EmulatedRunner),
     ):
         replies = Model(tensors, np).generate(prompts, 4)

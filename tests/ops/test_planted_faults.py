@@ -77,7 +77,7 @@ FAULTS = {
         "",
         product(512, 512, 128),
     ),
-    "no wait for cp.async": (ADA, "await_copies<STAGES - 2>();", "", product(20, 32, 2048)),
+    "no wait for cp.async": (ADA, "  await_copies<PENDING>();", "", product(20, 32, 2048)),
     "an early read of weights that are not frozen": (
         HOPPER,
         "CONSTANT_B = false",

@@ -119,15 +119,15 @@ def run_producers(tool):
 
 
 def run_products(tool):
-    for name in "gpu", "gpu89":
+    for name in "gpu", "gpu89", "gpu80", "gpu75":
         # initcheck counts all 16 bytes of a cp.async that stops short. The CPU build checks each byte.
-        ragged = 1120 if (name, tool) == ("gpu89", ComputeSanitizerTool.INITCHECK) else 1100
+        ragged = 1120 if name != "gpu" and tool == ComputeSanitizerTool.INITCHECK else 1100
         with get(name).active() as target:
             for left, right, m, n, k in [
                 ("fp8", "fp8_block", 20, 200, ragged),
                 ("fp8_row", "fp8_row", 40, 129, 1024),
                 ("int8_row", "int8_row", 300, 264, 1024),
-                ("fp8", "fp8", 1100, 4200, 256),
+                ("fp8", "fp8", 500, 9200, 256),
                 (None, "uint4", 19, 200, 2304),
                 (None, "nvfp4", 140, 136, ragged),
             ]:

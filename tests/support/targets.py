@@ -72,6 +72,11 @@ class Target:
 
 
 class GpuTarget(Target):
+    @contextmanager
+    def active(self):
+        with mock.patch.dict(_backends._CUDA, {0: self.backend}):
+            yield self
+
     def window(self, array, shape):
         return self.array_type(shape, array.dtype, array.data).get()
 

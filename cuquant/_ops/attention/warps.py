@@ -13,8 +13,10 @@ from .call import Call, heads_part
 _TILE_KEYS, _OCTET = 16, 8
 # The layouts of `Partial` and `Cluster`, which the kernels check.
 _SHARED_SPACING, _SECTOR_FLOATS, _INBOX_BARRIER_BYTES = 40, 8, 128
-_MOST_WARPS = 8  # of a CTA
-_OTHER_REGISTERS = 60  # that a lane needs beside those for a tile and for its sums
+_CTAS = (8, 2), (4, 3), (8, 1), (4, 1)  # a CTA's warps, and how many CTAs a multiprocessor holds
+_REGISTER_BYTES = 4
+_TILE_COPIES = 1.5  # a part of a tile is held twice while it is decoded
+_OTHER_REGISTERS, _OTHER_REGISTERS_ON_HOPPER = 56, 48  # for each octet, beside a tile and the sums
 _WIDEST_FOR_TWO_OCTETS = 128
 
 # A round, in which each warp takes a tile, lasts about a microsecond, and splitting the batch costs two or
@@ -87,18 +89,20 @@ def _fitting(gpu: Gpu, call: Call) -> Layout:
     """The largest bundles and CTAs that registers and shared memory have room for."""
     width = call.keys.width
     octets = 2 if call.head_queries > _OCTET and width <= _WIDEST_FOR_TWO_OCTETS else 1
-    layout = Layout(octets, _MOST_WARPS, resident_ctas=1)
-    while (
-        layout.warps * layout.warp_bytes(call) + _inbox_bytes(call, layout, gpu.largest_cluster)
-        > gpu.shared_bytes
-    ):
-        layout = layout._replace(warps=layout.warps // 2)
+    tile_registers = _TILE_KEYS * (call.keys.row_bytes + call.values.row_bytes) // (WARP * _REGISTER_BYTES)
+    sum_registers = octets * _OCTET * width // WARP
+    other_registers = _OTHER_REGISTERS_ON_HOPPER if gpu.arch == 90 else _OTHER_REGISTERS
+    registers = int(_TILE_COPIES * tile_registers) + sum_registers + octets * other_registers
 
-    tile_bytes = _TILE_KEYS * (call.keys.row_bytes + call.values.row_bytes)
-    sums_bytes = octets * _OCTET * width * FLOAT32.itemsize
-    registers = (tile_bytes + sums_bytes) // (4 * WARP) + _OTHER_REGISTERS
-    two_fit = 2 * layout.warps * WARP * registers <= REGISTER_FILE
-    return layout._replace(resident_ctas=2 if two_fit else 1)
+    def fits(layout: Layout) -> bool:
+        shared_bytes = layout.warps * layout.warp_bytes(call) + _inbox_bytes(
+            call, layout, gpu.largest_cluster
+        )
+        threads = layout.resident_ctas * layout.warps * WARP
+        has_registers = layout.resident_ctas == 1 or threads * registers <= REGISTER_FILE
+        return has_registers and shared_bytes <= gpu.shared_bytes
+
+    return next(filter(fits, (Layout(octets, *ctas) for ctas in _CTAS)))
 
 
 def launch(plan: Plan, call: Call) -> None:

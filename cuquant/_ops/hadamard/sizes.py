@@ -57,7 +57,7 @@ def most_warps(tile: int, gpu: Gpu) -> int:
 def resident_ctas(tile: int, threads: int, registers: int, gpu: Gpu) -> int:
     """Return how many CTAs a multiprocessor holds at once, if each thread has so many registers."""
     by_shared_memory = capacity(gpu) // tile
-    by_registers = REGISTER_FILE // (registers * threads)
+    by_registers = REGISTER_FILE // ((registers + gpu.more_registers) * threads)
     by_architecture = 32 if gpu.arch in (80, 90, 100) else 16
     return max(min(by_shared_memory, by_registers, by_architecture), 1)
 

@@ -189,6 +189,14 @@ class Product(NamedTuple):
         return 2 * self.decoding.element.per_byte if self.decoding else 1
 
     @property
+    def promotes(self) -> bool:
+        """As `Accumulation::PROMOTES`, in kernels/matmul/accumulator.cuh."""
+        dtype = self.a.view.dtype
+        has_inner_scales = bool(self.a.block[1] or self.b.block[1])
+        is_exact = dtype.kind == "i" and not has_inner_scales and self.b.row_bytes < _INT32_SAFE_DEPTH
+        return dtype.itemsize == 1 and not is_exact
+
+    @property
     def row_end(self) -> str:
         """Name the `RowEnd` of kernels/matmul/streamed_row.cuh."""
         if self.b.row_bytes % VECTOR_BYTES:

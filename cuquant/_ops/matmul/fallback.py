@@ -36,6 +36,7 @@ def launch(plan: Plan, product: Product) -> None:
         arguments,
         ctas=plan.persistent_ctas(ctas, _THREADS) if product.counts else ctas,
         threads=_THREADS,
+        min_ctas=2,
         shared_bytes=_STAGES * (rows + cols) * STEP_BYTES + _EPILOGUE_BYTES,
     )
 

@@ -50,7 +50,8 @@ class Pipeline(NamedTuple):
 
     def resident_warps(self, gpu: Gpu, product: Product, team: int) -> int:
         """Count the warps that a multiprocessor has room for."""
-        by_registers = REGISTER_FILE // (WARP * self.registers) // 4 * 4  # each scheduler has a quarter
+        registers = self.registers + gpu.more_registers
+        by_registers = REGISTER_FILE // (WARP * registers) // 4 * 4  # each scheduler has a quarter
         teams = int(_SHARE_OF_SHARED * gpu.shared_bytes) // (self.rows * self.team_row_bytes(product))
         return min(by_registers, teams * team)
 

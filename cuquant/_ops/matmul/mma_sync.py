@@ -3,14 +3,23 @@
 from typing import NamedTuple
 
 from ..._formats.dtypes import FLOAT32
-from ..._integers import ceil_div
-from ..._launch import WARP, Gpu, Plan, reads, writes
+from ..._integers import align, ceil_div
+from ..._launch import REGISTER_FILE, WARP, Gpu, Plan, reads, writes
 from .arguments import STEP_BYTES, Product, has_mma
 from .fusion import Fusion
 
 _WARP_COLS = 32
 _TILE_ROWS = 128, 64, 32
-_EPILOGUE_BYTES = 3072  # of shared memory, for a tile's outer scales and biases
+_LOADING_ROWS = 32  # loading and decoding a tile of b takes about as long as multiplying it by so many rows
+_MOST_PROMOTED_ROWS = 64  # partial sums leave no registers for more
+_OTHER_REGISTERS = 128  # that a thread needs beside its sums, which are as many as the tile has rows
+_PROMOTING_REGISTERS = 32
+# A CTA's warps, and how many CTAs a multiprocessor holds, from the fastest down.
+_CTAS = (4, 3), (4, 2), (8, 1)
+_STAGES = 3, 2
+_NARROW_COST = 1.05  # of the tallest tile, if it has four warps
+_DRIVER_BYTES = 1024  # of shared memory, that each CTA costs beside its own
+_LEAST_STEPS_SAVED = 4  # for dividing tiles to pay for the kernel that adds them up
 _ADDING_THREADS, _ADDING_COLS = 256, 4
 
 
@@ -18,16 +27,30 @@ class Tiles(NamedTuple):
     rows: int
     warps: int
     stages: int
-    resident_ctas: int
-    least_share: int = 2
-    divides: bool = True
-    run: int = 4
-    lane_chunks: int = 2
-    late: bool = False
+    resident_ctas: int  # on a multiprocessor
+    wide: bool = True
 
     @property
     def cols(self) -> int:
         return self.warps * _WARP_COLS
+
+    @property
+    def epilogue_bytes(self) -> int:
+        """Of shared memory, for the outer scales and biases, with the padding that aligns the panels."""
+        return align((self.rows + 2 * self.cols + 16) * FLOAT32.itemsize, 1024)
+
+    def stage_bytes(self, product: Product) -> int:
+        scale_bytes = FLOAT32.itemsize if product.a.block[1] else 0
+        return self.rows * (ceil_div(product.a_panels, 2) * STEP_BYTES + scale_bytes)
+
+    def shared_bytes(self, product: Product) -> int:
+        return align(self.stages * self.stage_bytes(product), 1024) + self.epilogue_bytes
+
+    def fits(self, gpu: Gpu, product: Product) -> bool:
+        registers = self.rows + _OTHER_REGISTERS + _PROMOTING_REGISTERS * product.promotes
+        has_registers = self.resident_ctas * self.warps * WARP * registers <= REGISTER_FILE
+        needed_bytes = self.resident_ctas * (self.shared_bytes(product) + _DRIVER_BYTES)
+        return has_registers and needed_bytes <= gpu.shared_bytes + _DRIVER_BYTES
 
 
 class StreamK(NamedTuple):
@@ -48,22 +71,26 @@ def takes(gpu: Gpu, product: Product) -> bool:
     return not product.is_empty and (dtype.itemsize == 1 or has_mma(gpu, dtype))
 
 
-def _stage_bytes(product: Product, rows: int, lane_chunks: int) -> int:
-    scale_bytes = FLOAT32.itemsize if product.a.block[1] else 0
-    return rows * (product.a_panels * lane_chunks * STEP_BYTES // 2 + scale_bytes)
-
-
 def choose_tiles(gpu: Gpu, product: Product) -> Tiles:
-    least_chunks = 1 if product.decoding else 2
+    """Take the first of the tiles that waste the least, among those that fit the GPU."""
     lightest = product.workloads[-1]
-    fitting = [
-        r
-        for r in _TILE_ROWS
-        if 2 * _stage_bytes(product, r, least_chunks) + _EPILOGUE_BYTES <= gpu.shared_bytes
-    ]
-    rows = min(fitting, key=lambda r: lightest.tiles_down(r) * (r + 24))
-    stages = min((gpu.shared_bytes - _EPILOGUE_BYTES) // _stage_bytes(product, rows, least_chunks), 3)
-    return Tiles(rows, 8, stages, 1, lane_chunks=least_chunks)
+
+    def cost(tiles: Tiles) -> float:
+        work = (
+            lightest.tiles_down(tiles.rows) * (tiles.rows + _LOADING_ROWS) * align(product.b.rows, tiles.cols)
+        )
+        # Twice as many CTAs load the same rows of a. If those are few, it matters more that they drift apart.
+        return work * (_NARROW_COST if tiles.rows == _TILE_ROWS[0] and tiles.warps == 4 else 1)
+
+    most_rows = _MOST_PROMOTED_ROWS if product.promotes else _TILE_ROWS[0]
+    candidates = (
+        Tiles(rows, warps, stages, resident_ctas)
+        for rows in _TILE_ROWS
+        for warps, resident_ctas in _CTAS
+        for stages in _STAGES
+        if rows <= most_rows
+    )
+    return min((tiles for tiles in candidates if tiles.fits(gpu, product)), key=cost)
 
 
 def fuses(fusion: Fusion) -> bool:
@@ -76,9 +103,9 @@ def launch(plan: Plan, product: Product) -> None:
     tiles = choose_tiles(plan.gpu, product)
     jobs, room = product.most_jobs(tiles.rows, tiles.cols), plan.gpu.multiprocessors * tiles.resident_ctas
     stream_k = StreamK(jobs)
-    if not (product.counts or product.ranges) and tiles.divides and (left := jobs % room):
-        share = max(ceil_div(left * product.steps, room), tiles.least_share)
-        if share + 4 < product.steps:
+    if not (product.counts or product.ranges) and (left := jobs % room):
+        share = ceil_div(left * product.steps, room)
+        if product.steps - share >= _LEAST_STEPS_SAVED:
             stream_k = StreamK(jobs - left, left * product.steps, share)
     divided_tiles = jobs - stream_k.whole_tiles
     common = {
@@ -91,9 +118,7 @@ def launch(plan: Plan, product: Product) -> None:
     partial_sums = plan.scratch((slots, tiles.rows, tiles.cols) if divided_tiles else (1,), FLOAT32)
     config = {
         "STAGES": tiles.stages,
-        "RUN": tiles.run,
-        "LANE_CHUNKS": tiles.lane_chunks,
-        "LATE": tiles.late,
+        "WIDE": tiles.wide,
         "NATIVE_MMA": has_mma(plan.gpu, product.a.view.dtype),
         "ROW_END": product.row_end,
     }
@@ -104,7 +129,7 @@ def launch(plan: Plan, product: Product) -> None:
         {**common, "partial_sums": writes(partial_sums.slot)},
         ctas=min(jobs, room) if product.counts else stream_k.whole_tiles + stream_k.shares,
         threads=tiles.warps * WARP,
-        shared_bytes=tiles.stages * _stage_bytes(product, tiles.rows, tiles.lane_chunks) + _EPILOGUE_BYTES,
+        shared_bytes=tiles.shared_bytes(product),
         min_ctas=tiles.resident_ctas,
     )
     if divided_tiles:
@@ -115,6 +140,6 @@ def launch(plan: Plan, product: Product) -> None:
             {**common, "partial_sums": reads(partial_sums.slot)},
             ctas=divided_tiles * tiles.rows * tiles.cols // (_ADDING_THREADS * _ADDING_COLS),
             threads=_ADDING_THREADS,
-            shared_bytes=_EPILOGUE_BYTES,
+            shared_bytes=tiles.epilogue_bytes,
             keeps_out=True,
         )
