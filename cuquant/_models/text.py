@@ -11,7 +11,7 @@ TOKENIZER = "tokenizer.json"
 _PIECE = 1 << 16  # characters of a long text that are tokenized at a time
 _MARGIN = 256  # characters on each side of a cut, which show whether a token would span it
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
-_WORD_START = re.compile(r"(?<=\w) (?=\w)|(?<=\n)\w")
+_WORD_END = re.compile(r"(?<=\w)\W")  # which is not always a space: Chinese has none
 
 
 def read_text(file: Path) -> str:
@@ -55,9 +55,9 @@ class Tokenizer:
             start = end
 
     def _cut_after(self, text: str, position: int) -> int:
-        """Find the first start of a word at which cutting changes no token."""
-        for word in _WORD_START.finditer(text, position):
-            cut = word.start()
+        """Find the first end of a word at which cutting changes no token."""
+        for word_end in _WORD_END.finditer(text, position):
+            cut = word_end.start()
             before = self.encode(text[cut - _MARGIN : cut], add_special_tokens=False)
             around = self.encode(text[cut - _MARGIN : cut + _MARGIN], add_special_tokens=False)
             if around[: len(before)] == before:
@@ -65,19 +65,23 @@ class Tokenizer:
         return len(text)
 
     def decode(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        """Give whole characters as soon as they are complete, and no special tokens.
+        """Give pieces of whole characters as the ids come, and no special tokens.
 
         `after` is what the ids continue, which decides whether the first has a space before it.
         """
         held, given = list(after), len(after)  # the last piece's ids, and then those that are still to give
-        known = self._tokenizer.decode(held)
+        text = known = self._tokenizer.decode(held)
         for token in ids:
             held.append(token)
             text = self._tokenizer.decode(held)
             if len(text) > len(known) and not text.endswith(_INCOMPLETE):
                 yield text[len(known) :]
                 del held[:given]
-                given, known = len(held), self._tokenizer.decode(held)
+                given = len(held)
+                text = known = self._tokenizer.decode(held)
+        # The last token may have whole characters before the one that it leaves unfinished.
+        if rest := text.rstrip(_INCOMPLETE)[len(known) :]:
+            yield rest
 
 
 def _for_whole_texts(tokenizer: Any) -> Any:

@@ -31,6 +31,23 @@ def test_pieces_are_whole_characters_and_no_special_tokens(folder):
     assert list(tokenizer.decode(ids[1:-1], after=ids[:1])) == ["€", " ", "👩"]
 
 
+def test_a_reply_that_ends_inside_a_character_keeps_those_before_it(tmp_path):
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    vocabulary = ["a", "b", "Ã", "©", "bÃ"]  # "Ã" and "©" stand for the bytes of "é"
+    tokenizer = text.Tokenizer(write_tokenizer(tmp_path, vocabulary, [("b", "Ã")], by_bytes))
+    assert list(tokenizer.decode([0, 4, 3])) == ["a", "bé"]
+    assert list(tokenizer.decode([0, 4])) == ["a", "b"]
+
+
+def test_a_text_with_no_spaces_is_tokenized_in_pieces_too(folder):
+    tokenizer = text.Tokenizer(folder / "tokenizer.json")
+    long = "\N{IDEOGRAPHIC SPACE}今天天气很好。\n" * 200
+    with mock.patch.object(text, "_PIECE", 300):
+        pieces, sizes = zip(*tokenizer.encode_in_pieces(long), strict=True)
+    assert [token for piece in pieces for token in piece] == tokenizer.encode(long)
+    assert max(sizes) < 320
+
+
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
