@@ -117,7 +117,8 @@ def parse_config(values: Mapping[str, Any]) -> Config:
 
 
 def _windows(settings: Settings, family: Family, layers: range) -> tuple[int | None, ...]:
-    has_window = "sliding_window" in settings and settings.flag("use_sliding_window", True)
+    has_switch = "use_sliding_window" in family.defaults  # the other families pay it no heed
+    has_window = "sliding_window" in settings and (not has_switch or settings.flag("use_sliding_window"))
     window = settings.count("sliding_window") if family.slides and has_window else None
     if "layer_types" not in settings:
         return tuple(window if family.slides and family.slides(settings, layer) else None for layer in layers)

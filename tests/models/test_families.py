@@ -160,3 +160,10 @@ def test_yarn_ramps_between_two_pairs_and_sharpens():
 )
 def test_windows(family, settings, windows):
     assert parse_config(config_of(family, **settings)).windows == windows
+
+
+@pytest.mark.parametrize(
+    ("family", "switch", "windows"), [("qwen2", None, (None, None)), ("mistral", False, (5, 5))]
+)
+def test_only_qwen_has_a_switch_for_its_windows(family, switch, windows):
+    assert parse_config(config_of(family, use_sliding_window=switch)).windows == windows
