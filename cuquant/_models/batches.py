@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._integers import ceil_pow2
 from .layers import Batch
 
 _MOST_SEQUENCES = 256  # in one batch
@@ -20,12 +21,12 @@ class Buckets(NamedTuple):
     are_exact: bool = False  # nothing is compiled, so nothing is padded
 
     def rows(self, sequences: int) -> int:
-        return sequences if self.are_exact else _next_power_of_two(sequences)
+        return sequences if self.are_exact else ceil_pow2(sequences)
 
     def capacity(self, rows: int, length: int) -> int:
         """Of a cache: a power of two, or half way to the next. A conversation seldom outgrows that."""
         least = max(length, _LEAST_CAPACITY, 0 if self.are_exact else _LEAST_CACHED_TOKENS // rows)
-        power = _next_power_of_two(least)
+        power = ceil_pow2(least)
         return power * 3 // 4 if least <= power * 3 // 4 else power
 
     def chunk_lengths(self, rows: int, count: int) -> list[int]:
@@ -63,10 +64,6 @@ def _chunk_length(count: int, longest: int) -> int:
     while length * _CHUNK_RATIO <= min(longest, 2 * count - 1):
         length *= _CHUNK_RATIO
     return length
-
-
-def _next_power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:

@@ -14,9 +14,8 @@ from .source import Source
 
 # The scheme and the head to suggest, from the most accurate to the smallest.
 _SUGGESTIONS = ("fp8_row", None), ("int4", None), ("int4", "int4")
-_USABLE_SHARE = (
-    0.9  # of the free memory: the rest is for a cache, and for a plain layer while it is quantized
-)
+# Of the free memory. The rest is for a cache, and for a plain layer while it is quantized.
+_USABLE_SHARE = 0.9
 
 
 def weight_bytes(config: Config, schemes: Schemes, dtype: DType) -> int:
@@ -49,9 +48,8 @@ def explaining_weights(source: Source, runner: Runner, schemes: Schemes, dtype: 
 
     room = "" if free is None else f", and {runner} has {size_text(free)} free"
     shortage = MemoryError(f"{source.name}: its weights need {size_text(needed)}{room}; {advice}")
-    is_certain = (
-        source.files or schemes.layers or runner.decoded_dtype
-    )  # a mapping may hold quantized weights
+    # Otherwise the source is a mapping, whose weights may be quantized and so smaller than they were counted.
+    is_certain = source.files or schemes.layers or runner.decoded_dtype
     if is_certain and free is not None and needed > free:
         raise shortage
     try:

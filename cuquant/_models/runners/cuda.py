@@ -54,9 +54,8 @@ class CudaRunner(Runner):
         return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
 
     def keep(self, weights: Weights) -> None:
-        cupy.cuda.Device(
-            self._device
-        ).synchronize()  # products read weights before the kernel ahead has ended
+        # Products read frozen weights before the kernel ahead has ended, so all must have been written.
+        cupy.cuda.Device(self._device).synchronize()
         super().keep(weights)
 
     def put(self, array: Array) -> Array:
