@@ -10,6 +10,7 @@ from .._models.evaluation import Evaluation
 from .._models.model import Model
 from .._models.text import read_text
 from .models import in_single_lines, open_model
+from .stderr import warn
 
 
 def run(arguments: argparse.Namespace) -> str:
@@ -22,8 +23,13 @@ def run(arguments: argparse.Namespace) -> str:
 def _baseline(arguments: argparse.Namespace) -> Model | None:
     if arguments.baseline is not None:
         return Model(arguments.baseline, dtype=arguments.dtype)
-    is_changed = arguments.scheme or arguments.head or arguments.cache
-    return Model(arguments.model, dtype=arguments.dtype, revision=arguments.revision) if is_changed else None
+    if not (arguments.scheme or arguments.head or arguments.cache):
+        return None
+    try:
+        return Model(arguments.model, dtype=arguments.dtype, revision=arguments.revision)
+    except MemoryError:  # which may well be why it is quantized
+        warn("the model as it is stored does not fit beside this one, so there is no baseline")
+        return None
 
 
 def _as_json(evaluation: Evaluation) -> str:
