@@ -63,10 +63,10 @@ class _Speaker:
         room = self._source.config.rope.context - len(prompt)
         most = min(self._max_tokens, max(room, 1))  # with no room, the model says what is wrong
         tokens, before = self._model.stream(prompt, most, **self._sampling), self.stopwatch.tokens
+        timed = self.stopwatch.timing(tokens)
+        reply = self._source.tokenizer.decode(timed, prompt) if continues else self._source.chat_reply(timed)
         pieces = []
-        for piece in self._source.tokenizer.decode(
-            self.stopwatch.timing(tokens), prompt if continues else ()
-        ):
+        for piece in reply:
             print(piece, end="", flush=True)
             pieces.append(piece)
         print(flush=True)
@@ -81,6 +81,8 @@ def run(arguments: argparse.Namespace) -> None:
     with in_single_lines():
         max_tokens = checked_count(arguments.max_tokens, "--max-tokens", least=1)
         Sampling.on_host(1, **sampling)  # refuses bad values before the model loads
+        if not arguments.temperature and (arguments.top_k or arguments.top_p or arguments.seed is not None):
+            warn("--top-k, --top-p and --seed change nothing without a --temperature")
         speaker = _Speaker(open_model(arguments), max_tokens, sampling)
         if arguments.prompt is None:
             speaker.converse(_typed_lines())

@@ -174,10 +174,10 @@ class Model:
         )
         ids = self._generation.stream(request)
         if is_chat:
-            return self._source.tokenizer.decode(ids)
-        return (
-            self._source.tokenizer.decode(ids, after=request.prompts[0]) if isinstance(prompt, str) else ids
-        )
+            return self._source.chat_reply(ids)
+        if isinstance(prompt, str):
+            return self._source.tokenizer.decode(ids, after=request.prompts[0])
+        return ids
 
     def chat(
         self,

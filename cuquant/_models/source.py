@@ -1,7 +1,7 @@
 """What a model is made from: its tensors, its config, and the files that lie beside them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from .._checkpoints.errors import ModelError, warn_caller
 from .._checkpoints.loaded import LoadedModel
 from .._formats.dtypes import float_dtype
 from .._spec import DType
+from .channels import Channels, find_channels, without_reasoning
 from .chat import ChatTemplate, Messages, find_template
 from .config import parse_config
 from .layers import Tensor
@@ -75,6 +76,10 @@ class Source:
     def template(self) -> ChatTemplate | None:
         return find_template(self.name, self.find)
 
+    @cached_property
+    def _channels(self) -> Channels | None:
+        return find_channels(self.tokenizer)
+
     def require_template(self) -> ChatTemplate:
         if self.template is None:
             raise ModelError(f"{self.name}: has no chat template, so it can continue a text but not chat")
@@ -82,8 +87,12 @@ class Source:
 
     def chat_prompt(self, messages: Messages) -> list[int]:
         """A template writes all the special tokens itself."""
-        text = self.require_template().render(messages)
+        template = self.require_template()
+        text = template.render(list(map(without_reasoning, messages)) if self._channels else messages)
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def chat_reply(self, ids: Iterable[int]) -> Iterator[str]:
+        return (self._channels or self.tokenizer).decode(ids)
 
     def forget_tensors(self) -> None:
         """A caller's mapping may hold a whole plain model, which must not outlive the loading."""

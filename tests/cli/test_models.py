@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from unittest import mock
 
 import pytest
 
@@ -69,6 +70,21 @@ def test_evaluate_compares_with_the_stored_model(folder, capsys, contents):
     assert re.search(
         r"KL +0\.0000.*\nagreement +100\.0%", run(capsys, "evaluate", folder, file, "--baseline", folder)[1]
     )
+
+
+def test_evaluate_does_without_a_stored_model_that_does_not_fit(folder, capsys):
+    (file := folder / "text").write_text(TEXT, "utf-8")
+    with mock.patch("cuquant._cli.evaluate.Model", side_effect=MemoryError("no room")):
+        status, out, err = run(capsys, "evaluate", folder, file, "--scheme", "int4", "--json")
+        assert run(capsys, "evaluate", folder, file, "--baseline", folder) == (1, "", "cuquant: no room\n")
+    assert (status, json.loads(out)) == (0, Model(folder, scheme="int4").evaluate(TEXT)._asdict())
+    assert "there is no baseline" in err
+
+
+def test_options_of_sampling_that_change_nothing_are_pointed_out(folder, capsys):
+    status, out, err = run(capsys, "generate", folder, "Hello", "--top-p", 0.9, "--max-tokens", 4)
+    assert (status, out) == (0, Model(folder).chat("Hello", 4) + "\n")
+    assert "change nothing without a --temperature" in err
 
 
 @pytest.mark.parametrize(

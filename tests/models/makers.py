@@ -76,26 +76,29 @@ def tensors_of(family, stacked=False, **settings):
     return Tensors({name: drawn(name, shape) for name, shape in shapes.items()}, config)
 
 
-def write_model(folder, tensors, template=TEMPLATE):
-    """Its tokenizer has a token for each byte, and then "<s>"."""
+def write_model(folder, tensors, template=TEMPLATE, special=("<s>",)):
+    """Its tokenizer has a token for each byte, and then the special ones."""
     folder.mkdir()
     cuquant.save(folder / "model.safetensors", dict(tensors))
     (folder / "config.json").write_text(json.dumps(tensors.config))
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     alphabet = [*map(chr, printable), *map(chr, range(256, 512 - len(printable)))]  # GPT-2's names for bytes
     by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    write_tokenizer(folder, alphabet, [], by_bytes)
+    write_tokenizer(folder, alphabet, [], by_bytes, special)
     settings = {"bos_token": {"content": "<s>"}, "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 
-def write_tokenizer(folder, vocabulary, merges, spelling):
+def write_tokenizer(folder, vocabulary, merges, spelling, special=("<s>",)):
     numbers = {token: number for number, token in enumerate(vocabulary)}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     definition = {
         "version": "1.0",
-        "added_tokens": [{"id": len(numbers), "content": "<s>", "special": True, **flags}],
+        "added_tokens": [
+            {"id": number, "content": token, "special": True, **flags}
+            for number, token in enumerate(special, len(numbers))
+        ],
         "pre_tokenizer": spelling,
         "decoder": spelling,
         "model": {"type": "BPE", "vocab": numbers, "merges": merges},
