@@ -101,7 +101,7 @@ def _with_trials(xp: Any, target: Array, inputs: Factored, scheme: Scheme, block
     operation = Feedback(scheme, factors_of(scheme) if rule.powers_of_two else _TRIALS[scheme.element])
     shared = {}
     if rule.two_levels:
-        amax = _TENSOR_SCALE_ROOM * abs(target).max()
+        amax = xp.minimum(_TENSOR_SCALE_ROOM * abs(target).max(), np.finfo(np.float32).max)
         shared["tensor_scale"] = xp.asarray(tensor_scale_for(xp, amax, scheme))
     bits = np.dtype(f"u{rule.dtype.itemsize}")  # as which the scales are moved, since CuPy joins no float8
 

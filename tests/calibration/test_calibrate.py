@@ -123,6 +123,13 @@ def test_zeros_stay_zeros(scheme):
     assert not dequantize(calibrate(0 * weight, scheme, correlated(300))).any()
 
 
+def test_a_weight_near_the_largest_float_has_a_finite_tensor_scale():
+    weight, x, huge = normal((8, WIDTH), np.float32), correlated(3000), np.float32(2**126)
+    weight *= 3 / abs(weight).max()
+    found = dequantize(calibrate(weight * huge, "nvfp4", x)) / huge
+    assert np.linalg.norm(found - weight) < 0.2 * np.linalg.norm(weight)
+
+
 def test_batches_of_any_shape_and_strides_give_what_one_array_does():
     weight, x = normal((8, 64)), np.rint(4 * correlated(120, width=64))  # whose sums are exact
     batches = (
