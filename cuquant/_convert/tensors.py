@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from .._checkpoints.errors import ModelError
+from .._checkpoints.formats.base import FLOATS
 from .._checkpoints.source import Source
 from .._checkpoints.stacks import GATE_UP
 from .._checkpoints.values import Values
@@ -40,11 +41,16 @@ class Tensors(Mapping[str, Array]):
 def checked_config(source: Source) -> Config:
     """Refuse a model that `Model` would. A tensor that is not known might be left unrotated, or unused."""
     config = parse_config(source.config)
-    Reader(source.name, Tensors(source, Values(source, Device(np, "NumPy"), _SLAB)), config, np, FLOAT32)
+    on_host = Tensors(source, Values(source, Device(np, "NumPy"), _SLAB))
+    Reader(source.name, on_host, config, np, FLOAT32)  # making one checks the names
+    # It checks the rest only as it reads, and by then each tensor has become float32.
     shapes = tensor_shapes(config, stacked=any(name.endswith(GATE_UP) for name in source.tensors))
     if HEAD in source.tensors:
         shapes[HEAD] = shapes[EMBEDDING]
     for name, shape in shapes.items():
-        if (found := source.tensors[name].shape) != shape:
-            raise ModelError(f"{source.name}: {name} must have shape {shape} by its config, got {found}")
+        stored, tensor = source.tensors[name], f"{source.name}: {name}"
+        if stored.shape != shape:
+            raise ModelError(f"{tensor} must have shape {shape} by its config, got {stored.shape}")
+        if stored.dtype not in (*FLOATS, "F64"):
+            raise ModelError(f"{tensor} must hold floats of 16 bits or more, got {stored.dtype}")
     return config

@@ -98,6 +98,7 @@ def test_the_command_says_what_it_rotated_and_indexes_the_new_head(tmp_path, cap
         (lambda tensors: tensors.update({"model.extra.weight": np.ones((4, 64))}), "has model.extra.weight"),
         (lambda tensors: tensors.pop("model.norm.weight"), "lacks model.norm.weight"),
         (lambda tensors: tensors.update({"model.norm.weight": np.ones(3)}), r"must have shape \(64,\)"),
+        (lambda tensors: tensors.update({"model.norm.weight": np.ones(64, np.int8)}), "must hold floats.*I8"),
         (lambda tensors: tensors["model.norm.weight"].fill(np.nan), "holds NaN"),
     ],
 )
