@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._checkpoints.conversion import Conversion
-from .._checkpoints.errors import Warn
+from .._checkpoints.errors import ModelError, Warn
 from .._checkpoints.options import Options
 from .._checkpoints.planning import plan_for
 from .._checkpoints.source import open_source
@@ -39,7 +39,13 @@ class Job(NamedTuple):
         def calibrate(values: Values, put: Put) -> None:
             nonlocal divergences
             assert self.samples
-            divergences = calibrate_model(self.plan, self.samples, device, values, put)
+            try:
+                divergences = calibrate_model(self.plan, self.samples, device, values, put)
+            except MemoryError:
+                raise ModelError(
+                    f"{self.plan.source.name}: out of memory while calibrating on "
+                    f"{self.samples.windows.size} tokens; nothing was written. A shorter text needs less"
+                ) from None
 
         errors = write_model(self.plan, device, folder, advance, calibrate if self.samples else None)
         return Outcome(errors, divergences)

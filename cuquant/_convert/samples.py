@@ -18,7 +18,7 @@ from .._spec import Array
 Calibration: TypeAlias = str | os.PathLike[str] | Sequence[str | Sequence[int]]
 
 _FEWEST_TOKENS = 64
-_TOKENS_PER_COLUMN = 8  # of the widest layer, which is what the messages advise
+_TOKENS_PER_COLUMN = 8  # which is what the messages advise
 # Windows are as long as they can be while there are this many, since their first tokens are unlike the rest.
 _FEWEST_WINDOWS = 16
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 16, 2048
@@ -32,6 +32,11 @@ class Samples(NamedTuple):
 
 def sequences_in(calibration: Any) -> list[Any]:
     """List the texts, or the lists of token ids."""
+    # A string is a path in `convert`'s other arguments, so this is an easy slip.
+    if isinstance(calibration, str) and os.path.isfile(calibration):
+        raise ValueError(
+            f"calibration takes a string as the text itself, got a file's name: pass Path({calibration!r})"
+        )
     if isinstance(calibration, os.PathLike):
         calibration = read_text(Path(calibration))
     sequences = [calibration] if isinstance(calibration, str) else calibration
@@ -75,18 +80,29 @@ def _tokenizer(source: Source) -> Tokenizer:
 
 
 def _ids_of(sequence: Any, tokenizer: Tokenizer | None, config: Config) -> Array:
-    if tokenizer and isinstance(sequence, str):
-        sequence = np.array(
-            [token for ids, _ in tokenizer.encode_in_pieces(sequence) for token in ids], np.int64
-        )
-    return checked_ids(sequence, "each sequence of calibration", config.vocabulary)
+    if not (tokenizer and isinstance(sequence, str)):
+        return checked_ids(sequence, "each sequence of calibration", config.vocabulary)
+    ids = np.array([token for piece, _ in tokenizer.encode_in_pieces(sequence) for token in piece], np.int32)
+    if ids.max(initial=0) >= config.vocabulary:  # as where a token for padding was added after training
+        spelling = f"{TOKENIZER} gives it the id {ids.max()}, and vocab_size is {config.vocabulary}"
+        raise ModelError(f"the text to calibrate on has a token that the model lacks: {spelling}")
+    return ids
 
 
 def _check_count(tokens: int, config: Config, warn: Warn) -> None:
-    widest = max(projection.cols for projection in projections(config, 0).values())
-    advice = f"{_TOKENS_PER_COLUMN * widest} or more suit this model"
+    enough_to_gain = max(_tokens_to_fill(config, layer) for layer in range(config.layers))
+    advice = f"{_TOKENS_PER_COLUMN * enough_to_gain} or more suit this model"
     if tokens < _FEWEST_TOKENS:
         problem = f"it needs {_FEWEST_TOKENS} tokens, and has {tokens}"
         raise ModelError(f"the text to calibrate on is too short: {problem}; {advice}")
-    if tokens < widest:
+    if tokens < enough_to_gain:
         warn(f"the text to calibrate on has only {tokens} tokens, and will gain little; {advice}")
+
+
+def _tokens_to_fill(config: Config, layer: int) -> int:
+    """With this many, each of a layer's weights gets a token for each column. An expert gets only a share."""
+    chosen = config.mixture.chosen if config.mixture else 1
+    return max(
+        projection.cols * projection.experts // chosen if projection.experts else projection.cols
+        for projection in projections(config, layer).values()
+    )

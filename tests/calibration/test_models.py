@@ -166,12 +166,21 @@ def test_the_shortest_text_works_with_a_warning():
     assert divergence("small") < divergence("nearest")
 
 
+def test_experts_need_more_text_as_each_gets_a_share(capsys):
+    model("qwen3_moe")  # its first layer is dense and 128 wide, and then 2 of 8 experts read 64 values
+    samples_of(IDS[:1])
+    assert "only 128 tokens, and will gain little; 2048 or more" in capsys.readouterr().out
+    samples_of(IDS[:2])
+    assert not capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"calibration": " \n"}, ValueError, "is empty"),
         ({"calibration": []}, ValueError, "is empty"),
         ({"calibration": "book.txt"}, ValueError, "too short: it needs 64 tokens, and has 8"),
+        ({"calibration": "plain/config.json"}, ValueError, r"pass Path\('plain/config.json'\)"),
         ({"calibration": Path("book.txt")}, FileNotFoundError, "book.txt"),
         ({"calibration": IDS[0].tolist()}, TypeError, "lists of token ids, got a list that holds int"),
         ({"calibration": b"text"}, TypeError, "got bytes"),
@@ -191,6 +200,27 @@ def test_text_needs_a_tokenizer():
     (model() / "tokenizer.json").unlink()
     with pytest.raises(ValueError, match=r"has no tokenizer\.json"):
         cuquant.convert("plain", "small", "int4", calibration=TEXT)
+
+
+def test_the_command_names_a_token_that_the_model_lacks(capsys):
+    model(vocab_size=256)
+    Path("text.txt").write_text(f"{TEXT}<s>", "utf-8")
+    assert _cli.main(["convert", "plain", "small", "--scheme", "int4", "--calibrate", "text.txt"]) == 1
+    assert "gives it the id 256, and vocab_size is 256" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("stop", "error", "message"),
+    [(MemoryError, ValueError, "on 1920 tokens.*shorter text"), (KeyboardInterrupt, KeyboardInterrupt, None)],
+)
+def test_nothing_is_left_of_a_calibration_that_stops_midway(monkeypatch, stop, error, message):
+    def stopping(*arguments):
+        raise stop
+
+    monkeypatch.setattr("cuquant._convert.calibration.calibrated_mlp", stopping)
+    with pytest.raises(error, match=message):
+        cuquant.convert(model(), "small", "int4", calibration=IDS)
+    assert list(Path().iterdir()) == [Path("plain")]
 
 
 def test_activations_that_overflow_are_named_and_nothing_is_left():
