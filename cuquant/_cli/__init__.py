@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from .._checkpoints.errors import ModelError
 from .._checkpoints.signals import Stopped
 from .._measure import MeasureError
-from . import convert, evaluate, generate, report
+from . import check, convert, evaluate, generate, report
 from .arguments import parse
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # tensors may have any name
     try:
-        _run(parse(argv))
+        return _run(parse(argv))
     except BrokenPipeError:
         # Python flushes stdout again as it exits, and would complain then.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -32,14 +32,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     except Stopped as stopped:
         return 128 + stopped.number
-    return 0
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace) -> int:
     match arguments.command:
+        case "check":
+            return check.run()
         case "generate":
             generate.run(arguments)  # it prints as it goes
-            return
+            return 0
         case "evaluate":
             text = evaluate.run(arguments)
         case "convert":
@@ -47,3 +48,4 @@ def _run(arguments: argparse.Namespace) -> None:
         case _:
             text = report.run(arguments.source, arguments.revision, arguments.schemes, arguments.json)
     print(text, flush=True)
+    return 0

@@ -48,6 +48,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "With --scheme, --head or --cache, the baseline is by default the model as it is stored.",
     )
     _add_evaluate_arguments(evaluate)
+    commands.add_parser(
+        "check",
+        help="test the kernels on this GPU",
+        description="Holds each kind of kernel to the reference, and times a few products. "
+        "Exits with 1 if any is wrong or fails, and with 3 if there is no GPU.",
+    )
 
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0].startswith(("--scheme", "--json")):

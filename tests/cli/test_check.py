@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from cuquant._cli import check
+from cuquant._cli import check, main
 from cuquant._cli.check.cases import CASES
 from cuquant._cli.check.machine import Machine
 from cuquant._cli.check.verdicts import Case, Place, judge
@@ -105,7 +105,7 @@ def test_a_job_that_hangs_is_stopped():
 
 def test_it_says_when_there_is_no_gpu(capsys):
     with mock.patch.object(check, "why_no_gpu", return_value="no CUDA device is visible"):
-        assert check.run() == 3
+        assert main(["check"]) == 3
     assert capsys.readouterr() == (
         "",
         "cuquant: there is no GPU to check, because no CUDA device is visible\n",
@@ -113,5 +113,5 @@ def test_it_says_when_there_is_no_gpu(capsys):
 
 
 def test_a_real_gpu_passes(cupy, capsys):
-    assert check.run() == 0
+    assert main(["check"]) == 0
     assert f"{len(CASES)} of {len(CASES)} cases matched" in capsys.readouterr().out
