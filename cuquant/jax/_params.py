@@ -1,6 +1,7 @@
 """`quantize_params`: finds the weights of a function's products, and quantizes them."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress, starmap
 from typing import Any
 
 import jax
@@ -74,25 +75,10 @@ def quantize_params(
         raise TypeError(f"calibrate must be True or False, got {calibrate!r}")
     scheme = checked_scheme(scheme) if calibrate else as_scheme(scheme)
 
-    # A `Quantized` that is there already stays whole, and the function gets it as `with_quantized` gives it.
-    with_paths, params_structure = jax.tree.flatten_with_path(params, is_leaf=is_quantized)
-    others, arguments_structure = jax.tree.flatten(arguments)
-    leaves = [leaf for _, leaf in with_paths]
-    arrays, with_arrays = split([*leaves, *others], _is_traced)
-
-    def call(arrays: list[Array]) -> Any:
-        given = with_arrays(arrays)
-        own = [dequantize(leaf) if is_quantized(leaf) else leaf for leaf in given[: len(leaves)]]
-        return function(
-            jax.tree.unflatten(params_structure, own),
-            *jax.tree.unflatten(arguments_structure, given[len(leaves) :]),
-        )
-
-    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in with_paths]
-    skipped = _skipped(names, checked_patterns(skip, "skip"))
-    names = [name for name, leaf in zip(names, leaves, strict=True) if _is_traced(leaf)]
+    call = _FlatCall(function, params, arguments)
+    skipped = _skipped(call.all_names, checked_patterns(skip, "skip"))
     storages = {
-        n: found for n, found in _find_weights(call, arrays, len(names)).items() if names[n] not in skipped
+        place: found for place, found in _find_weights(call).items() if call.names[place] not in skipped
     }
     if not storages:
         raise ValueError(
@@ -100,18 +86,49 @@ def quantize_params(
             "not skipped, and that function multiplies by activations in a dot_general or a ragged_dot"
         )
 
-    samples = _collected(call, arrays, storages) if calibrate else {}
-    for number, storage in storages.items():
-        weight = arrays[number]
+    if calibrate and not call.has_values:
+        raise TypeError("calibrate=True needs the values of params and the arguments: call it outside jit")
+
+    samples = collect_inputs(call, call.arrays, storages) if calibrate else {}
+    arrays = list(call.arrays)
+    for place, storage in storages.items():
+        weight = arrays[place]
         try:
             if calibrate:
-                matrices = calibrated(storage, scheme, weight, samples.pop(number))
+                matrices = calibrated(storage, scheme, weight, samples.pop(place))
             else:
                 matrices = rounded(storage, scheme, jax.lax.stop_gradient(weight))
         except ValueError as error:
-            raise ValueError(f"{names[number]}: {error}") from None
-        arrays[number] = storage.leaf(matrices.to(np) if isinstance(weight, np.ndarray) else matrices)
-    return jax.tree.unflatten(params_structure, with_arrays(arrays)[: len(leaves)])
+            raise ValueError(f"{call.names[place]}: {error}") from None
+        arrays[place] = storage.leaf(matrices.to(np) if isinstance(weight, np.ndarray) else matrices)
+    return call.params_with(arrays)
+
+
+class _FlatCall:
+    """``function(params, *arguments)`` as a function of one list of arrays, with those of `params` first."""
+
+    def __init__(self, function: Callable[..., Any], params: Any, arguments: tuple[Any, ...]) -> None:
+        with_paths, self._params = jax.tree.flatten_with_path(params, is_leaf=is_quantized)
+        others, self._arguments = jax.tree.flatten(arguments)
+        leaves = [leaf for _, leaf in with_paths]
+        self._function, self._leaf_count = function, len(leaves)
+        self.arrays, self._with_arrays = split([*leaves, *others], _is_traced)
+        self.all_names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in with_paths]
+        self.names = list(compress(self.all_names, map(_is_traced, leaves)))  # of the arrays of `params`
+
+    @property
+    def has_values(self) -> bool:
+        abstract = jax.core.Tracer, jax.ShapeDtypeStruct
+        return not any(isinstance(array, abstract) for array in jax.tree.leaves(self.arrays))
+
+    def params_with(self, arrays: list[Any]) -> Any:
+        return jax.tree.unflatten(self._params, self._with_arrays(arrays)[: self._leaf_count])
+
+    def __call__(self, arrays: list[Any]) -> Any:
+        """The function sees the values of a weight that is quantized already, as under `with_quantized`."""
+        arrays = [dequantize(array) if is_quantized(array) else array for array in arrays]
+        arguments = jax.tree.unflatten(self._arguments, self._with_arrays(arrays)[self._leaf_count :])
+        return self._function(self.params_with(arrays), *arguments)
 
 
 def _is_traced(leaf: Any) -> bool:
@@ -128,30 +145,20 @@ def _skipped(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
     return {name for pattern in patterns for name in matching(pattern, names)}
 
 
-def _find_weights(
-    function: Callable[[list[Array]], Any], arrays: list[Array], count: int
-) -> dict[int, Storage]:
-    """Among the first `count` arrays. A weight is stored for the first product that uses it."""
+def _find_weights(call: _FlatCall) -> dict[int, Storage]:
+    """By their places among the arrays. A weight is stored for the first product that uses it."""
     storages: dict[int, Storage] = {}
 
     def note(use: Use, is_linear: bool) -> None:
         if min(factors.length(use.inputs), factors.length(use.outputs)) > 1:  # a vector is not worth it
             storages.setdefault(use.weight.leaf, Storage.for_use(use))
 
-    def may_be_weight(array: Array) -> bool:
-        return not is_quantized(array) and is_float(array.dtype) and array.size > 0
+    def view_of(place: int, array: Array) -> View | Array:
+        is_plain_parameter = place < len(call.names) and not is_quantized(array)
+        return View.of(array, place) if is_plain_parameter and is_float(array.dtype) and array.size else array
 
     def trace(arrays: list[Array]) -> None:
-        views = [View.of(a, n) if n < count and may_be_weight(a) else a for n, a in enumerate(arrays)]
-        Interpreter(note).call(function, views)
+        Interpreter(note).call(call, list(starmap(view_of, enumerate(arrays))))
 
-    jax.eval_shape(trace, arrays)
+    jax.eval_shape(trace, call.arrays)
     return storages
-
-
-def _collected(
-    function: Callable[[list[Array]], Any], arrays: list[Array], storages: dict[int, Storage]
-) -> Any:
-    if any(isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct) for array in jax.tree.leaves(arrays)):
-        raise TypeError("calibrate=True needs the values of params and the arguments: call it outside jit")
-    return collect_inputs(function, arrays, storages)
