@@ -58,6 +58,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0].startswith(("--scheme", "--json")):
         words.insert(0, "report")
+    if words[0] == "generate":  # or else older Pythons take no PROMPT after an option
+        return generate.parse_intermixed_args(words[1:], argparse.Namespace(command="generate"))
     arguments = parser.parse_args(words)
     if arguments.command == "convert":
         arguments.options = _convert_options(arguments, convert)

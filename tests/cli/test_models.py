@@ -35,6 +35,11 @@ def test_a_reply_ends_with_its_speed(folder, capsys):
     )
 
 
+def test_the_prompt_may_follow_the_options(folder, capsys):
+    status, out, _ = run(capsys, "generate", folder, "--max-tokens", 9, "Hello")
+    assert (status, out) == (0, Model(folder).chat("Hello", 9) + "\n")
+
+
 def test_a_conversation_has_every_turn_before_it(folder, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("\N{BYTE ORDER MARK}Hello\r\n\nAgain"))
     model, messages = Model(folder), []
