@@ -117,7 +117,7 @@ def perplexity_in_transformers(folder, ids, dtype):
 
 
 def in_transformers(arguments, scratch):
-    """The texts go through its tokenizer, since it needs an older `tokenizers` than cuquant does."""
+    """Both score the same token ids."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)

@@ -12,9 +12,11 @@ from pathlib import Path
 
 import pytest
 
+from ..models.makers import tensors_of, write_model
 from ..support.properties import THOROUGH
-from ..support.targets import need_model, unavailable
+from ..support.targets import need_model, need_solver_for_any_gpu, unavailable
 
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NOTEBOOKS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 # Each is evaluated after the notebook's last cell.
 CLAIMS = {
@@ -34,6 +36,7 @@ CLAIMS = {
         "ratios[:, 4].min() < 0.8 and ratios[:, 4].max() > 1",
         "(ratios[:, 5] > 1).sum() == 7",
     ],
+    "calibration": ["all(kl[name, 'calibrated'] < 0.7 * kl[name, 'nearest'] for name in ('int4', 'nvfp4'))"],
     "training": ["final['bfloat16'] < 2.2", "abs(final['fp8'] / final['bfloat16'] - 1) < 0.01"],
     "jax_pipeline": [
         "errors['correlated'][-1] < 0.8 * errors['correlated'][0]",
@@ -42,7 +45,11 @@ CLAIMS = {
     ],
 }
 # Unless the profile is thorough. Each recipe trains for seconds, and a second layer only repeats the first.
-SHORTCUTS = {"training": {"list(cuquant.jax.RECIPES)": "['fp8']", "range(LAYERS)": "range(1)"}}
+# A real model takes minutes to calibrate, so a tiny random one stands in.
+SHORTCUTS = {
+    "training": {"list(cuquant.jax.RECIPES)": "['fp8']", "range(LAYERS)": "range(1)"},
+    "calibration": {SMALL_MODEL: "tiny", "PASSAGES = 120": "PASSAGES = 12"},
+}
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -57,6 +64,9 @@ def test_it_runs_and_its_claims_hold(path, tmp_path):
             unavailable(f"{package} is not installed")
     if path.stem == "why_rotate":
         need_model("distilbert/distilgpt2")
+    if path.stem == "calibration":
+        need_solver_for_any_gpu()
+        write_model(tmp_path / "tiny", tensors_of("llama", max_position_embeddings=512))
     # As a script, which needs no Jupyter. It draws the figures, since a bad one may fail only then.
     lines = ["".join(cell["source"]) for cell in code_cells(path)]
     if not THOROUGH:
@@ -69,7 +79,9 @@ def test_it_runs_and_its_claims_hold(path, tmp_path):
     # Other tests share the cores, and idle threads spin. XLA has one for each device, or else NPROC.
     environment = os.environ | {"MPLBACKEND": "agg", "OMP_NUM_THREADS": "1", "NPROC": "1"}
     del environment["JAX_NUM_CPU_DEVICES"]
-    child = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    child = subprocess.run(
+        [sys.executable, script], env=environment, cwd=tmp_path, capture_output=True, text=True
+    )
     assert child.returncode == 0, child.stdout + child.stderr
 
 
