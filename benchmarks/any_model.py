@@ -18,15 +18,15 @@ WIDTH, INNER, HEADS, KV_HEADS, HEAD_WIDTH = 4096, 14336, 32, 8, 128
 BLOCKS = 8  # which hide the host's time for a call
 CACHED_KEYS, MOST_SEQUENCES = 16, 64
 SCHEMES = {"fp8_block": "fp8", "int4": None}  # and that of the activations
+_MOST_DIFFERENCE = 0.25  # between the cases, of which some round the activations of every block to FP8
 
 
 def attend(q, k, v):
     """Of (rows, heads, width). Only the products matter here, so a step's cache repeats its own key."""
-    import jax
     import jax.numpy as jnp
 
     if len(q) > MOST_SEQUENCES:
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
+        return cuquant.attention(q[None], k[None], v[None])[0]
     keys, values = (jnp.repeat(each[:, None], CACHED_KEYS, axis=1) for each in (k, v))
     return cuquant.attention(q[:, None], keys, values)[:, 0]
 
@@ -128,13 +128,14 @@ def rows(row_counts=(1, 16, 4096), schemes=tuple(SCHEMES)):
                 "by hand": (by_hand(SCHEMES[scheme]), small),
                 "with_quantized": (cuquant.jax.with_quantized(unrolled), small),
                 "under scan": (cuquant.jax.with_quantized(scanned), small_stack),
+                "activations=None": (cuquant.jax.with_quantized(unrolled, activations=None), small),
             }
             times, copies, expected = {}, 0, None
             for name, (function, params) in cases.items():
                 program = jax.jit(function).lower(params, x).compile()
                 y = program(params, x).astype("float32")
                 expected = y if expected is None else expected
-                assert jnp.linalg.norm(y - expected) < 0.1 * jnp.linalg.norm(expected), name
+                assert jnp.linalg.norm(y - expected) < _MOST_DIFFERENCE * jnp.linalg.norm(expected), name
                 times[name] = seconds(program, params, x, calls=calls)
                 copies += copies_of_weights(program)
             yield {
