@@ -41,8 +41,10 @@ struct Cluster {
   DEVICE u32 index() const { return blockIdx.x >> log2_ctas; }
 
   DEVICE void set_up() const {
-    if (threadIdx.x < MOST_INBOXES) {
-      shared().landed[threadIdx.x].init(1);
+    if (threadIdx.x == 0) {
+      // compute-sanitizer expects as many barriers as there are instructions that initialize one.
+      UNROLL
+      for (int inbox = 0; inbox < MOST_INBOXES; inbox++) shared().landed[inbox].init(1);
       fence_barrier_init();
     }
     cluster_sync();

@@ -61,7 +61,7 @@ struct LaneStage<Weights<Config>> {
 };
 
 // Where a lane finds its rows. It keeps the addresses of only the first, since registers are short.
-template <class B, RowEnd ROW_END, bool WIDE>
+template <class B, RowEnd ROW_END>
 struct LaneWeights {
   using Stage = LaneStage<B>;
   static constexpr int CHUNKS = Stage::CHUNKS, STAGE_BYTES = CHUNKS * SPAN_BYTES;
@@ -83,12 +83,7 @@ struct LaneWeights {
   DEVICE void load(Stage& to, const B& b, u32 number) const {
     const u8* from = pinned(first_chunk + number * STAGE_BYTES);
     int bytes_left = b.row_bytes - (number * STAGE_BYTES + lane_bytes());
-    auto read_whole = [](const u8* chunk) {
-#if __CUDA_ARCH__ >= 800
-      if (WIDE) return read_widely(chunk);
-#endif
-      return CHUNKS == 1 ? read_once(chunk) : read<Chunk>(chunk);
-    };
+    auto read_whole = [](const u8* chunk) { return CHUNKS == 1 ? read_once(chunk) : read<Chunk>(chunk); };
     typename B::ScaleRow scales = first_scales.here();
     UNROLL
     for (int row = 0; row < LANE_ROWS; row++) {

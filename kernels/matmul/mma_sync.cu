@@ -21,7 +21,7 @@ struct MmaSync {
   using B = OperandOrWeights<typename Config::B>;
   using Out = Output<typename Config::Out>;
   using Schedule = ::Schedule<A::TILE_ROWS, B::TILE_ROWS, typename Config::Schedule>;
-  using LaneWeights = ::LaneWeights<B, Config::ROW_END, Config::WIDE>;
+  using LaneWeights = ::LaneWeights<B, Config::ROW_END>;
   using LaneStage = LaneWeights::Stage;
   using TensorCores = ::TensorCores<typename B::MmaType, typename A::MmaType, Config::NATIVE_MMA>;
   using Accumulation = ::Accumulation<A, B, Config::FITS_INT32>;

@@ -28,7 +28,6 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     resident_ctas: int  # on a multiprocessor
-    wide: bool = True
 
     @property
     def cols(self) -> int:
@@ -118,7 +117,6 @@ def launch(plan: Plan, product: Product) -> None:
     partial_sums = plan.scratch((slots, tiles.rows, tiles.cols) if divided_tiles else (1,), FLOAT32)
     config = {
         "STAGES": tiles.stages,
-        "WIDE": tiles.wide,
         "NATIVE_MMA": has_mma(plan.gpu, product.a.view.dtype),
         "ROW_END": product.row_end,
     }
