@@ -318,6 +318,11 @@ def has_mma(gpu: Gpu, dtype: DType) -> bool:
     return dtype.itemsize == 2
 
 
+def suits_mma(gpu: Gpu, dtype: DType) -> bool:
+    """Whether mma.sync takes operands of this dtype, as they are or, if they are FP8, widened to float16."""
+    return dtype.itemsize == 1 or has_mma(gpu, dtype)
+
+
 def is_mappable(view: View) -> bool:
     """Whether its rows are contiguous, aligned and apart from one another, as TMA and cp.async need."""
     batches, rows, cols = view.shape

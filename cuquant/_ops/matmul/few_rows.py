@@ -16,7 +16,7 @@ from ..._launch.entry import fast_divmod
 from ..._launch.views import View
 from ..._spec import VECTOR_BYTES, Spec
 from . import hopper
-from .arguments import STEP_BYTES, Product, has_mma
+from .arguments import STEP_BYTES, Product, has_mma, suits_mma
 from .fusion import Fusion
 
 _OCTET = 8  # an MMA takes so many rows of a
@@ -86,7 +86,7 @@ class WarpLayout(NamedTuple):
 def takes(gpu: Gpu, product: Product) -> bool:
     """Whether the tensor cores take the product's type, and it has few enough rows for this to be fastest."""
     dtype, rows = product.a.view.dtype, product.a.rows
-    if product.is_empty or product.ranges or not (dtype.itemsize == 1 or has_mma(gpu, dtype)):
+    if product.is_empty or product.ranges or not suits_mma(gpu, dtype):
         return False
     hopper_takes_it = hopper.takes(gpu, product)
     if product.grouped:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..._formats.dtypes import FLOAT32
 from ..._integers import align, ceil_div
 from ..._launch import REGISTER_FILE, WARP, Gpu, Plan, reads, writes
-from .arguments import STEP_BYTES, Product, has_mma
+from .arguments import STEP_BYTES, Product, has_mma, suits_mma
 from .fusion import Fusion
 
 _WARP_COLS = 32
@@ -19,6 +19,8 @@ _CTAS = (4, 3), (4, 2), (8, 1)
 _STAGES = 3, 2
 _NARROW_COST = 1.05  # of the tallest tile, if it has four warps
 _DRIVER_BYTES = 1024  # of shared memory, that each CTA costs beside its own
+_PANEL_ALIGNMENT = 1024  # in bytes
+_PLACEHOLDER_FLOATS = 16  # stand in for the scales and biases that a product does not have
 _LEAST_STEPS_SAVED = 4  # for dividing tiles to pay for the kernel that adds them up
 _ADDING_THREADS, _ADDING_COLS = 256, 4
 
@@ -36,14 +38,14 @@ class Tiles(NamedTuple):
     @property
     def epilogue_bytes(self) -> int:
         """Of shared memory, for the outer scales and biases, with the padding that aligns the panels."""
-        return align((self.rows + 2 * self.cols + 16) * FLOAT32.itemsize, 1024)
+        return align((self.rows + 2 * self.cols + _PLACEHOLDER_FLOATS) * FLOAT32.itemsize, _PANEL_ALIGNMENT)
 
     def stage_bytes(self, product: Product) -> int:
         scale_bytes = FLOAT32.itemsize if product.a.block[1] else 0
         return self.rows * (ceil_div(product.a_panels, 2) * STEP_BYTES + scale_bytes)
 
     def shared_bytes(self, product: Product) -> int:
-        return align(self.stages * self.stage_bytes(product), 1024) + self.epilogue_bytes
+        return align(self.stages * self.stage_bytes(product), _PANEL_ALIGNMENT) + self.epilogue_bytes
 
     def fits(self, gpu: Gpu, product: Product) -> bool:
         registers = self.rows + _OTHER_REGISTERS + _PROMOTING_REGISTERS * product.promotes
@@ -65,9 +67,8 @@ class StreamK(NamedTuple):
 
 
 def takes(gpu: Gpu, product: Product) -> bool:
-    """Whether the tensor cores take the product's type, as it is or widened."""
-    dtype = product.a.view.dtype
-    return not product.is_empty and (dtype.itemsize == 1 or has_mma(gpu, dtype))
+    """Whether there is something to sum, of a type that the tensor cores take."""
+    return not product.is_empty and suits_mma(gpu, product.a.view.dtype)
 
 
 def choose_tiles(gpu: Gpu, product: Product) -> Tiles:
@@ -92,6 +93,17 @@ def choose_tiles(gpu: Gpu, product: Product) -> Tiles:
     return min((tiles for tiles in candidates if tiles.fits(gpu, product)), key=cost)
 
 
+def divide_last_wave(product: Product, jobs: int, room: int) -> StreamK:
+    """Share the steps of a last wave that is not full among all the CTAs that there is `room` for."""
+    if product.counts or product.ranges:  # only the kernel knows their tiles and steps
+        return StreamK(jobs)
+    left = jobs % room
+    share_steps = ceil_div(left * product.steps, room)
+    if not left or product.steps - share_steps < _LEAST_STEPS_SAVED:
+        return StreamK(jobs)
+    return StreamK(jobs - left, left * product.steps, share_steps)
+
+
 def fuses(fusion: Fusion) -> bool:
     """Whether the kernel can do this beside the product."""
     return fusion == Fusion()
@@ -101,11 +113,7 @@ def launch(plan: Plan, product: Product) -> None:
     """Add the launches to the plan."""
     tiles = choose_tiles(plan.gpu, product)
     jobs, room = product.most_jobs(tiles.rows, tiles.cols), plan.gpu.multiprocessors * tiles.resident_ctas
-    stream_k = StreamK(jobs)
-    if not (product.counts or product.ranges) and (left := jobs % room):
-        share = ceil_div(left * product.steps, room)
-        if product.steps - share >= _LEAST_STEPS_SAVED:
-            stream_k = StreamK(jobs - left, left * product.steps, share)
+    stream_k = divide_last_wave(product, jobs, room)
     divided_tiles = jobs - stream_k.whole_tiles
     common = {
         "a": product.a_part(tiles.rows),

@@ -49,8 +49,7 @@ def _is_widened_too_often(gpu: Gpu, pair: Pair) -> bool:
 
 def _decodes_weights(gpu: Gpu, pair: Pair) -> bool:
     """Whether a kernel can decode b in registers. An instruction's 16 columns must share a scale."""
-    has_tensor_cores = pair.working != BFLOAT16 or gpu.arch >= 80
-    return pair.b is not None and _block_cols(pair.b) != 1 and has_tensor_cores
+    return pair.b is not None and _block_cols(pair.b) != 1 and has_mma(gpu, pair.working)
 
 
 def _block_cols(scheme: Scheme) -> int | None:
