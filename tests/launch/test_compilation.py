@@ -3,12 +3,14 @@
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from cuquant import Scheme
 from cuquant._backends import nvrtc
+from cuquant._backends.xla import calls
 from cuquant._formats.dtypes import FLOAT32
 from cuquant._formats.elements import ELEMENTS
 from cuquant._formats.matrices import Transform
@@ -215,6 +217,18 @@ def test_nvrtc_neither_spills_nor_serializes_attention(scheme, tokens):
         _, report = nvrtc.compile_source(source(launch.kernel), "sm_90a", ["--ptxas-options=-v"])
         assert " 0 bytes spill stores" in report
         assert "serialized" not in report
+
+
+@pytest.mark.parametrize("arch", [80, 120])
+def test_xla_can_edit_the_ptx_of_other_gpus(arch):
+    """From compute capability 10.0 on, NVRTC has another code generator, which spells PTX its own way."""
+    need_nvrtc()
+    (launch,) = product(gpu_of(arch), None, "int4", 1)
+    with mock.patch.object(calls, "gpu", return_value=gpu_of(arch)):
+        text = calls._with_scalars(calls.ptx.__wrapped__(launch.kernel), launch.scalars)
+    assert "[scalars" not in text
+    assert "\n.maxntid" in text
+    assert calls._with_static_shared(text, launch)[1] == 0
 
 
 def test_a_plan_compiles_its_kernels_side_by_side():

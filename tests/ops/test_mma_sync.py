@@ -1,19 +1,34 @@
 """What is particular to the product for GPUs without wgmma: its tiles, and the division of its last wave."""
 
+import itertools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 from cuquant import dequantize, matmul, to_numpy
+from cuquant._formats.dtypes import FLOAT32
+from cuquant._formats.schemes import SCHEMES
+from cuquant._launch import Gpu
+from cuquant._ops import planned
 from cuquant._ops.matmul import few_rows, mma_sync
 from cuquant._ops.matmul.mma_sync import Tiles
 
 from ..support import targets
 from ..support.checks import BF16, normal
-from ..support.plans import gpu_of, product
+from ..support.plans import FLOAT16, gpu_of, multiplying, product
 from ..support.products import assert_product, check_product, operand
 
 PAIRS = [(None, None), (None, "uint4"), (None, "nvfp4"), ("int8_row", "int8_row"), ("fp8", "fp8_block")]
+
+CARDS = {
+    "T4": Gpu(75, 40, 64 * 1024),
+    "A100": Gpu(80, 108, 163 * 1024),
+    "RTX 3090": Gpu(86, 82, 99 * 1024),
+    "L4": Gpu(89, 58, 99 * 1024),
+    "B200": Gpu(100, 148, 227 * 1024),
+    "RTX 5090": Gpu(120, 170, 99 * 1024),
+}
 
 
 def names(launches):
@@ -52,6 +67,36 @@ def test_whole_waves_are_not_divided():
     gpu = gpu_of(89)
     (launch,) = product(gpu, None, "int4", 128 * gpu.multiprocessors, n=4096)
     assert launch.ctas % gpu.multiprocessors == 0
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_tiles_and_their_pieces_fit_real_cards(card):
+    gpu = CARDS[card]
+    pairs = [*PAIRS, *((None, scheme) for scheme in SCHEMES)]
+    for pair, m, n in itertools.product(pairs, (17, 64, 200, 500), (264, 4096, 28672)):
+        operation, inputs = multiplying(*pair, m, n, dtype=FLOAT16)
+        plan = planned(operation, gpu, inputs | operation.results(inputs))
+        assert plan.launches[0].kernel.name == "mma_sync"
+        assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan.launches)
+        assert sum(plan.temporaries) <= 256 * 1024 * gpu.multiprocessors
+
+
+@pytest.mark.parametrize(
+    ("left", "dtype", "kernel"),
+    [
+        (None, FLOAT16, "mma_sync"),
+        (None, BF16, "fallback"),
+        (None, FLOAT32, "fallback"),
+        ("fp8", BF16, "fallback"),
+    ],
+    ids=str,
+)
+def test_turing_decodes_weights_only_beside_float16(left, dtype, kernel):
+    working = FLOAT16 if dtype == FLOAT16 else BF16
+    operation, inputs = multiplying(left, "int4", 64, dtype=dtype)
+    plan = planned(replace(operation, working=working), CARDS["T4"], inputs | operation.results(inputs))
+    assert kernel in names(plan.launches)
+    assert ("dequantize" in names(plan.launches)) == (kernel == "fallback")
 
 
 @pytest.mark.parametrize("place", ["cpu80", "gpu80"])
