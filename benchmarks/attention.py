@@ -58,7 +58,8 @@ PROMPTS = {f"{tokens}": Case((tokens,), tokens) for tokens in (1024, 4096, 16384
 def caches(name, kv_heads, width):
     pool, options = timing.pool(BF16), CACHES[name]
     plain = (pool[start : start + _CACHE_VALUES].reshape(-1, PAGE, kv_heads, width) for start in (0, 2**26))
-    return [cuquant.quantize(x, **options) if options else x for x in plain]
+    # The two overlap in the pool, so plain ones are copied: keys must not bring values into the L2 cache.
+    return [cuquant.quantize(x, **options) if options else x.copy() for x in plain]
 
 
 def calls(name, case):

@@ -103,9 +103,9 @@ def ours(left, right, shape, row_counts):
     for rows in row_counts:
         a = operand(_matrices(rows, shape[1])[-1], left)
         last = (shape[0] - 1) // 128 * 128  # where a ragged tile is
-        got = (a @ weights[0].T)[-8:, last:]
+        got = cuquant.matmul(a, weights[0].T)[-8:, last:]
         assert_close(values(a[-8:]) @ values(weights[0][last:]).T, got, verbose=False)
-        yield timing.seconds(lambda w, a=a: a @ w.T, weights, rested_seconds)
+        yield timing.seconds(lambda w, a=a: cuquant.matmul(a, w.T), weights, rested_seconds)
 
 
 @cache

@@ -118,29 +118,28 @@ def run_producers(tool):
         assert_same_bits(want, fake_quantize(there, scheme, axis=0, stochastic_seed=1))
 
 
-def run_products(tool):
-    for name in "gpu", "gpu89", "gpu80", "gpu75":
-        # initcheck counts all 16 bytes of a cp.async that stops short. The CPU build checks each byte.
-        ragged = 1120 if name != "gpu" and tool == ComputeSanitizerTool.INITCHECK else 1100
-        with get(name).active() as target:
-            for left, right, m, n, k in [
-                ("fp8", "fp8_block", 20, 200, ragged),
-                ("fp8_row", "fp8_row", 40, 129, 1024),
-                ("int8_row", "int8_row", 300, 264, 1024),
-                ("fp8", "fp8", 500, 9200, 256),
-                (None, "uint4", 19, 200, 2304),
-                (None, "nvfp4", 140, 136, ragged),
-            ]:
-                a, b = operand(target, (m, k), left), operand(target, (n, k), right)
-                out = target.put(normal((m, n)))  # initcheck takes what TMA stores for unwritten
-                check_product(a, b.T, bias=target.put(normal(n)), out=out)
-            for left, right, counts in ("fp8", "fp8_block", [0, 290, 7, 0]), (None, "mxfp4", [3, 0, 1, 9]):
-                w, m = operand(target, (4, 136, 320), right), sum(counts) + 3
-                a, out = operand(target, (m, 320), left), target.put(normal((m, 136)))
-                check_groups(target, a, w, counts, bias=normal((4, 136)), out=out)
-                a, out = operand(target, (4, m, 320), left), target.put(normal((4, m, 136)))
-                check_masked(target, a, w, counts, out=out)
-            check_ranges(target, "fp8", "fp8", n=201)  # whose result TMA does not store
+def run_products(tool, place):
+    # initcheck counts all 16 bytes of a cp.async that stops short. The CPU build checks each byte.
+    ragged = 1120 if place != "gpu" and tool == ComputeSanitizerTool.INITCHECK else 1100
+    with get(place).active() as target:
+        for left, right, m, n, k in [
+            ("fp8", "fp8_block", 20, 200, ragged),
+            ("fp8_row", "fp8_row", 40, 129, 1024),
+            ("int8_row", "int8_row", 300, 264, 1024),
+            ("fp8", "fp8", 500, 9200, 256),
+            (None, "uint4", 19, 200, 2304),
+            (None, "nvfp4", 140, 136, ragged),
+        ]:
+            a, b = operand(target, (m, k), left), operand(target, (n, k), right)
+            out = target.put(normal((m, n)))  # initcheck takes what TMA stores for unwritten
+            check_product(a, b.T, bias=target.put(normal(n)), out=out)
+        for left, right, counts in ("fp8", "fp8_block", [0, 290, 7, 0]), (None, "mxfp4", [3, 0, 1, 9]):
+            w, m = operand(target, (4, 136, 320), right), sum(counts) + 3
+            a, out = operand(target, (m, 320), left), target.put(normal((m, 136)))
+            check_groups(target, a, w, counts, bias=normal((4, 136)), out=out)
+            a, out = operand(target, (4, m, 320), left), target.put(normal((4, m, 136)))
+            check_masked(target, a, w, counts, out=out)
+        check_ranges(target, "fp8", "fp8", n=201)  # whose result TMA does not store
 
 
 def run_products_of_few_rows(tool):
@@ -196,7 +195,6 @@ def run_attention(tool):
     [
         run_casts_and_rotations,
         run_producers,
-        run_products,
         run_products_of_few_rows,
         run_layers,
         run_attention,
@@ -204,3 +202,9 @@ def run_attention(tool):
 )
 def test_the_kernels_are_clean(cupy, run, tool, request):
     compute_sanitizer(tools_to_check=[tool])(run)(tool, request=request)
+
+
+@pytest.mark.parametrize("tool", ComputeSanitizerTool)
+@pytest.mark.parametrize("place", ["gpu", "gpu89", "gpu80", "gpu75"])
+def test_the_products_are_clean(cupy, place, tool, request):
+    compute_sanitizer(tools_to_check=[tool])(run_products)(tool, place, request=request)
