@@ -1,5 +1,6 @@
 """An array of any axes, held as the quantized matrices that a product reads."""
 
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -123,7 +124,9 @@ class Folded:
         return f"Folded({self._folding.shape} as {self.matrices!r})"
 
     def _repr_html_(self) -> str | None:
-        return notebook.as_html(self.matrices, self._folding.shape)
+        with suppress(AttributeError, LookupError, TypeError, ValueError):  # JAX may have given it any leaves
+            return notebook.as_html(self.matrices, self.shape)
+        return None
 
 
 def matrices_of(value: Quantized | Folded) -> Quantized:

@@ -80,7 +80,7 @@ class Interpreter:
 
     def _without_dequantizing(self, equation: Any, operands: list[Any]) -> View | Array | None:
         name, (first, *others) = equation.primitive.name, operands
-        if use := use_in(equation, operands):
+        if use := use_in(equation, _with_plain_vectors(equation, operands)):
             return self.multiply(use, self.is_linear)
         if any(map(is_view, others)):
             return None
@@ -109,6 +109,14 @@ def split(
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def _with_plain_vectors(equation: Any, operands: list[Any]) -> list[Any]:
+    """In a product of two views, a vector is the activations, as one token's row of an embedding is."""
+    if equation.primitive.name != "dot_general" or not all(map(is_view, operands)):
+        return operands
+    pairs = zip(operands, equation.invars, strict=True)
+    return [_values(view, atom) if len(view.shape) == 1 else view for view, atom in pairs]
 
 
 def _type_of(view: View) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from .._api.quantized import Quantized
 from .._spec import Array, DType, Shape
 from . import _factors as factors
 from ._factors import Axes, Axis
+from ._tables import dequantized_rows, is_table
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +27,7 @@ class View:
     indices: tuple[Array, ...]  # one for each of `indexed`
     indexed: Axes = field(metadata={"static": True})  # the axes that are gone, as a scan's is in its body
     axes: Axes = field(metadata={"static": True})
-    dtype: DType = field(metadata={"static": True})
+    casts: tuple[DType, ...] = field(metadata={"static": True})  # in order, since each may round the values
     leaf: int = field(metadata={"static": True})  # its number, for a caller that must tell them apart
 
     @classmethod
@@ -37,7 +39,7 @@ class View:
             source.axis = -1
             *others, quantized = factors.axes_of(source.shape)
             axes = *others[:place], quantized, *others[place:]
-        view = cls(source, (), (), axes, source.dtype, leaf)
+        view = cls(source, (), (), axes, (), leaf)
         return view.unfolded(weight._folding, weight.shape) if isinstance(weight, Folded) else view
 
     @property
@@ -86,11 +88,18 @@ class View:
     def values(self) -> Array:
         """Dequantize it."""
         matrices, taken = self.matrices(), self.stack_indices()
-        values = dequantize(matrices) if isinstance(matrices, Quantized) else matrices
         left = {a: i for a, i in zip(self.indexed, self.indices, strict=True) if a[0].axis not in taken}
+        if is_table(matrices) and (row_axis := factors.axes_of(self.source.shape)[-2]) in left:
+            values = dequantized_rows(matrices, left.pop(row_axis).reshape(1))
+        else:
+            values = dequantize(matrices) if isinstance(matrices, Quantized) else matrices
         axes: list[Axis] = [*left, *self.axes]
         values = factors.regrouped(values, factors.in_source_order(factors.joined(axes)), axes)
-        return values[tuple(left.values())].astype(self.dtype)
+        return self.cast(values[tuple(left.values())])
+
+    def cast(self, values: Array) -> Array:
+        """Put some of the source's values through the casts that the view has met."""
+        return reduce(jnp.astype, self.casts, values)
 
 
 def is_view(value: object) -> bool:
@@ -105,9 +114,11 @@ def _reordered_and_reshaped(view: View, shape: Shape, *, dimensions: Shape | Non
     return (view if dimensions is None else view.transpose(dimensions)).reshape(shape)
 
 
-def _with_unit_axes(view: View, shape: Shape, /, **_: Any) -> View | None:
-    is_repeated = [size for size in shape if size != 1] != [size for size in view.shape if size != 1]
-    return None if is_repeated else view.reshape(shape)
+def _broadcast(view: View, shape: Shape, /, *, broadcast_dimensions: Shape, **_: Any) -> View | None:
+    """It stays a view if no value is repeated. Its axes may land in any order."""
+    landed = dict(zip(broadcast_dimensions, view.axes, strict=True))
+    result = replace(view, axes=tuple(landed.get(axis, ()) for axis in range(len(shape))))
+    return result if result.shape == shape else None
 
 
 def _transposed(view: View, shape: Shape, *, permutation: Shape) -> View:
@@ -115,7 +126,7 @@ def _transposed(view: View, shape: Shape, *, permutation: Shape) -> View:
 
 
 def _cast(view: View, shape: Shape, *, new_dtype: DType, **_: Any) -> View | None:
-    return replace(view, dtype=new_dtype) if is_float(new_dtype) else None
+    return replace(view, casts=(*view.casts, new_dtype)) if is_float(new_dtype) else None
 
 
 def _sliced(view: View, shape: Shape, *, start_indices: Any, **_: Any) -> View | None:
@@ -124,8 +135,14 @@ def _sliced(view: View, shape: Shape, *, start_indices: Any, **_: Any) -> View |
         return None
     for axis, whole in reversed([*enumerate(view.shape)]):
         if shape[axis] != whole:
-            view = view.at(axis, jnp.clip(start_indices[axis], 0, whole - 1))
+            view = view.at(axis, _clamped(start_indices[axis], whole))
     return view.reshape(shape)
+
+
+def _clamped(index: Array | int, length: int) -> Array:
+    """As XLA takes a slice's start. The length may be more than the index's own dtype holds."""
+    last = min(length - 1, jnp.iinfo(jnp.result_type(index)).max)
+    return jnp.clip(index, 0, last).astype(jnp.int32)
 
 
 def _sliced_dynamically(view: View, shape: Shape, *starts: Array, **_: Any) -> View | None:
@@ -163,7 +180,7 @@ VIEW_RULES: dict[str, Callable[..., View | None]] = {
     "transpose": _transposed,
     "reshape": _reordered_and_reshaped,
     "squeeze": _reshaped,
-    "broadcast_in_dim": _with_unit_axes,
+    "broadcast_in_dim": _broadcast,
     "convert_element_type": _cast,
     "reshard": _resharded,
     "slice": _sliced,

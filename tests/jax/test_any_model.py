@@ -101,6 +101,12 @@ PRODUCTS = {
         (24, 32),
     ),
     "axes of one": (lambda w, x: x @ w[0, :, 0][None], (1, 32, 1, 24), (1, 5, 32), (1, 24, 32)),
+    "turned by a broadcast": (
+        lambda w, x: x @ jax.lax.broadcast_in_dim(w, (1, 32, 32), (2, 1))[0],
+        (32, 32),
+        (5, 32),
+        None,
+    ),
     "marked": (
         lambda w, x: x @ checkpoint_name(jax.lax.stop_gradient(jnp.array(w)), "w"),
         (32, 24),
@@ -126,6 +132,12 @@ PRODUCTS = {
     ),
     "shared by a scan's steps": (lambda w, x: jax.lax.map(lambda x: x @ w, x), (32, 24), (3, 5, 32), None),
     "indexed": (lambda w, x: x @ w[2] @ w[-3], (3, 32, 32), (5, 32), None),
+    "indexed by a byte": (
+        lambda w, x: x @ jax.lax.dynamic_index_in_dim(w, jnp.uint8(200), keepdims=False),
+        (300, 32, 2),
+        (5, 32),
+        None,
+    ),
     "unstacked": (lambda w, x: sum(x @ each for each in jnp.unstack(w)), (3, 32, 24), (5, 32), None),
     "in fori_loop": (
         lambda w, x: jax.lax.fori_loop(0, SIZES[0], lambda i, x: x @ w[i], x),
@@ -186,6 +198,8 @@ OTHER_USES = {
     "a number": lambda w, x: jnp.dot(2.0, w),
     "a row": lambda w, x: w[5] + w[SIZES[0]],
     "a reshape that mixes rows": lambda w, x: x[:, :24] @ w.reshape(24, 32),
+    "a cast and back": lambda w, x: w - w.astype(jnp.bfloat16).astype(w.dtype),
+    "a repeat": lambda w, x: jnp.broadcast_to(w, (2, 32, 24)),
     "integers": lambda w, x: (8 * w).astype(int) + w.astype(int),
     "a result": lambda w, x: w.reshape(4, 8, 24).swapaxes(0, 1).astype(jnp.float16),
     "a carry": lambda w, x: jax.lax.scan(lambda w, _: (w + 1, None), w, length=2)[0],
@@ -202,11 +216,19 @@ def test_any_other_use_gets_the_dequantized_values(name):
     )
 
 
+LOOKUPS = {
+    "fill": partial(jnp.take, axis=0, mode="fill"),
+    "clip": partial(jnp.take, axis=0, mode="clip"),
+    "one token": lambda table, tokens: table[tokens[1, 0]],
+    "a token at a time": lambda table, tokens: jax.vmap(lambda token: table[token])(tokens.ravel()),
+}
+
+
 @pytest.mark.parametrize("scheme", ["fp8_block", "fp8_tensor", "nvfp4", "uint4"])
-@pytest.mark.parametrize("mode", ["fill", "clip"])
-def test_a_tied_table_is_dequantized_only_in_the_rows_that_are_taken(scheme, mode):
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_a_tied_table_is_dequantized_only_in_the_rows_that_are_taken(scheme, lookup):
     def function(table, tokens):
-        rows = jnp.take(table, tokens, axis=0, mode=mode)
+        rows = LOOKUPS[lookup](table, tokens)
         return rows, rows @ table.T
 
     tokens = jnp.array([[0, 299, -2], [130, 300, 7]])
@@ -216,6 +238,14 @@ def test_a_tied_table_is_dequantized_only_in_the_rows_that_are_taken(scheme, mod
         np.testing.assert_allclose(got, want, atol=1e-5)
     results = [each.aval for e in equations(jax.make_jaxpr(run)(small, tokens).jaxpr) for each in e.outvars]
     assert not [each for each in results if each.shape == (300, 32) and each.dtype == jnp.float32]
+
+
+def test_one_tokens_embedding_counts_as_activations():
+    def function(params, token):
+        return params["w"] @ params["table"][token]
+
+    small = check(function, {"table": array(9, 32), "w": array(24, 32)}, jnp.int32(3))
+    assert schemes_in(small) == ["", "int8"]
 
 
 @pytest.mark.parametrize(
@@ -368,6 +398,8 @@ def test_a_folded_weight_can_be_mapped_pickled_and_moved():
     function, x = einsum("ihd,bi->bhd"), array(5, 32)
     stack = jax.vmap(lambda w: quantize_params(function, w, x, scheme="nvfp4"))(array(2, 32, 3, 8))
     assert (stack.shape, stack.ndim, stack.size, stack.nbytes) == ((2, 32, 3, 8), 4, 1536, 872)
+    assert "(2, 32, 3, 8), as matrices of (2, 24, 32)" in stack._repr_html_()
+    assert jax.tree.map(lambda _: 0, stack)._repr_html_() is None
     again = pickle.loads(pickle.dumps(stack.to(np)))
     got = jax.lax.map(lambda w: with_quantized(function)(w, x), again)
     assert error(got, jax.vmap(function, (0, None))(cuquant.dequantize(stack), x)) < 1e-5
