@@ -55,13 +55,14 @@ class _Names:
 def _outline(node: Any, path: tuple[str | int, ...], names: _Names) -> Any:
     if len(path) > MOST_LEVELS:
         raise ValueError(f"tree must have at most {MOST_LEVELS} levels, got more under {_place(path[:3])}")
+    node = unwrapped(node)
     if isinstance(node, Mapping):
         keys = sorted((_checked_key(key, path) for key in node), key=lambda key: (isinstance(key, str), key))
         return {"dict": [[key, _outline(node[key], (*path, key), names)] for key in keys]}
     if isinstance(node, list | tuple):
         entries = [_outline(entry, (*path, index), names) for index, entry in enumerate(node)]
         return {"list" if isinstance(node, list) else "tuple": entries}
-    return None if node is None else names.add(path, unwrapped(node))
+    return None if node is None else names.add(path, node)
 
 
 def _checked_key(key: Any, path: tuple[str | int, ...]) -> str | int:

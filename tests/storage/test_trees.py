@@ -82,6 +82,13 @@ def test_a_folded_weight_alone_needs_version_4(tmp_path):
     assert plainly(load(tmp_path / "tree", jnp)) == plainly({"kernel": kernel})
 
 
+def test_a_flax_variable_stands_for_whatever_it_holds(tmp_path):
+    nnx = pytest.importorskip("flax.nnx")
+    tree = {"kernel": quantize(X), "bias": None, "pair": (X, X[0])}
+    save(tmp_path / "tree", {name: nnx.Param(value) for name, value in tree.items()})
+    assert plainly(load(tmp_path / "tree")) == plainly(tree)
+
+
 def test_a_tree_that_holds_itself_is_refused(tmp_path):
     tree = [X]
     tree.append(tree)
