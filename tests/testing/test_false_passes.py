@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 from contextlib import nullcontext
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 from cuquant import to_numpy
 from cuquant.testing import KernelFault, RawKernel, RawModule, assert_equal, to_device
-from cuquant.testing._emulator import nvrtc
+from cuquant.testing._emulator import nvrtc, runs
 
 from ..support import targets
 from ..support.checks import BF16
@@ -53,6 +54,45 @@ FAULTS = {
         3,
     ),
     "a fence with no signal": (source("x[i] = 1; __threadfence();\nif (b) x[i] = x[t];"), RACE, 3),
+    "a wait for the wrong flag": (
+        source(
+            "if (i == 0) x[9] = 1, __threadfence(), atomicExch(x, 1);\n"
+            "if (i == 64) { while (atomicAdd(x + 1, 0)); x[8] = x[9]; }"
+        ),
+        RACE,
+        3,
+    ),
+    "a wait for an earlier stage": (
+        source(
+            "if (i == 0) for (int j = 0; j < 2; j++) x[8 + j] = 1, __threadfence(), atomicExch(x + j, 1);\n"
+            "if (i == 64) { while (!atomicAdd(x, 0)); x[7] = x[9]; }"
+        ),
+        RACE,
+        3,
+    ),
+    "a lock for each block": (
+        source("if (!t) { while (atomicCAS(x + b, 0, 1));\nx[9]++; __threadfence(); atomicExch(x + b, 0); }"),
+        RACE,
+        3,
+    ),
+    "an __ldg of a result": (
+        source("x[i] = 1; __syncthreads();\nint v = __ldg(x + (i ^ 1));"),
+        "has written",
+        3,
+    ),
+    "an __ldg of shared memory": (
+        source("__shared__ int s[64]; s[t] = 1;\nx[i] = __ldg(s + t);"),
+        "__ldg",
+        3,
+    ),
+    "a shuffle of 12 lanes": (source("x[i] = __shfl_down_sync(~0u, t, 1, 12);"), "power of 2", 2),
+    "a local that has ended": (
+        source(
+            "x[i] = *ended(t);", "__device__ int* ended(int t) { int a[4] = {}, *p = a; return p + t % 4; } "
+        ),
+        "a read outside a local",
+        2,
+    ),
     "one value, then another": (source("if (!t) *x = 1;\nif (i == 64) *x = 2;"), RACE, 3),
     "a __device__ variable": (source("total += t;", "__device__ int total; "), RACE, 2),
     "an unset sum": (source("float acc;\nacc += t;\nx[i] = acc;"), UNSET, 3),
@@ -135,6 +175,7 @@ SOUND = {
         np.pad([2, 10], (0, 126)),
     ),
     "the last to count resets": (source("if (atomicAdd(x, 1) == 127) x[0] = -1;"), np.pad([-1], (0, 127))),
+    "an __ldg before the write": (source("x[i] = __ldg(x + i) + 1;"), 1),
     "a leader's value": (source("int v; if (t % 32 == 0) v = i; x[i] = __shfl_sync(~0u, v, 0);"), EACH & ~31),
     "data that looks unset": (source("int v = 0xfbfbfbfb; x[i] += v; atomicAdd(x + i, 0x04040406);"), 1),
     "an array's end": (source("int a[3] = {1, 2, 3}; for (int* p = a; p != &a[3]; p++) x[i] += *p;"), 6),
@@ -156,11 +197,78 @@ SOUND = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*signal one another")
 @pytest.mark.parametrize("place", ["cpu", "gpu"])
 @pytest.mark.parametrize("name", SOUND)
 def test_there_is_no_false_alarm(name, place):
     code, want = SOUND[name]
     assert_equal(want, run(code, targets.need_gpu().RawKernel, to_device) if place == "gpu" else run(code))
+
+
+def warnings_of(launch):
+    runs._say_order_is_trusted.cache_clear()
+    nvrtc.say_stack_is_unchecked.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", ".*did not compile a kernel with NVRTC")
+        launch()
+        launch()
+    return [str(warning.message) for warning in caught]
+
+
+def test_a_flag_passes_on_what_its_writer_had_waited_for_and_the_wait_is_announced_once():
+    code = source(
+        "volatile int* v = x; if (t) return; while (b && !v[b - 1]);"
+        "x[8 + b] = b ? x[8] + x[7 + b] : 1; __threadfence(); v[b] = 1;"
+    )
+    kernel, x = RawKernel(code, "k"), np.zeros(12, I32)
+    (message,) = warnings_of(lambda: kernel((4,), (1,), (x,)))
+    assert "has not checked that each waits" in message
+    assert_equal([1, 2, 3, 4], x[8:])
+
+
+def test_a_lock_that_is_not_waited_for_is_announced():
+    code = source("if (!t) { atomicCAS(x, 0, 1); x[1]++; __threadfence(); atomicExch(x, 0); }")
+    assert len(warnings_of(lambda: run(code))) == 1
+
+
+def test_a_count_of_finished_blocks_needs_no_warning():
+    code = source("if (!t) { x[2 + b] = 1; __threadfence(); if (atomicAdd(x, 1)) x[1] = x[2] + x[3]; }")
+    assert warnings_of(lambda: run(code)) == []
+
+
+@pytest.mark.parametrize(("result", "count"), [("n < 2 ? n : f(n - 1) + f(n - 2)", 1), ("n", 0)])
+def test_recursion_is_announced(result, count):
+    pytest.importorskip("cupy")
+    code = source("x[i] = f(t % 5);", f"__device__ __noinline__ int f(int n) {{ return {result}; }} ")
+    assert len(warnings_of(lambda: run(code))) == count
+
+
+def vector_read(variables, function="__device__ int f"):
+    before = f"""{function}(int t) {{ {variables}
+    if (t < 3) odd[t] = 0; s[t] = t; __syncthreads();
+    int4 v = ((int4*)s)[t % 16]; return v.x + v.y + v.z + v.w + odd[t % 3]; }}"""
+    return source("x[i] = f(t);", before)
+
+
+@pytest.mark.parametrize(
+    "function", ["__device__ int f", "static __device__ int f", "template <class T = int> __device__ T f"]
+)
+def test_a_shared_array_is_as_misaligned_as_on_a_gpu(function):
+    pytest.importorskip("cupy")
+    with pytest.raises(KernelFault, match="lacks alignas") as caught:
+        run(vector_read("__shared__ int odd[3], s[64];", function))
+    assert caught.value.line == 3
+
+
+@pytest.mark.parametrize("place", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    "variables", ["__shared__ int s[64], odd[3];", "__shared__ int odd[3]; __shared__ alignas(16) int s[64];"]
+)
+def test_a_shared_array_that_a_gpu_aligns_may_be_read_in_vectors(variables, place):
+    code = vector_read(variables)
+    x = run(code, targets.need_gpu().RawKernel, to_device) if place == "gpu" else run(code)
+    assert_equal(EACH % 16 * 16 + 6, x)
 
 
 def test_a_structs_padding_may_be_unset():
@@ -211,7 +319,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_a_gpu_refuses_is_refused_even_without_nvrtc(name, monkeypatch):
     code, launch, message = REFUSED[name]
-    monkeypatch.setattr(nvrtc, "most_threads", lambda *_: {})
+    monkeypatch.setattr(nvrtc, "findings", lambda *_: nvrtc.NO_FINDINGS)
     with pytest.raises((ValueError, KernelFault), match=message):
         run(code + "// without NVRTC", **launch)
 
@@ -224,7 +332,7 @@ def test_cupy_refuses_it_too(cupy, name):
 
 
 def test_launch_bounds_may_depend_on_a_template(monkeypatch):
-    monkeypatch.setattr(nvrtc, "most_threads", lambda *_: {})
+    monkeypatch.setattr(nvrtc, "findings", lambda *_: nvrtc.NO_FINDINGS)
     code = "template <int N> __global__ void __launch_bounds__(\n32 * N) k() {\n}"
     kernel = RawModule(code=code, name_expressions=["k<2>"]).get_function("k<2>")
     kernel((1,), (64,), ())

@@ -12,6 +12,9 @@ FLAGS = ["-mno-red-zone", "-ffixed-r11", "-fstack-reuse=none", "-fno-stack-clash
 FLAGS += "-g", "-gdwarf-4", "-dA"  # which describe each variable, in comments
 GAP_BYTES = 1024  # on each side of a __device__ or __constant__ variable
 CONSTANT_SECTION = ".constant"
+GUARDS = "_ZGV", "__tls_guard"  # the compiler's own thread-local variables, for constructors
+SHARED_GAP = "emulator_gap"  # which the linker sorts between the shared variables and the guards
+_SHARED_ALIGNMENT = 65536  # which leaves a gap after each shared variable
 
 _CAST = re.compile(
     r"^\tcall\t\*__ubsan_handle_float_cast_overflow@.*|^\tcvtts[sd]2si[lq]?\t.*, (?P<result>%\w+)$", re.M
@@ -36,13 +39,13 @@ _OWN_DATA = f"""
 """
 
 
-def as_on_a_gpu(assembly: str) -> str:
+def as_on_a_gpu(assembly: str, skews: dict[str, int]) -> str:
     code, section, descriptions = assembly.partition("\t.section\t.debug_info")
     code = frames.guarded(code, descriptions)
     code = _SHIFT.sub(_clamped_shift, _with_saturating_casts(code))
     # CuPy compiles with -ftz=true, which spares doubles. A CPU flushes both widths or neither.
     code = _ON_DOUBLES.sub(r"\tldmxcsr .Lkeeping(%rip)\n\g<0>\n\tldmxcsr .Lflushing(%rip)", code)
-    code = _CONSTANT.sub(f'\t.section {CONSTANT_SECTION},"aw"', _with_gaps(code))
+    code = _CONSTANT.sub(f'\t.section {CONSTANT_SECTION},"aw"', _with_gaps(code, skews))
     return code + _OWN_DATA + section + descriptions
 
 
@@ -72,9 +75,20 @@ def _clamped_shift(found: re.Match[str]) -> str:
     return f"\tcmpl ${most}, %ecx\n\tjbe 1f\n{far}{far}1:\n{found[0]}"
 
 
-def _with_gaps(code: str) -> str:
-    """Shared variables have theirs by their alignment."""
+def _with_gaps(code: str, skews: dict[str, int]) -> str:
+    """Round each variable. A shared one also starts as far off a vector's boundary as on a GPU."""
     gap = f"\t.zero {GAP_BYTES}\n"
-    sections = re.split(r"(?m)^(?=\t\.section\t)", code)
-    is_global = re.compile(r"\t\.section\t\.(?:bss|data|rodata)").match
-    return "".join(_VARIABLE.sub(rf"{gap}\g<0>{gap}", part) if is_global(part) else part for part in sections)
+
+    def placed(variable: re.Match[str]) -> str:
+        if variable["name"].startswith((*GUARDS, SHARED_GAP)):
+            return variable[0]
+        return f"\t.align {_SHARED_ALIGNMENT}\n\t.fill {skews.get(variable['name'], 0)}\n{variable[0]}"
+
+    def edited(section: str) -> str:
+        if re.match(r"\t\.section\t\.(?:bss|data|rodata)", section):
+            return _VARIABLE.sub(rf"{gap}\g<0>{gap}", section)
+        if re.match(r"\t\.section\t\.t(?:bss|data)", section):
+            return _VARIABLE.sub(placed, section)
+        return section
+
+    return "".join(map(edited, re.split(r"(?m)^(?=\t\.section\t)", code)))

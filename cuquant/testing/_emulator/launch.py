@@ -70,6 +70,7 @@ class Launch(Structure):
         ("stop", c_bool),
         ("fault", Fault),
         ("garbage_read", Fault),
+        ("trusts_order", c_bool),
     )
 
 

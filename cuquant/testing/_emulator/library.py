@@ -13,7 +13,6 @@ from . import assembly, build, dialect, keywords
 
 FILE = "kernel.cu"
 DYNAMIC_SHARED = "emulator_shared"  # for which every `extern __shared__` is another name
-SHARED_GAP = "emulator_gap"  # which the linker sorts between the shared variables and their guards
 MOST_SHARED_BYTES = 227 * 1024
 IS_EDITED = platform.machine() == "x86_64"  # by assembly.py
 
@@ -84,8 +83,13 @@ class Symbol(NamedTuple):
         return self.section in (".bss", ".data")
 
 
-def built(code: str, options: Sequence[str], expressions: Sequence[str], runtime: Path) -> Path:
-    """It exports the name expressions by number, and the kernels that are extern "C" by name."""
+def built(
+    code: str, options: Sequence[str], expressions: Sequence[str], runtime: Path, skews: dict[str, int]
+) -> Path:
+    """It exports the name expressions by number, and the kernels that are extern "C" by name.
+
+    `skews` has the bytes by which shared variables start past a vector's boundary.
+    """
     settings = list(dialect.translated(options))
     includes = [f"-I{Path(value).absolute()}" for flag, value in settings if flag == "-I"]
     if not IS_EDITED:
@@ -103,11 +107,11 @@ def built(code: str, options: Sequence[str], expressions: Sequence[str], runtime
         names = [*expressions, *(name for name in functions if keywords.is_kernel(name, text))]
         exporting = preprocessed(folder, code + _exports(names, len(expressions)))
         instructions = _compile_marked(folder, exporting, *_INSTRUMENTED, "-S", "-o", "-")
-        _link(folder, assembly.as_on_a_gpu(instructions) if IS_EDITED else instructions, runtime)
+        _link(folder, assembly.as_on_a_gpu(instructions, skews) if IS_EDITED else instructions, runtime)
 
     with tempfile.TemporaryDirectory() as scratch:
         text = preprocessed(Path(scratch), code)  # so the key has what the source includes
-    return build.cached((text, _FLAGS, _INSTRUMENTED, _editors(), expressions, runtime), make)
+    return build.cached((text, _FLAGS, _INSTRUMENTED, _editors(), expressions, runtime, skews), make)
 
 
 def symbols_of(path: Path) -> list[Symbol]:
@@ -152,7 +156,7 @@ def _exports(names: Sequence[str], expressions: int) -> str:
             '\n\n#line 1 "name_expressions"',
             *(f"EXPORT({i if i < expressions else name}, {name})" for i, name in enumerate(names)),
             f"__shared__ char {DYNAMIC_SHARED}[{MOST_SHARED_BYTES}];",
-            f"alignas(32768) thread_local char {SHARED_GAP}[32768];",
+            f"alignas(32768) thread_local char {assembly.SHARED_GAP}[32768];",
             f'extern "C" EMULATOR_API char* emulator_dynamic_shared() {{ return {DYNAMIC_SHARED}; }}\n',
         ]
     )
@@ -167,7 +171,7 @@ def _editors() -> list[bytes]:
     """The code that shapes a library, so that one which an older version built is not used."""
     return [
         (build.HERE / f"{name}.py").read_bytes()
-        for name in ("library", "keywords", "assembly", "frames", "variables")
+        for name in ("library", "keywords", "assembly", "frames", "variables", "nvrtc", "shared_layout")
     ]
 
 
@@ -175,7 +179,7 @@ def _editors() -> list[bytes]:
 def _say_unedited() -> None:
     warnings.warn(
         "cuquant.testing checks less on a CPU that is not x86-64. It misses variables that nothing set, "
-        "writes to __constant__ variables, and pointers just outside a variable. Casts, wide shifts and "
-        "subnormal doubles may differ from a GPU's",
+        "writes to __constant__ variables, misaligned __shared__ arrays, and pointers just outside a "
+        "variable. Casts, wide shifts and subnormal doubles may differ from a GPU's",
         stacklevel=1,
     )

@@ -6,16 +6,20 @@ import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ..._backends.nvrtc import CUPY_OPTIONS
 from ..._integers import align
 from . import build
+from .shared_layout import Placement, skewed_variables
 
 _DEFAULT_ARCH = "90"
 _ARCH_OPTION = re.compile(r"--?(?:arch|gpu-architecture)[= ]*[a-z]+_(\w+)|-D *__CUDA_ARCH__=(\d+)0")
 _MISSING_HEADER = re.compile(
     r'(?P<file>\S+)\(\d+\): catastrophic error: cannot open source file "(?P<name>.*)"'
 )
+# A function of PTX whose name is called before the brace that ends it.
+_RECURSION = re.compile(r"\.func\s+(?:\(.*\) )?(\w+)\([^;{]*\{(?:.*\n(?!\}))*?\s*\1,")
 _REGISTERS_OF_A_PARTITION, _PARTITIONS, _REGISTER_UNIT = 16384, 4, 8  # of a multiprocessor
 
 
@@ -23,20 +27,28 @@ class _Unchecked(Exception):
     """Why NVRTC cannot judge a source."""
 
 
-def most_threads(
-    code: str, options: Sequence[str], expressions: Sequence[str], key: object
-) -> dict[str, int]:
-    """The largest block that each kernel can be launched with. Raises ValueError with NVRTC's errors."""
+class Findings(NamedTuple):
+    most_threads: dict[str, int]  # of each kernel's blocks
+    skewed: list[Placement]
+    recurses: bool
+
+
+NO_FINDINGS = Findings({}, [], False)
+
+
+def findings(code: str, options: Sequence[str], expressions: Sequence[str], key: object) -> Findings:
+    """Raises ValueError with NVRTC's errors."""
 
     def make(folder: Path) -> None:
         (folder / "new.json").write_text(json.dumps(_compiled(code, options, expressions)))
 
     try:
-        limits: dict[str, int] = json.loads(build.cached((code, options, key), make, ".json").read_text())
+        kept = build.cached((code, options, key), make, ".json")
     except _Unchecked as reason:
         say_unchecked(str(reason))
-        return {}
-    return limits
+        return NO_FINDINGS
+    most_threads, skewed, recurses = json.loads(kept.read_text())
+    return Findings(most_threads, [Placement(*fields) for fields in skewed], recurses)
 
 
 def takes(code: str, options: Sequence[str], expressions: Sequence[str]) -> bool:
@@ -53,13 +65,22 @@ def say_unchecked(reason: str) -> None:
     """Once for each reason."""
     warnings.warn(
         f"cuquant.testing did not compile a kernel with NVRTC, because {reason}. So it has not checked that "
-        "CUDA's compiler takes the source and finds its headers and names, or that a block's registers fit "
-        "a GPU",
+        "CUDA's compiler takes the source and finds its headers and names, that a block's registers and "
+        "stack fit a GPU, or that __shared__ arrays are aligned for the vectors in them",
         stacklevel=1,
     )
 
 
-def _compiled(code: str, options: Sequence[str], expressions: Sequence[str]) -> dict[str, int]:
+@cache
+def say_stack_is_unchecked() -> None:
+    warnings.warn(
+        "cuquant.testing has not checked that a recursive function fits a thread's stack, which on a GPU has "
+        "1 KiB by default",
+        stacklevel=1,
+    )
+
+
+def _compiled(code: str, options: Sequence[str], expressions: Sequence[str]) -> Findings:
     try:
         from cupy.cuda import nvrtc
 
@@ -76,8 +97,10 @@ def _compiled(code: str, options: Sequence[str], expressions: Sequence[str]) -> 
         except nvrtc.NVRTCError:
             raise _explained(nvrtc.getProgramLog(program).strip("\0 \n")) from None
         names = {nvrtc.getLoweredName(program, expression): expression for expression in expressions}
-        limits = _limits(nvrtc.getProgramLog(program), nvrtc.getPTX(program).decode())
-        return {names.get(name, name): limit for name, limit in limits.items()}
+        ptx = nvrtc.getPTX(program).decode()
+        limits = _limits(nvrtc.getProgramLog(program), ptx)
+        most_threads = {names.get(name, name): limit for name, limit in limits.items()}
+        return Findings(most_threads, skewed_variables(ptx), bool(_RECURSION.search(ptx)))
     finally:
         nvrtc.destroyProgram(program)
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from . import assembly, build, launch, library, nvrtc
+from . import assembly, build, launch, library, nvrtc, shared_layout
 from .arguments import Bytes
-from .library import DYNAMIC_SHARED, SHARED_GAP, Symbol
+from .assembly import SHARED_GAP
+from .library import DYNAMIC_SHARED, Symbol
 
-_GUARDS = "_ZGV", "__tls_guard"
 _MOST_CONSTANT_BYTES = 64 * 1024
 
 
@@ -39,7 +39,7 @@ class Program:
     def shared_variables(self) -> list[launch.SharedVariable]:
         start, gap = self._value_of(DYNAMIC_SHARED), self._value_of(SHARED_GAP)
         return [
-            launch.SharedVariable(s.value - start, s.size, s.name.startswith(_GUARDS))
+            launch.SharedVariable(s.value - start, s.size, s.name.startswith(assembly.GUARDS))
             for s in self.symbols
             if s.type == "TLS" and s.value not in (start, gap)
         ]
@@ -89,12 +89,17 @@ def built(code: str, options: Sequence[str], expressions: Sequence[str], with_nv
     """Its kernels are the name expressions, and those that are extern "C"."""
     launch.loaded(runtime := build.runtime())
     try:
-        path = library.built(code, options, expressions, runtime)
+        path = library.built(code, options, expressions, runtime, skews={})
     except ValueError as error:
         if with_nvrtc and nvrtc.takes(code, options, expressions):
             raise NotImplementedError(f"NVRTC takes this source, but for the CPU {error}") from None
         raise
-    most_threads = nvrtc.most_threads(code, options, expressions, path.name) if with_nvrtc else {}
+    findings = nvrtc.findings(code, options, expressions, path.name) if with_nvrtc else nvrtc.NO_FINDINGS
+    if findings.recurses:
+        nvrtc.say_stack_is_unchecked()
+    if findings.skewed:
+        skews = shared_layout.skews_of(library.symbols_of(path), findings.skewed)
+        path = library.built(code, options, expressions, runtime, skews)
     symbols = library.symbols_of(path)
     constant_bytes = sum(s.size for s in symbols if s.section == assembly.CONSTANT_SECTION)
     if constant_bytes > _MOST_CONSTANT_BYTES:
@@ -105,4 +110,4 @@ def built(code: str, options: Sequence[str], expressions: Sequence[str], with_nv
     labels = {name: str(number) for number, name in enumerate(expressions)}
     labels |= {name: name for s in symbols if (name := s.name.partition("emulator_entry_")[2]).isidentifier()}
     kernels = {name: launch.exported(path, label) for name, label in labels.items()}
-    return Program(code, path, runtime, kernels, most_threads, symbols)
+    return Program(code, path, runtime, kernels, findings.most_threads, symbols)

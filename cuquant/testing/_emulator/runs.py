@@ -1,8 +1,10 @@
 """Runs a user's kernel: once, or again with other garbage if it read a value that nothing set."""
 
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -90,11 +92,22 @@ class Call:
                 launch.stop(program.runtime, grid)
         if fault := running.result():
             raise self._error(fault, arguments)
+        if grid.trusts_order:
+            _say_order_is_trusted()
         return grid.garbage_read if grid.garbage_read.kind else None
 
     def _error(self, fault: launch.Fault, arguments: Arguments) -> faults.KernelFault:
         place = arguments.place_of(fault.address or 0) if b"arrays" in fault.kind or fault.address else ""
         return faults.located(faults.described(self.name, fault, place), fault, self.program)
+
+
+@cache
+def _say_order_is_trusted() -> None:
+    warnings.warn(
+        "cuquant.testing found no race in a kernel whose blocks signal one another through memory. But it "
+        "runs blocks one at a time and in order, so it has not checked that each waits for long enough",
+        stacklevel=1,
+    )
 
 
 def _assign(targets: Sequence[Bytes], values: Sequence[Bytes]) -> None:

@@ -57,7 +57,7 @@ bool arrange_pages() {
 void free_pages() {
   for (Size i = 0; pages && i < page_count; i++) free(pages[i].histories);
   free(pages);
-  pages = touched_pages = nullptr;
+  pages = touched_pages = nullptr, global_flags = {};
 }
 
 // Writes what the block has released into its visits, so that nothing else need be kept of it.
@@ -119,12 +119,31 @@ Visit record(History& history, const Visit& now) {
   return rival;
 }
 
-// Of bytes that are known to be in a region. What is read-only has no races.
-Visit visit_global(const char* address, Size size, const Visit& now) {
+struct Place {
+  const Region* region;
+  Page* first_page;  // of the region
+  Size offset;
+};
+
+// Of a byte that is known to be in a region.
+Place place_of(const char* address) {
   const Region* region = launch->regions;
   Page* first_page = pages;
   for (; Size(address - region->start) >= region->size; region++) first_page += pages_in(*region);
-  Size start = address - region->start, end = start + size;
+  return {region, first_page, Size(address - region->start)};
+}
+
+// Of a byte that has just been read.
+bool is_changed(const char* address) {
+  auto [region, first_page, offset] = place_of(address);
+  const Page& page = first_page[offset / PAGE_BYTES];
+  return page.histories && page.histories[offset % PAGE_BYTES / page.grain].write.block;
+}
+
+// What is read-only has no races.
+Visit visit_global(const char* address, Size size, const Visit& now) {
+  auto [region, first_page, start] = place_of(address);
+  Size end = start + size;
   Visit rival = {};
   if (!(region->rights[start] & WRITABLE)) return rival;
 

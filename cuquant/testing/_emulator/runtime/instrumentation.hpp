@@ -99,11 +99,14 @@ void check(const void* pointer, Size size, Use use, Scope scope, Site site, bool
   if (writing) settle_write();
   if (is_on_stack(address)) {
     if (use > Use::Write) fail("an atomic on a local variable");
-    check_local(address, size, writing);
+    check_local(address, size, writing, site);
   } else if (writing || !is_index(address)) {
     if (writing) trace(current().last_write);
+    Space* space = space_near(address, SHARED_GAP);
     Visit now = visit_now(use, scope, site);  // a word of shared memory can release and acquire too
-    if (Space* space = space_near(address, SHARED_GAP)) {
+    if (now.is_strong()) exchange_news(space ? shared_flags : global_flags, address, size, use);
+    if (now.is_strong() && !writing) note_wait();
+    if (space) {
       if (!space->is_guard) check_shared(*space, address, size, use, site, whole);
     } else {
       check_global(address, size, writing);
@@ -121,13 +124,31 @@ void check_launch_bounds(unsigned most_threads, unsigned, unsigned) {
   if (most_threads && threads > most_threads) fail("a block of more threads than __launch_bounds__ allows");
 }
 
+[[noreturn]] void fail_misaligned(const void* address) {
+  const Space* space = space_near(address);
+  bool is_skewed = space && Size(space->start) % LARGEST_GRAIN;
+  fail(fault_here(
+      is_skewed ? "a misaligned access to a __shared__ variable that lacks alignas" : "a misaligned access",
+      address));
+}
+
+// A GPU reads it through a cache that writes do not update.
+void check_unchanged(const void* address) {
+  auto byte = static_cast<const char*>(address);
+  if (is_on_stack(byte) || space_near(byte)) fail("an __ldg outside global memory");
+  if (is_changed(byte)) fail(fault_here("an __ldg of what the kernel has written", byte));
+}
+
 void begin_atomic(const void* address, Size size, Use use, Scope scope) {
-  if (Size(address) % size) fail(fault_here("a misaligned access", address));
+  if (Size(address) % size) fail_misaligned(address);
   check(address, size, use, scope, CALLER);
   in_atomic = true;
 }
 
-void end_atomic() { in_atomic = false; }
+void end_atomic(bool counts) {
+  if (!counts) note_wait();
+  in_atomic = false;
+}
 
 void enter_basic_block() {
   if (!in_fiber) return;
@@ -170,9 +191,7 @@ CALLBACK __tsan_init() {}
 CALLBACK __tsan_vptr_update(void*, void*) {}
 CALLBACK __sanitizer_cov_trace_pc() { emulator::enter_basic_block(); }
 
-CALLBACK __ubsan_handle_type_mismatch_v1(void*, const void* address) {
-  emulator::fail(emulator::fault_here("a misaligned access", address));
-}
+CALLBACK __ubsan_handle_type_mismatch_v1(void*, const void* address) { emulator::fail_misaligned(address); }
 
 CALLBACK __ubsan_handle_out_of_bounds() {
   if (!emulator::bad_index.kind) emulator::bad_index = emulator::fault_here("an index outside its array");

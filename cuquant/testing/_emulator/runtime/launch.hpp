@@ -61,6 +61,7 @@ struct Launch {
   volatile bool stop;  // which another thread sets
   Fault fault;
   Fault garbage_read;  // which is a fault only if the results depend on it
+  bool trusts_order;   // whether a race may be hidden, since the blocks ran in order
 };
 
 }  // namespace emulator

@@ -14,10 +14,11 @@ bool is_in_gap(const char* address) {
   return word[0] == GAP_WORD && (word[-1] == GAP_WORD || word[1] == GAP_WORD);
 }
 
-// Only its callers' locals are in reach of a thread, and not their return addresses.
-bool is_in_frame(const char* address, Size size) {
+// A function reaches its own locals and its callers', but no return address, and no frame that has ended.
+bool is_in_frame(const char* address, Size size, Site site) {
   auto frame = static_cast<const char* const*>(__builtin_frame_address(0));
-  const char* bottom = reinterpret_cast<const char*>(frame);
+  while (is_on_stack(frame) && frame[1] != site.own) frame = reinterpret_cast<const char* const*>(*frame);
+  const char* bottom = reinterpret_cast<const char*>(frame);  // of the runtime's outermost frame
   for (; is_on_stack(frame); frame = reinterpret_cast<const char* const*>(*frame)) {
     const char* top = reinterpret_cast<const char*>(frame);
     if (address + size <= top && address >= bottom) return true;
@@ -30,8 +31,8 @@ extern "C" void emulator_note_unset_local(unsigned bytes) {
   note_garbage("a result that depends on a variable that nothing set", bytes);
 }
 
-void check_local(const char* address, Size size, bool writing) {
-  if (!is_in_frame(address, size) || is_in_gap(address) || is_in_gap(address + size - 1))
+void check_local(const char* address, Size size, bool writing, Site site) {
+  if (!is_in_frame(address, size, site) || is_in_gap(address) || is_in_gap(address + size - 1))
     fail(writing ? "a write outside a local array" : "a read outside a local array");
   Size step = size < 4 ? size : 4;
   for (Size i = 0; !writing && i + step <= size; i += step) {

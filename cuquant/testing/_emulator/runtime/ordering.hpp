@@ -1,10 +1,9 @@
 // Whether one access to global memory must come before another, by barriers or by fences.
 //
 // An access is *strong* if it is atomic or volatile. A thread *releases* what it has done with a fence and
-// then a strong write, and a block *acquires* that with a strong read. Which word they use is not followed,
-// since that would take a clock for each thread in each word.
+// then a strong write, and a block *acquires* that with a strong read of the same word.
 #pragma once
-#include "fibers.hpp"
+#include "flags.hpp"
 
 namespace emulator {
 
@@ -59,7 +58,8 @@ struct Fences {
 } block_fences, device_fences;
 
 unsigned block_number;  // of the running block, as in a visit
-unsigned acquired_at;   // the tick of its last strong read
+News acquired;          // by its strong reads
+bool has_heard;         // more of earlier blocks, in its last strong access
 
 void fence(Scope scope) {
   block_fences.add();
@@ -67,14 +67,26 @@ void fence(Scope scope) {
 }
 
 void begin_ordering(Word block) {
-  block_number = block + 1, acquired_at = 0;
+  block_number = block + 1, acquired = {}, shared_flags = {};
   if (block_fences.used) block_fences = device_fences = {};
 }
 
+// A strong read hears the news in its word. A strong write passes that on, and its block's own after a fence.
+void exchange_news(Flags& flags, const void* address, Size size, Use use) {
+  News before = acquired;
+  if (use != Use::Write) flags.read(address, size, acquired);
+  has_heard = &flags == &global_flags && acquired != before && acquired.first_block < block_number;
+  if (use == Use::Read) return;
+  flags.write(address, size, acquired);
+  if (block_fences.used) flags.write(address, size, {block_number, block_number, ++ticks});
+}
+
+// An earlier block has always ended, so a wait for it ends at once, even if its condition is wrong.
+void note_wait() { launch->trusts_order |= has_heard; }
+
 Visit visit_now(Use use, Scope scope, Site site) {
-  bool is_strong = scope != Scope::Thread, signals = is_strong && use != Use::Read;
+  bool signals = scope != Scope::Thread && use != Use::Read;
   if (signals) block_fences.release(), device_fences.release();
-  if (is_strong && use != Use::Write) acquired_at = ++ticks;
   auto from_entry = [](const void* address) { return int(Size(address) - Size(launch->entry)); };
   return {from_entry(site.own),
           from_entry(site.caller),
@@ -89,8 +101,8 @@ Visit visit_now(Use use, Scope scope, Site site) {
 // Whether it must come before what this thread does now.
 bool is_past(const Visit& visit) {
   if (!visit.block) return true;
-  bool acquired = visit.tick < acquired_at;
-  if (visit.block != block_number) return visit.released && acquired;
+  bool is_acquired = acquired.covers(visit.block, visit.tick);
+  if (visit.block != block_number) return visit.released && is_acquired;
   if (visit.thread == thread || visit.tick < ctas[0].synced_at) return true;
   if (visit.thread / 32 == thread / 32) {
     const Fiber &ours = current(), &theirs = ctas[0].fibers[visit.thread];
@@ -98,7 +110,7 @@ bool is_past(const Visit& visit) {
     // A shuffle orders no memory. But a warp that reduces what it has read may then overwrite that.
     if (visit.use == Use::Read && visit.tick < ours.met_at && visit.tick < theirs.met_at) return true;
   }
-  return acquired && (visit.released || block_fences.has_released(visit));
+  return is_acquired && (visit.released || block_fences.has_released(visit));
 }
 
 }  // namespace emulator

@@ -7,9 +7,9 @@ namespace emulator {
 template <class T>
 EMULATED T atomically(T* address, auto change, Use use, Scope scope) {
   begin_atomic(address, sizeof(T), use, scope);
-  T old = *address;
-  *address = change(old);
-  end_atomic();
+  T old = *address, once = change(old), twice = change(once);
+  *address = once;
+  end_atomic(__builtin_memcmp(&once, &twice, sizeof(T)));
   return old;
 }
 

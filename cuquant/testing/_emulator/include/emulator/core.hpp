@@ -30,6 +30,8 @@ union Offered {
 // From the lane so far into this one's segment, or from itself if that lies outside.
 template <class T>
 EMULATED T shuffled(unsigned mask, T value, int width, auto place) {
+  if (width < 1 || width > 32 || width & (width - 1))
+    fail("a shuffle whose width is not a power of 2 up to 32");
   int own = lane(), first = own & -width, source = first + place(own - first);
   Offered<T> offer(value);
   offer.word = shuffle(mask, offer.word, source >= 0 && source < first + width ? source : own);

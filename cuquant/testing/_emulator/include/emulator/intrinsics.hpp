@@ -106,7 +106,13 @@ DOT_OF_BYTES(unsigned, unsigned char, uchar4)
     *address = value;                                   \
   }
 
-LOAD(__ldg);
+template <class T>
+EMULATED T __ldg(const T* address) {
+  T value = *address;
+  emulator::check_unchanged(address);
+  return value;
+}
+
 LOAD(__ldca);
 LOAD(__ldcg);
 LOAD(__ldcs);

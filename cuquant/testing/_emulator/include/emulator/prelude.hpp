@@ -22,8 +22,12 @@
 #define __global__ __marked_global
 #define __launch_bounds__(...) __marked_bounds(__VA_ARGS__)
 
-// Unlike `static`, thread_local may follow `extern`. The alignment leaves a gap after each variable.
+// Unlike `static`, thread_local may follow `extern`.
+#if __x86_64__
+#define __shared__ __marked_shared thread_local
+#else  // assembly.py cannot leave a gap after each variable, so this alignment does
 #define __shared__ __marked_shared thread_local __attribute__((__aligned__(65536)))
+#endif
 
 // This flags the variable's section, by which assembly.py knows it.
 #undef __constant__

@@ -47,12 +47,13 @@ unsigned converged_lanes();
 enum class Use : unsigned char { Read, Write, Atomic, Monotonic, CompareAndSwap };
 enum class Scope : unsigned char { Thread, Block, Device };  // of an atomic or a fence
 void check(const void* address, Size size, Use use);
+void check_unchanged(const void* address);  // after a read of it
 void fence(Scope scope);
 void check_launch_bounds(unsigned most_threads, unsigned = 0, unsigned = 0);
 
 // From the one to the other, nothing else runs or is checked.
 void begin_atomic(const void* address, Size size, Use use, Scope scope);
-void end_atomic();
+void end_atomic(bool counts);  // as atomicAdd does, where an atomic that polls or locks does not
 
 // A float format of 8 or 16 bits. No subnormal is flushed on the way to or from it.
 struct Format {
