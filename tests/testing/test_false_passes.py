@@ -233,7 +233,9 @@ def test_a_lock_that_is_not_waited_for_is_announced():
 
 
 def test_a_count_of_finished_blocks_needs_no_warning():
-    code = source("if (!t) { x[2 + b] = 1; __threadfence(); if (atomicAdd(x, 1)) x[1] = x[2] + x[3]; }")
+    code = source(
+        "atomicMax(x + 2, i); __threadfence(); __syncthreads(); if (!t && atomicAdd(x, 1)) x[1] = x[2];"
+    )
     assert warnings_of(lambda: run(code)) == []
 
 

@@ -10,30 +10,30 @@ namespace emulator {
 struct News {
   unsigned first_block, last_block;  // counted from 1, so that empty news has none
   unsigned until;
+  bool has_gaps;  // blocks within the run that have signalled nothing
 
   bool covers(unsigned block, unsigned tick) const { return block >= first_block && tick < until; }
 
   void add(const News& other) {
     if (!other.first_block) return;
     if (!first_block) *this = other;
-    // The news then covers the blocks in between too, though they have signalled nothing.
-    if (other.first_block > last_block + 1 || first_block > other.last_block + 1) launch->trusts_order = true;
+    has_gaps |= other.has_gaps || other.first_block > last_block + 1 || first_block > other.last_block + 1;
     if (other.first_block < first_block) first_block = other.first_block;
     if (other.last_block > last_block) last_block = other.last_block;
     if (other.until > until) until = other.until;
   }
-
-  bool operator==(const News&) const = default;
 };
 
 // The news in each word of 4 bytes that has any.
 struct Flags {
   std::unordered_map<Size, News> words;
 
-  void read(const void* address, Size size, News& reader) const {
+  News read(const void* address, Size size) const {
+    News news = {};
     for (Size word = Size(address) / 4; 4 * word < Size(address) + size; word++) {
-      if (auto found = words.find(word); found != words.end()) reader.add(found->second);
+      if (auto found = words.find(word); found != words.end()) news.add(found->second);
     }
+    return news;
   }
 
   void write(const void* address, Size size, const News& news) {

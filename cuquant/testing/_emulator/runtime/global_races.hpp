@@ -99,7 +99,12 @@ Fault race_with(const Visit& other, const void* address) {
 
 // Adds the visit, and gives one that it races with, or else an empty one.
 Visit record(History& history, const Visit& now) {
-  auto races = [&](const Visit& other) { return other.block && conflict(other, now) && !is_past(other); };
+  auto races = [&](const Visit& other) {
+    if (!other.block || !conflict(other, now)) return false;
+    if (!is_past(other)) return true;
+    launch->trusts_order |= rests_on_order(other);
+    return false;
+  };
   // The last to count itself may reset the counter: the atomics of one word have an order.
   bool resets = now.use == Use::Write && history.last.block == now.block &&
                 history.last.thread == now.thread && history.last.use == Use::Atomic;

@@ -105,7 +105,6 @@ void check(const void* pointer, Size size, Use use, Scope scope, Site site, bool
     Space* space = space_near(address, SHARED_GAP);
     Visit now = visit_now(use, scope, site);  // a word of shared memory can release and acquire too
     if (now.is_strong()) exchange_news(space ? shared_flags : global_flags, address, size, use);
-    if (now.is_strong() && !writing) note_wait();
     if (space) {
       if (!space->is_guard) check_shared(*space, address, size, use, site, whole);
     } else {
@@ -146,7 +145,7 @@ void begin_atomic(const void* address, Size size, Use use, Scope scope) {
 }
 
 void end_atomic(bool counts) {
-  if (!counts) note_wait();
+  if (counts) counted.add(heard);
   in_atomic = false;
 }
 

@@ -58,8 +58,8 @@ struct Fences {
 } block_fences, device_fences;
 
 unsigned block_number;  // of the running block, as in a visit
-News acquired;          // by its strong reads
-bool has_heard;         // more of earlier blocks, in its last strong access
+// What it has heard: by its last strong read, by all of them, and by those that count as atomicAdd does.
+News heard, acquired, counted;
 
 void fence(Scope scope) {
   block_fences.add();
@@ -67,22 +67,23 @@ void fence(Scope scope) {
 }
 
 void begin_ordering(Word block) {
-  block_number = block + 1, acquired = {}, shared_flags = {};
+  block_number = block + 1, acquired = counted = {}, shared_flags = {};
   if (block_fences.used) block_fences = device_fences = {};
 }
 
 // A strong read hears the news in its word. A strong write passes that on, and its block's own after a fence.
 void exchange_news(Flags& flags, const void* address, Size size, Use use) {
-  News before = acquired;
-  if (use != Use::Write) flags.read(address, size, acquired);
-  has_heard = &flags == &global_flags && acquired != before && acquired.first_block < block_number;
+  if (use != Use::Write) acquired.add(heard = flags.read(address, size));
   if (use == Use::Read) return;
   flags.write(address, size, acquired);
   if (block_fences.used) flags.write(address, size, {block_number, block_number, ++ticks});
 }
 
-// An earlier block has always ended, so a wait for it ends at once, even if its condition is wrong.
-void note_wait() { launch->trusts_order |= has_heard; }
+// Whether a visit that is past may be so only because its block ran first. A wait for such a block ends at
+// once, even if its condition is wrong. A count has no such doubt, since some block gets each number.
+bool rests_on_order(const Visit& visit) {
+  return visit.block != block_number && (counted.has_gaps || !counted.covers(visit.block, visit.tick));
+}
 
 Visit visit_now(Use use, Scope scope, Site site) {
   bool signals = scope != Scope::Thread && use != Use::Read;
