@@ -19,16 +19,48 @@ SLOW = [
     *("RMSNorm 7168, NVFP4", "rotate in blocks of 4096, axis=0", "FP8 128 x 1, odd width"),
     *("NVFP4, stochastic, rotation of 16, axis=0", "FP8, both ways", "INT4, search"),
 ]
+EIGHT_BITS = "fp8 x fp8_block", "int8_row x int8_row"
 
 
 def products(pair, shape, *row_counts):
     return [f"{pair}, {shape}, M = {rows}" for rows in row_counts]
 
 
+def generating(model, *schemes):
+    return [f"{model}, {scheme}, batch 1, tokens/s" for scheme in schemes]
+
+
 # For each heading: a pattern for its tables' titles, and the first cells of the rows to show.
 HEADLINES = {
+    "Models in CuPy": (
+        "Models in CuPy.*",
+        [
+            *generating("Llama-3-8B", "bfloat16", "fp8_block", "int4"),
+            *generating("gpt-oss-20b", "mxfp4"),
+            *generating("Qwen3-30B-A3B", "int4"),
+            *generating("SmolLM2-135M", "bfloat16", "int4"),
+            *(f"Llama-3-8B, {scheme}, prefill of 4096, tokens/s" for scheme in ("bfloat16", "fp8_block")),
+        ],
+    ),
+    "A model with long caches": (
+        "Models in CuPy.*",
+        ["Llama-3-8B, fp8_block, fp8_row cache, batch 16 with 4096 keys, ms a step"],
+    ),
+    "Models in JAX": ("Models in JAX.*", generating("Llama-3-8B", "fp8_block", "int4")),
+    "A model's first token": (
+        "A model's first token.*",
+        [f"SmolLM2-135M, {scheme}, first token, s" for scheme in ("bfloat16", "int4")],
+    ),
+    "Attention while decoding": (
+        "Attention, decoding",
+        ["bfloat16, cuDNN", "bfloat16", "fp8_row", "int8_row", "nvfp4", "int4, rotated", "uint4, rotated"],
+    ),
+    "Attention for a prompt": (
+        "Attention, prompts",
+        ["bfloat16, cuDNN", "bfloat16", "fp8_row", "int4, rotated"],
+    ),
     "Products": (
-        "Products .*",
+        "Products (of|that) .*",
         [
             *products("fp8 x fp8_block", "A", 16, 4096),
             *products("fp8 x fp8_block", "B", 1, 16, 64, 256, 4096),
@@ -61,9 +93,16 @@ HEADLINES = {
             "bfloat16 x bfloat16",
         ],
     ),
-    "Products with the portable kernel": (
-        "The portable kernel.*",
-        [*products("fp8 x fp8_block", "B", 64, 256, 4096), *products("bfloat16 x int4", "B", 64, 256, 4096)],
+    "Products compiled for older GPUs": (
+        "Products compiled for older.*",
+        [
+            *(f"bfloat16 x {w}, for 8.9" for w in ("int4", "uint4", "mxfp4", "nvfp4", "bfloat16")),
+            *(f"{pair}, for {arch}" for pair in EIGHT_BITS for arch in (8.9, 8.0)),
+        ],
+    ),
+    "Products by cuBLAS, as on compute capability 10.x": (
+        "Products by cuBLAS.*",
+        [*products("bfloat16 x int4", "B", 256, 4096), *products("fp8 x fp8_block", "B", 256, 4096)],
     ),
     "A layer in JAX": ("A layer in JAX.*", ["B, M = 16", "B, M = 4096"]),
     "Experts": (
@@ -79,7 +118,7 @@ HEADLINES = {
         + [f"Qwen3-30B-A3B {part}, int4" for part in ("gate and up", "down")],
     ),
     "An expert layer in JAX": ("An expert layer.*", [f"Qwen3-30B-A3B, {n} tokens" for n in (16, 1024)]),
-    "A model": ("The example's model.*", ["decoding, batch 1", "decoding, batch 16", "prefill of 4096"]),
+    "A Flax block of 16 rows": ("A Flax block.*", ["fp8_block", "int4"]),
     "Loading": ("Loading a model", ["bfloat16", "fp8_block", "uint4", "nvfp4"]),
     "Training": ("A gated MLP.*", ["bfloat16", "fp8", "fp8_tensor", "Flax's FP8", "int8", "mxfp8", "nvfp4"]),
     "Training experts": ("Experts, forward.*", ["jax.lax.ragged_dot", "fp8"]),
