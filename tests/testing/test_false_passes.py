@@ -208,6 +208,7 @@ def test_there_is_no_false_alarm(name, place):
 def warnings_of(launch):
     runs._say_order_is_trusted.cache_clear()
     nvrtc.say_stack_is_unchecked.cache_clear()
+    nvrtc.say_alignment_is_unchecked.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", ".*did not compile a kernel with NVRTC")
@@ -271,6 +272,18 @@ def test_a_shared_array_that_a_gpu_aligns_may_be_read_in_vectors(variables, plac
     code = vector_read(variables)
     x = run(code, targets.need_gpu().RawKernel, to_device) if place == "gpu" else run(code)
     assert_equal(EACH % 16 * 16 + 6, x)
+
+
+@pytest.mark.parametrize(("alignment", "count"), [("", 1), ("alignas(16)", 0)])
+def test_a_shared_array_that_kernels_align_differently_is_announced(alignment, count):
+    pytest.importorskip("cupy")
+    other = f"""__shared__ {alignment} int s[64];
+    extern "C" __global__ void other(int* x) {{
+      __shared__ int odd[3]; int t = threadIdx.x;
+      odd[t % 3] = s[t] = 1; __syncthreads(); x[t] = odd[x[t]] + s[x[t]]; }}
+    """
+    code = source("s[t] = t; __syncthreads(); x[i] = s[63 - t];", other)
+    assert len(warnings_of(lambda: run(code))) == count
 
 
 def test_a_structs_padding_may_be_unset():

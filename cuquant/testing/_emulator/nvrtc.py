@@ -80,6 +80,15 @@ def say_stack_is_unchecked() -> None:
     )
 
 
+@cache
+def say_alignment_is_unchecked() -> None:
+    warnings.warn(
+        "cuquant.testing has not checked the vectors in a __shared__ array that a GPU aligns differently in "
+        "different kernels. Declare it alignas(16) if it holds any",
+        stacklevel=1,
+    )
+
+
 def _compiled(code: str, options: Sequence[str], expressions: Sequence[str]) -> Findings:
     try:
         from cupy.cuda import nvrtc

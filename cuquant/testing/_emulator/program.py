@@ -97,8 +97,10 @@ def built(code: str, options: Sequence[str], expressions: Sequence[str], with_nv
     findings = nvrtc.findings(code, options, expressions, path.name) if with_nvrtc else nvrtc.NO_FINDINGS
     if findings.recurses:
         nvrtc.say_stack_is_unchecked()
-    if findings.skewed:
-        skews = shared_layout.skews_of(library.symbols_of(path), findings.skewed)
+    if any(placement.varies for placement in findings.skewed):
+        nvrtc.say_alignment_is_unchecked()
+    if skewed := [placement for placement in findings.skewed if not placement.varies]:
+        skews = shared_layout.skews_of(library.symbols_of(path), skewed)
         path = library.built(code, options, expressions, runtime, skews)
     symbols = library.symbols_of(path)
     constant_bytes = sum(s.size for s in symbols if s.section == assembly.CONSTANT_SECTION)

@@ -24,10 +24,11 @@ class Placement(NamedTuple):
     name: str  # mangled
     size: int
     skew: int  # its address, modulo the size of the widest vector
+    varies: bool = False  # another kernel has it at another skew, and the CPU's library can have only one
 
 
 def skewed_variables(ptx: str) -> list[Placement]:
-    """Those that start off a vector's boundary, and at the same place in every kernel that uses them."""
+    """Those that start off a vector's boundary in some kernel."""
     head, *kernels = ptx.split(".entry ")
     placements = set()
     for kernel in kernels:
@@ -39,7 +40,7 @@ def skewed_variables(ptx: str) -> list[Placement]:
             placements.add(Placement(name, size, start % VECTOR_BYTES))
             end = start + size
     places = Counter(placement.name for placement in placements)
-    return sorted(placement for placement in placements if placement.skew and places[placement.name] == 1)
+    return sorted(p._replace(varies=places[p.name] > 1) for p in placements if p.skew)
 
 
 def skews_of(symbols: Sequence[Symbol], skewed: Sequence[Placement]) -> dict[str, int]:
