@@ -141,7 +141,6 @@ def _add_convert_arguments(convert: argparse.ArgumentParser) -> None:
     convert.add_argument("--search", action="store_true", help="try several scales for each block of 4 bits")
     convert.add_argument("--requantize", action="store_true", help="take a source that is quantized already")
     convert.add_argument("--revision", metavar="REV", help=_REVISION_HELP)
-    convert.add_argument("--s", dest="skip", action="append", help=argparse.SUPPRESS)  # once short for --skip
     convert.add_argument(
         "--skip",
         action="append",

@@ -12,6 +12,7 @@ from .._backends import backend_of, to_numpy
 from .._backends.moves import moved
 from .._checkpoints.errors import ModelError
 from .._checkpoints.side_tensors import is_of_activations
+from .._checkpoints.stacks import GATE_UP
 from .._formats.dtypes import BFLOAT16
 from .._formats.schemes import Scheme
 from .._spec import Array, DType, Shape
@@ -21,7 +22,6 @@ from .layout import EMBEDDING, FINAL_NORM, HEAD, Projection, projections, tensor
 from .products import joined, stacked
 from .schemes import Schemes, quantized
 
-_STACK = ".experts.gate_up_proj"
 _SAVED_FREQUENCIES = ".rotary_emb.inv_freq"  # old checkpoints have them, and transformers ignores them
 _AS_STORED = Schemes()
 
@@ -34,7 +34,7 @@ class Reader:
     ) -> None:
         self._name, self._tensors, self._config = name, tensors, config
         self._xp, self._dtype = xp, dtype
-        self._has_stacks = any(key.endswith(_STACK) for key in tensors)
+        self._has_stacks = any(key.endswith(GATE_UP) for key in tensors)
         self._shapes = tensor_shapes(config, self._has_stacks)
         if HEAD in tensors:  # a head that is stored is used, whatever the config says of tying it
             self._shapes[HEAD] = self._shapes[EMBEDDING]

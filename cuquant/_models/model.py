@@ -61,7 +61,7 @@ class Model:
 
     Examples
     --------
-    >>> model = cuquant.Model("HuggingFaceTB/SmolLM2-135M-Instruct", scheme="int4")  # doctest: +SKIP
+    >>> model = cuquant.Model("HuggingFaceTB/SmolLM2-135M-Instruct", scheme="int8_row")  # doctest: +SKIP
     >>> print(model.chat("Why is the sky blue?"))  # doctest: +SKIP
     """
 

@@ -266,10 +266,3 @@ def test_bad_arguments_come_before_any_file(options, error, message):
 def test_bad_flags(flags):
     with pytest.raises(SystemExit, match="2"):
         _cli.main(["convert", "m", "out", *flags.split()])
-
-
-def test_the_shortest_form_of_skip_still_works(convert):  # noqa: F811
-    make_model()
-    assert convert("m", "out", "--s", "layers.1", "--dry-run") == convert(
-        "m", "out", "--skip", "layers.1", "--dry-run"
-    )
