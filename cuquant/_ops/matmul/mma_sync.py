@@ -119,7 +119,7 @@ def launch(plan: Plan, product: Product) -> None:
         "a": product.a_part(tiles.rows),
         "b": product.b_part(tiles.cols),
         "schedule": product.schedule_part(tiles.rows, tiles.cols),
-        "stream_k": tuple(stream_k),
+        "stream_k": stream_k._asdict(),
     }
     slots = stream_k.shares + divided_tiles - 1
     partial_sums = plan.scratch((slots, tiles.rows, tiles.cols) if divided_tiles else (1,), FLOAT32)
