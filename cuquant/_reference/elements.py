@@ -11,17 +11,17 @@ from .floats import magnitude_bits
 
 
 def encode(
-    xp: Any, values: Array, element: Element, draws: Array | None = None, zero_points: Array | None = None
+    xp: Any,
+    values: Array,
+    element: Element,
+    draws: Array | None = None,
+    zero_points: Array | None = None,
+    singly: bool = False,
 ) -> Array:
-    """Saturate, and round to nearest even or by 16 random bits each. `zero_points` broadcast."""
-    codes = encode_singly(xp, values, element, draws, zero_points)
-    return codes if element.per_byte == 1 else paired(xp, codes)
+    """Saturate, and round to nearest even or by 16 random bits each.
 
-
-def encode_singly(
-    xp: Any, values: Array, element: Element, draws: Array | None = None, zero_points: Array | None = None
-) -> Array:
-    """As `encode`, with a byte for each code."""
+    `zero_points` broadcast. `singly` leaves each 4-bit code in a byte of its own.
+    """
     lowest, highest = map(np.float32, element.bounds)
     values = xp.clip(values, lowest if zero_points is None else lowest - highest, highest)
     if draws is not None:
@@ -33,7 +33,10 @@ def encode_singly(
             codes = xp.clip(codes + zero_points.view(np.int8), *element.bounds)
     else:
         codes = values.astype(element.type) if element.has_nan else _by_midpoints(xp, values, element)
-    return codes if element.per_byte == 1 else codes.view(np.uint8) & 15
+    if element.per_byte == 1:
+        return codes
+    nibbles = codes.view(np.uint8) & 15
+    return nibbles if singly else paired(xp, nibbles)
 
 
 def paired(xp: Any, codes: Array) -> Array:

@@ -37,7 +37,8 @@ def rounded_in_turn(
     def round_column(column: Any, owed: Array) -> tuple[Array, Array]:
         zero_points = None if grid.zero_points is None else grid.zero_points[column]
         value = values[column] - owed.reshape(grid.steps.shape[1:])
-        codes = elements.encode_singly(xp, value * grid.inverses[column], element, zero_points=zero_points)
+        scaled = value * grid.inverses[column]
+        codes = elements.encode(xp, scaled, element, zero_points=zero_points, singly=True)
         rounded = elements.decode_singly(xp, codes, element, zero_points) * grid.steps[column]
         error = (value - rounded) / factor[column, column] if previous is None else rounded - previous[column]
         return error, codes.view(np.uint8)
