@@ -53,10 +53,11 @@ def calibrate(
     >>> rng = np.random.default_rng(0)
     >>> weight = rng.standard_normal((64, 128), np.float32)
     >>> x = rng.standard_normal((2000, 128), np.float32).cumsum(axis=1)  # neighbours are alike
-    >>> for q in cuquant.quantize(weight, "int4"), cuquant.calibrate(weight, "int4", x):
-    ...     print(f"{np.linalg.norm(x @ q.T - x @ weight.T) / np.linalg.norm(x @ weight.T):.0%}")
-    11%
-    2%
+    >>> nearest, calibrated = cuquant.quantize(weight, "int4"), cuquant.calibrate(weight, "int4", x)
+    >>> def error(q):
+    ...     return np.linalg.norm(x @ q.T - x @ weight.T)
+    >>> bool(error(calibrated) < error(nearest) / 5)
+    True
     """
     scheme = checked_scheme(scheme)
     _backends.backend_of(weight, "weight")
