@@ -4,7 +4,7 @@
 // bin in which the count is reached. That takes four rounds at most.
 #pragma once
 #include "common/mask.cuh"
-#include "common/ptx_math.cuh"
+#include "common/ptx.cuh"
 
 // It lies in shared memory, and the whole CTA calls its functions.
 template <u32 THREADS>
