@@ -3,9 +3,11 @@
 import html
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 HEADINGS = ("bits/value", "rel. error", "SNR")
+
+_Record = TypeVar("_Record")
 
 
 def figures(bits: float, relative_error: float, snr_db: float) -> tuple[str, str, str]:
@@ -38,6 +40,24 @@ def html_table(rows: Sequence[Sequence[str]], alignments: str) -> str:
 
     body = "\n".join(html_row("td", row) for row in rows[1:])
     return f"<table>\n<thead>{html_row('th', rows[0])}</thead>\n<tbody>\n{body}\n</tbody>\n</table>"
+
+
+class Records(tuple[_Record, ...]):
+    """A tuple that prints as a table, and so does a slice of it."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return type(self)(found) if isinstance(index, slice) else found
+
+    def __repr__(self) -> str:
+        return "\n".join(columns(*self._table()))
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._table())
+
+    def _table(self) -> tuple[list[tuple[str, ...]], str]:
+        """The headings and the rows, and the columns' alignments."""
+        raise NotImplementedError
 
 
 def html_paragraph(text: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .._display import columns, html_table, pyplot
+from .._display import Records, pyplot
 from .._formats.rotations import Rotation
 from .._formats.schemes import Scheme, as_scheme, scheme_name
 
@@ -22,18 +22,8 @@ class LayerRecord(NamedTuple):
     snr_db: float
 
 
-class LayerComparison(tuple[LayerRecord, ...]):
+class LayerComparison(Records[LayerRecord]):
     """The records of `cuquant.compare`. It prints as a table of errors with a row for each layer."""
-
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return LayerComparison(found) if isinstance(index, slice) else found
-
-    def __repr__(self) -> str:
-        return "\n".join(columns(*self._table()))
-
-    def _repr_html_(self) -> str:
-        return html_table(*self._table())
 
     def _errors(self) -> tuple[list[str], dict[str, dict[str, float]]]:
         """The layers, and their errors by the name of the trial."""

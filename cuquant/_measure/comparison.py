@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from .._display import HEADINGS, columns, figures, html_table, pyplot
+from .._display import HEADINGS, Records, figures, pyplot
 from .._formats.rotations import Rotation
 from .._formats.schemes import Scheme
 
@@ -20,22 +20,12 @@ class Record(NamedTuple):
     snr_db: float
 
 
-class Comparison(tuple[Record, ...]):
+class Comparison(Records[Record]):
     """The records of `cuquant.compare`. It prints as a table, and so does a slice of it."""
 
-    def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return Comparison(found) if isinstance(index, slice) else found
-
-    def __repr__(self) -> str:
-        return "\n".join(columns(self._cells(), _ALIGNMENTS))
-
-    def _repr_html_(self) -> str:
-        return html_table(self._cells(), _ALIGNMENTS)
-
-    def _cells(self) -> list[tuple[str, ...]]:
+    def _table(self) -> tuple[list[tuple[str, ...]], str]:
         rows = ((str(r.scheme), str(r.rotation), *figures(r.bits, r.relative_error, r.snr_db)) for r in self)
-        return [("scheme", "rotation", *HEADINGS), *rows]
+        return [("scheme", "rotation", *HEADINGS), *rows], _ALIGNMENTS
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the relative errors as bars: a group for each scheme, and a colour for each rotation.
