@@ -7,12 +7,10 @@ import numpy as np
 from .._checkpoints.errors import ModelError
 from .._checkpoints.formats.base import FLOATS
 from .._checkpoints.source import Source
-from .._checkpoints.stacks import GATE_UP
 from .._checkpoints.values import Values
 from .._formats.dtypes import FLOAT32
 from .._measure.hardware import Device
 from .._models.config import Config, parse_config
-from .._models.layout import EMBEDDING, HEAD, tensor_shapes
 from .._models.loading import Reader
 from .._spec import Array
 
@@ -42,12 +40,10 @@ def checked_config(source: Source) -> Config:
     """Refuse a model that `Model` would. A tensor that is not known might be left unrotated, or unused."""
     config = parse_config(source.config)
     on_host = Tensors(source, Values(source, Device(np, "NumPy"), _SLAB))
-    Reader(source.name, on_host, config, np, FLOAT32)  # making one checks the names
+    reader = Reader(source.name, on_host, config, np, FLOAT32)  # making one checks the names
+
     # It checks the rest only as it reads, and by then each tensor has become float32.
-    shapes = tensor_shapes(config, stacked=any(name.endswith(GATE_UP) for name in source.tensors))
-    if HEAD in source.tensors:
-        shapes[HEAD] = shapes[EMBEDDING]
-    for name, shape in shapes.items():
+    for name, shape in reader.shapes.items():
         stored, tensor = source.tensors[name], f"{source.name}: {name}"
         if stored.shape != shape:
             raise ModelError(f"{tensor} must have shape {shape} by its config, got {stored.shape}")

@@ -35,17 +35,17 @@ class Reader:
         self._name, self._tensors, self._config = name, tensors, config
         self._xp, self._dtype = xp, dtype
         self._has_stacks = any(key.endswith(GATE_UP) for key in tensors)
-        self._shapes = tensor_shapes(config, self._has_stacks)
+        self.shapes = tensor_shapes(config, self._has_stacks)
         if HEAD in tensors:  # a head that is stored is used, whatever the config says of tying it
-            self._shapes[HEAD] = self._shapes[EMBEDDING]
+            self.shapes[HEAD] = self.shapes[EMBEDDING]
         self._check_names()
 
     def _check_names(self) -> None:
-        for key in self._shapes:
+        for key in self.shapes:
             if key not in self._tensors:
                 raise ModelError(f"{self._name}: lacks {key}, which its config calls for")
         for key in self._tensors:
-            if key not in self._shapes and not self._changes_nothing(key):
+            if key not in self.shapes and not self._changes_nothing(key):
                 model_type = self._config.model_type
                 raise ModelError(
                     f"{self._name}: has {key}, which is no part of a {model_type} with its config"
@@ -59,7 +59,7 @@ class Reader:
 
     @property
     def ties_head(self) -> bool:
-        return HEAD not in self._shapes
+        return HEAD not in self.shapes
 
     def embedding(self) -> Tensor:
         table = self._read(EMBEDDING)
@@ -127,10 +127,10 @@ class Reader:
         return quantized(weight, scheme)
 
     def _optional(self, name: str) -> Array | None:
-        return self._read(name) if name in self._shapes else None
+        return self._read(name) if name in self.shapes else None
 
     def _read(self, name: str) -> Tensor:
-        tensor, shape = self._tensors[name], self._shapes[name]
+        tensor, shape = self._tensors[name], self.shapes[name]
         self._check_tensor(name, tensor, shape)
         if isinstance(tensor, Quantized):
             return tensor.to(self._xp)
