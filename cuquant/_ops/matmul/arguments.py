@@ -189,11 +189,15 @@ class Product(NamedTuple):
         return 2 * self.decoding.element.per_byte if self.decoding else 1
 
     @property
+    def _fits_int32(self) -> bool:
+        return self.b.row_bytes < _INT32_SAFE_DEPTH
+
+    @property
     def promotes(self) -> bool:
         """As `Accumulation::PROMOTES`, in kernels/matmul/accumulator.cuh."""
         dtype = self.a.view.dtype
         has_inner_scales = bool(self.a.block[1] or self.b.block[1])
-        is_exact = dtype.kind == "i" and not has_inner_scales and self.b.row_bytes < _INT32_SAFE_DEPTH
+        is_exact = dtype.kind == "i" and not has_inner_scales and self._fits_int32
         return dtype.itemsize == 1 and not is_exact
 
     @property
@@ -286,7 +290,7 @@ class Product(NamedTuple):
         With `keeps_out`, an earlier launch has written part of the result. The `options` are those of
         `Plan.launch`.
         """
-        config = {"FITS_INT32": self.b.row_bytes < _INT32_SAFE_DEPTH, "SHARED_BYTES": shared_bytes, **config}
+        config = {"FITS_INT32": self._fits_int32, "SHARED_BYTES": shared_bytes, **config}
         bias = self.bias.as_bias() if self.bias else None
         arguments = {**arguments, "bias": bias, "out": self._output_part(stores_by_tma, keeps_out)}
         plan.launch(f"matmul/{kernel}", config, arguments, shared_bytes=shared_bytes, **options)

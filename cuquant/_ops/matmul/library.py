@@ -8,13 +8,13 @@ from math import prod
 from ..._formats.dtypes import FLOAT32
 from ..._formats.schemes import Scheme, element_of
 from ..._launch import Gpu, LibraryProduct, Matrix, Plan
-from ..._launch.views import View, folded
+from ..._launch.views import View
 from ..._spec import DType
 from ..base import Buffers
 from ..common import elementwise
 from .arguments import Product, is_mappable
 from .fusion import Fusion
-from .operands import Operand, aligned_scratch
+from .operands import Operand, scratch_like
 
 # The library pays once the arithmetic that it saves outlasts the traffic that it adds. A weight costs 5
 # bytes: its code is read, and its value is written and read back. A B200 moves those in the time of 1400
@@ -52,7 +52,7 @@ def launch(plan: Plan, product: Product) -> None:
     a, bias, out = product.a.view, product.bias, product.out
     # The library rounds only to its operands' dtype, and does not say whether a bias is added before that.
     sums_dtype = out.dtype if out.dtype == a.dtype and not bias else FLOAT32
-    sums = out if _is_matrix(out, sums_dtype) else _scratch(plan, out, sums_dtype)
+    sums = out if _is_matrix(out, sums_dtype) else scratch_like(plan, out, sums_dtype)
     plan.multiply(
         LibraryProduct(
             a=_input(plan, a, a.dtype),
@@ -84,15 +84,10 @@ def _is_matrix(view: View, dtype: DType) -> bool:
     return view.dtype == dtype and is_mappable(view) and (batches == 1 or batch_stride == rows * row_stride)
 
 
-def _scratch(plan: Plan, like: View, dtype: DType) -> View:
-    with folded(plan, {}, {"copy": aligned_scratch(plan, like.shape, dtype)}, keep_rows=True) as views:
-        return views["copy"]
-
-
 def _input(plan: Plan, view: View, dtype: DType) -> Matrix:
     if _is_matrix(view, dtype):
         return _matrix(view)
-    copy = _scratch(plan, view, dtype)
+    copy = scratch_like(plan, view, dtype)
     elementwise.convert(plan, view, copy)
     return _matrix(copy)
 

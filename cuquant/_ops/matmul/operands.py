@@ -122,7 +122,7 @@ def dequantized(plan: Plan, operand: Operand, dtype: DType) -> Operand:
     reader = operand.reader
     if reader is None:
         return operand
-    values = aligned_scratch(plan, values_shape(operand.shape, reader.scheme, reader.odd), dtype)
+    values = _aligned_scratch(plan, values_shape(operand.shape, reader.scheme, reader.odd), dtype)
     replace(reader, dtype=dtype).plan(plan, {**operand.buffers, "out": values})
     return Operand({"codes": values})
 
@@ -154,18 +154,23 @@ def _broadcast(buffer: Buffer, batch: Sequence[int]) -> Buffer:
     return buffer._replace(spec=buffer.spec.broadcast(batch, kept=2)) if buffer.spec.shape else buffer
 
 
-def aligned_scratch(plan: Plan, shape: Shape, dtype: DType) -> Buffer:
+def _aligned_scratch(plan: Plan, shape: Shape, dtype: DType) -> Buffer:
     """Scratch whose rows are padded, so that each is aligned."""
     padded = plan.scratch((*shape[:-1], align(shape[-1], VECTOR_BYTES // dtype.itemsize)), dtype)
     return padded._replace(spec=padded.spec._replace(shape=shape))
+
+
+def scratch_like(plan: Plan, view: View, dtype: DType) -> View:
+    """Aligned scratch of a view's shape."""
+    with folded(plan, {}, {"copy": _aligned_scratch(plan, view.shape, dtype)}, keep_rows=True) as views:
+        return views["copy"]
 
 
 def _mappable(plan: Plan, view: View, dtype: DType) -> View:
     """`view`, or a copy of it that is mappable and has this dtype."""
     if not view.shape[2] or (view.dtype == dtype and is_mappable(view)):
         return view._replace(dtype=dtype)
-    with folded(plan, {}, {"copy": aligned_scratch(plan, view.shape, dtype)}, keep_rows=True) as views:
-        target = views["copy"]
+    target = scratch_like(plan, view, dtype)
     if dtype.itemsize == 1:
         copy(plan, view.buffer, target.buffer)
     else:
