@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._api.tokens import Sampling
+from .._reference.sampling import NO_TOKEN
 from .batches import similar_lengths
 from .layers import Batch
 from .memory import explaining_cache
@@ -50,13 +51,14 @@ class Generation:
                     if not unfinished:
                         break
                     for row, index in unfinished.items():
-                        replies[index].append(tokens[row])
+                        replies[index].append(_checked(tokens[row]))
         return replies
 
     def stream(self, request: Request) -> Iterator[int]:
         """Continue the first prompt."""
         with closing(self._steps(request, [0])) as steps:
-            yield from takewhile(lambda token: token not in request.stop, (tokens[0] for tokens in steps))
+            tokens = (_checked(step[0]) for step in steps)
+            yield from takewhile(lambda token: token not in request.stop, tokens)
 
     def _steps(self, request: Request, indices: list[int]) -> Generator[list[int], None, None]:
         """Run some of the prompts as a batch, and give the tokens of each step."""
@@ -101,6 +103,15 @@ class Generation:
             return self._idle.pop()
         except IndexError:
             return None
+
+
+def _checked(token: int) -> int:
+    if token == NO_TOKEN:
+        raise ValueError(
+            "the model's logits hold a NaN: either a weight is not finite, or an activation overflowed. "
+            "If the model runs in float16, give it the dtype bfloat16"
+        )
+    return token
 
 
 def _cached_tokens(idle: _Idle, prompt: list[int]) -> int:

@@ -8,11 +8,12 @@ from .._integers import ceil_div
 from .._spec import Array
 from .noise import philox
 
+NO_TOKEN = -1  # is drawn from a row that has a NaN
 _LARGEST_LOGIT = np.float32(1e30)
 
 
 def finite(xp: Any, logits: Array) -> Array:
-    """NaN counts as the lowest logit."""
+    """Keep differences from overflowing. NaN becomes the lowest logit."""
     return xp.minimum(xp.fmax(logits, -_LARGEST_LOGIT), _LARGEST_LOGIT)
 
 

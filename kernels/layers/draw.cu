@@ -44,7 +44,7 @@ struct Draw {
     best = max_over_cta<THREADS>(best, shared().bids);
 
     bool keeps_count = count > 0 && count < logits.vocabulary;
-    if (draws.temperature > 0 && (keeps_count || share < 1)) {
+    if (best != NAN_BID && draws.temperature > 0 && (keeps_count || share < 1)) {
       peak = max_over_cta<THREADS>(peak, shared().keys);
       u32 least = keeps_count ? least_of_top_k(count, peak) : LEAST_KEY;
       if (key_of_token(best) < least) best = best_from(least, draws);

@@ -14,12 +14,16 @@
 
 constexpr int QUAD = 4, GROUP = 32 * QUAD;
 constexpr u32 LEAST_KEY = 1;  // which every logit's key reaches
+constexpr u32 NAN_KEY = ~0u;  // which only a NaN's does
 
 // A token with its noisy logit. The larger of two has the larger logit or, in a tie, the lower token.
 using Bid = u64;
 
 DEVICE Bid bid_of(float logit, u32 token) { return u64(key_of(logit)) << 32 | ~token; }
 DEVICE u32 token_of(Bid bid) { return ~u32(bid); }
+
+// It beats every other, and its token is -1.
+constexpr Bid NAN_BID = u64(NAN_KEY) << 32;
 
 // Of a group.
 struct alignas(16) Summary {
@@ -77,7 +81,7 @@ struct Draws {
 
 template <class Config>
 struct Logits {
-  static constexpr float LARGEST = 1e30f;  // so that no difference overflows. NaN counts as the lowest
+  static constexpr float LARGEST = 1e30f;  // so that no difference overflows
 
   Reader<typename Config::Values> values;
   Reader<typename Config::Temperature> temperature;
@@ -89,7 +93,7 @@ struct Logits {
   }
 
   static DEVICE u32 key_of_logit(float logit) {
-    return key_of(logit > -LARGEST ? fminf(logit, LARGEST) : -LARGEST);
+    return logit != logit ? NAN_KEY : key_of(fmaxf(fminf(logit, LARGEST), -LARGEST));
   }
 
   // This lane's part of a group.

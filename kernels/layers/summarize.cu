@@ -26,8 +26,8 @@ struct Summarize {
     float mass = 0;
     UNROLL
     for (u32 key : quad.keys) mass = add(mass, key && draws.temperature > 0 ? draws.mass(key, peak) : 0);
-    Summary summary =
-        Summary::of(peak, sum_over_lanes<32>(mass), max_over_lanes<32>(draws.best(quad, LEAST_KEY)));
+    Bid best = max_over_lanes<32>(draws.best(quad, LEAST_KEY));
+    Summary summary = Summary::of(peak, sum_over_lanes<32>(mass), peak == NAN_KEY ? NAN_BID : best);
     if (threadIdx.x % 32 == 0) write(summaries + index, summary);
   }
 };

@@ -140,6 +140,18 @@ def test_chunks_feed_each_new_token_at_its_position(lengths, are_exact, data):
     assert sum(widths) <= 2 * (max(lengths) - cached) + 16
 
 
+def test_logits_with_a_nan_are_an_error_and_spoil_no_later_call(xp):
+    tensors = tensors_of("mistral", num_hidden_layers=1)
+    tensors["model.embed_tokens.weight"][5] = np.nan
+    model = Model(tensors, xp)
+    sound = model.generate([1, 2, 3], 3)
+    with pytest.raises(ValueError, match="logits hold a NaN"):
+        model.generate([[1, 2, 3], [1, 5, 3]], 3)
+    with pytest.raises(ValueError, match="logits hold a NaN"):
+        next(model.stream([1, 5, 3], 3, temperature=1, top_p=0.5))
+    assert model.generate([1, 2, 3], 3) == sound
+
+
 def test_one_long_prompt_does_not_pad_many_short_ones():
     assert list(similar_lengths([5, 900, 40])) == [[1, 2, 0]]
     assert [len(batch) for batch in similar_lengths([10] * 300 + [8000])] == [2, 256, 43]

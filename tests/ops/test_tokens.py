@@ -132,10 +132,18 @@ def test_any_filter_on_logits_with_many_ties(kernels):
 
 def test_extreme_logits_and_settings(anywhere):
     logits = np.zeros((5, 200), np.float32)
-    logits[0, [0, 150, 170]] = np.nan, 2, 2
-    logits[1], logits[2, 9], logits[3, 77], logits[4, 3] = np.nan, np.inf, 1e-3, 1
+    logits[0, [0, 150, 170]] = -np.inf, 2, 2
+    logits[1], logits[2, 9], logits[3, 77], logits[4, 3] = -np.inf, np.inf, 1e-3, 1
     settings = [(0, 0, 1), (0, 0, 1), (1, 5, 0.9), (1e-38, 0, 0.9), (5, 0, 1e-30)]
     assert drawn(anywhere, logits, mixed(settings), np.zeros(5, np.int32)).tolist() == [150, 0, 9, 77, 3]
+
+
+def test_a_row_with_a_nan_gets_no_token(anywhere):
+    logits = np.zeros((5, 200), np.float32)
+    logits[:, 7] = 99
+    logits[0], logits[1, 199], logits[2, 0], logits[3, 130] = np.nan, np.nan, -np.nan, np.nan
+    settings = [(0, 0, 1), (0, 0, 1), (1, 5, 0.9), (1e30, 0, 1), (1, 5, 0.9)]
+    assert drawn(anywhere, logits, mixed(settings), np.zeros(5, np.int32)).tolist() == [-1, -1, -1, -1, 7]
 
 
 def test_a_seed_gives_each_sequence_noise_of_its_own():

@@ -26,7 +26,8 @@ class Sample(LocalOperation):
     """Draws "tokens" from "logits", and adds 1 to "lengths", both in place.
 
     Each row has its own "temperature", "top_k", "top_p" and "seeds". The noise depends only on the row's seed
-    and its length. Tokens that tie with the last one that a filter keeps are kept too.
+    and its length. Tokens that tie with the last one that a filter keeps are kept too. A row with a NaN
+    gets NO_TOKEN.
     """
 
     def results(self, inputs: Specs) -> dict[str, Spec]:
@@ -52,7 +53,9 @@ class Sample(LocalOperation):
             is_kept = scores >= sampling.least_kept(xp, scores, temperature, top_k, top_p)
             noise = sampling.gumbel_noise(xp, inputs["seeds"], lengths, scores.shape[1])
             scores = xp.where(is_kept, scores + temperature * noise, -np.inf)
-        return scores.argmax(1, keepdims=True).astype(np.int32), lengths + 1
+        has_nan = xp.isnan(inputs["logits"]).any(1, keepdims=True)
+        tokens = xp.where(has_nan, sampling.NO_TOKEN, scores.argmax(1, keepdims=True))
+        return tokens.astype(np.int32), lengths + 1
 
     def plan(self, plan: Plan, operands: Buffers) -> None:
         batch, vocabulary = operands["logits"].spec.shape
