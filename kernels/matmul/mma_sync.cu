@@ -49,6 +49,9 @@ struct MmaSync {
     Panel<A::TILE_ROWS> a_panels[STAGES][A_PANELS];
     alignas(8) float a_scales[STAGES][A::INNER_SCALES ? A::TILE_ROWS : 2];
     Epilogue<A, B, USED<typename Config::Bias>> epilogue;
+    // With counts, these wait here while a tile is multiplied, for which every register is needed.
+    Tile live_tile;
+    u32 next_job;
   };
   static_assert(sizeof(Shared) <= Config::SHARED_BYTES);
 
@@ -66,16 +69,29 @@ struct MmaSync {
   DEVICE void run() const {
     Shared& shared = *shared_memory<Shared>();
     await_previous_kernel();
-    auto compute = [&](Piece piece) {
-      compute_piece(shared, piece);
-      __syncthreads();  // before the next piece overwrites the stages and the epilogue
-    };
     if constexpr (Schedule::HAS_COUNTS) {
-      RowRange covered =
-          schedule.each_tile_anew([&](Tile tile) { compute({tile, {0, int(schedule.steps)}, -1}); });
-      out.zero_outside(covered, a.rows, b.rows, THREADS);
+      out.zero_outside(compute_live_tiles(shared), a.rows, b.rows, THREADS);
     } else {
-      stream_k.each_piece(schedule, compute);
+      stream_k.each_piece(schedule, [&](Piece piece) {
+        compute_piece(shared, piece);
+        __syncthreads();  // before the next piece overwrites what is shared
+      });
+    }
+  }
+
+  // Returns the rows that the grid's tiles cover. Scanning the counts anew for each tile saves registers.
+  DEVICE RowRange compute_live_tiles(Shared& shared) const {
+    for (u32 job = schedule.first_job();;) {
+      Tile tile = {};
+      RowRange covered = schedule.find_live_tile(job, tile);
+      if (tile.end_row == 0) return covered;
+      if (threadIdx.x == 0) {
+        write_shared(&shared.live_tile, tile);
+        write_shared(&shared.next_job, job + schedule.clusters());
+      }
+      compute_piece(shared, {tile, {0, int(schedule.steps)}, /*slot=*/-1});
+      job = read_shared(&shared.next_job);
+      __syncthreads();
     }
   }
 
@@ -134,6 +150,7 @@ struct MmaSync {
       free_stage = stage;
       stage = stage + 1 == STAGES ? 0 : stage + 1;
     }
+    if constexpr (Schedule::HAS_COUNTS) piece.tile = read_shared(&shared.live_tile);
     store_sums(sums, shared, piece);
   }
 

@@ -95,15 +95,10 @@ struct Schedule {
     }
   }
 
-  // The same with counts, for work that needs every register: the counts are scanned anew for each tile.
-  DEVICE RowRange each_tile_anew(auto work) const {
+  // The same with counts, for one job. If there are not so many, `found` stays as it is.
+  DEVICE RowRange find_live_tile(u32 job, Tile& found) const {
     constexpr u32 BEYOND_ALL_JOBS = 1u << 31;
-    for (u32 job = first_job();; job += clusters()) {
-      Tile found = {};
-      RowRange covered = each_live_tile(job, BEYOND_ALL_JOBS, [&](Tile tile) { found = tile; });
-      if (found.end_row == 0) return covered;
-      work(found);
-    }
+    return each_live_tile(job, BEYOND_ALL_JOBS, [&](Tile tile) { found = tile; });
   }
 
   // Takes the tile of this job among the live ones, and that of every `stride`th job after it.

@@ -202,6 +202,17 @@ def test_nvrtc_does_not_spill_a_product_on_other_gpus(arch, left, right, m):
     assert " 0 bytes spill stores" in report
 
 
+@pytest.mark.parametrize("arch", [80, 86])
+def test_nvrtc_does_not_spill_what_is_shortest_of_registers(arch):
+    need_nvrtc()
+    gpu = Gpu(arch, 100, SHARED_KB.get(arch, 99) * 1024)
+    experts = product(gpu, None, "nvfp4", 8192, k=2880, batches=((), (32,)), grouping=GROUPED)
+    stochastic = round_trip(gpu, SCHEMES["fp8"], Spec.dense((4096, 1024), FLOAT32), block=32, seed=1)
+    for launch in experts[0], stochastic[0]:
+        _, report = nvrtc.compile_source(source(launch.kernel), f"sm_{arch}", ["--ptxas-options=-v"])
+        assert " 0 bytes spill stores" in report
+
+
 @pytest.mark.parametrize("scheme", ["fp8_block", "int4"])
 def test_nvrtc_does_not_spill_a_whole_layer(scheme):
     need_nvrtc()

@@ -35,6 +35,7 @@ _MIDDLE_RUN = 8  # at most
 
 _SPARE_WARPS = 2  # that may be added to save the first level a second iteration
 _FEW_REGISTERS = 64  # for short packs of Sylvester's
+_FEW_REGISTERS_FOR_FLOAT32 = 80  # or stochastic rounding spills
 _REGISTERS = 128
 
 
@@ -75,7 +76,8 @@ def for_cast(
 
     threads = _threads(first, tile, pack, x, gpu, one_scale=not cols)
     tiles_per_cta = max(FEW_THREADS // threads, 1)
-    registers = _FEW_REGISTERS if order == 1 and pack == _SHORT_PACK else _REGISTERS
+    few_registers = _FEW_REGISTERS_FOR_FLOAT32 if x.itemsize == 4 else _FEW_REGISTERS
+    registers = few_registers if order == 1 and pack == _SHORT_PACK else _REGISTERS
     min_ctas = sizes.resident_ctas(tiles_per_cta * tile, tiles_per_cta * threads, registers, gpu)
     prefetch = 0
     if tile >= _LEAST_PREFETCHED_TILE:
