@@ -11,6 +11,7 @@ REGISTER_FILE = 64 * 1024  # the registers of a multiprocessor
 
 # On a multiprocessor. With room left, the next kernel's CTAs start evenly beside them.
 _PERSISTENT_THREADS = 768
+_DRIVER_BYTES = 1024  # of shared memory, that each CTA costs beside its own
 
 
 class Gpu(NamedTuple):
@@ -25,6 +26,10 @@ class Gpu(NamedTuple):
     def more_registers(self) -> int:
         """How many more than on Hopper a thread needs, if the same source is not to spill."""
         return 8 if self.arch >= 100 else 0
+
+    def has_shared_memory_for(self, ctas: int, bytes_each: int) -> bool:
+        """Whether so many CTAs fit on one multiprocessor together."""
+        return ctas * (bytes_each + _DRIVER_BYTES) <= self.shared_bytes + _DRIVER_BYTES
 
 
 class Kernel(NamedTuple):

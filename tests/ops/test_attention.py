@@ -14,6 +14,7 @@ from cuquant._ops.attention import hopper, warps
 from ..support import strategies, targets
 from ..support.attention import assert_close, attend, cache, check_attention, expected, shuffled_pages
 from ..support.checks import BF16, assert_same_bits, normal
+from ..support.plans import attention_launches, gpu_of
 from ..support.products import placed
 from ..support.properties import for_all
 
@@ -298,6 +299,13 @@ def test_any_strides(anywhere, path):
 def test_empty_arrays(everywhere, batch, tokens, heads, keys):
     q, k = normal((batch, tokens, heads, 64)), cache((batch, keys, 2, 64), "fp8_row")
     assert_same_bits(np.zeros_like(q), attend(everywhere, q, k, k))
+
+
+@pytest.mark.parametrize("arch", [75, 89])
+def test_a_divided_batch_has_no_more_ctas_than_shared_memory_holds(arch):
+    gpu = gpu_of(arch)
+    launch, _ = attention_launches(gpu, "int4", 16, 2, 4096, width=256)
+    assert launch.ctas / gpu.multiprocessors * launch.shared_bytes <= gpu.shared_bytes
 
 
 def test_the_reference_never_holds_all_the_scores():

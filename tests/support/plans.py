@@ -134,11 +134,11 @@ def producers(gpu, rows, width):
     yield from launches(gpu, FakeQuantize(quantizing("fp8", transform=narrow).cast, unrotate=True), x)
 
 
-def attention_launches(gpu, scheme, batch, tokens, keys, rotation=None, dtype=BF16, **options):
-    """Of 32 heads that read 8, of width 128, in pages of 16."""
-    shape, integers = (batch * keys // 16, 16, 8, 128), np.dtype(np.int32)
+def attention_launches(gpu, scheme, batch, tokens, keys, rotation=None, dtype=BF16, width=128, **options):
+    """Of 32 heads that read 8, in pages of 16."""
+    shape, integers = (batch * keys // 16, 16, 8, width), np.dtype(np.int32)
     inputs = {
-        "q": Spec.dense((batch, tokens, 32, 128), dtype),
+        "q": Spec.dense((batch, tokens, 32, width), dtype),
         "lengths": Spec.dense((batch,), integers),
         "page_table": Spec.dense((batch, keys // 16), integers),
     }

@@ -95,12 +95,11 @@ def _fitting(gpu: Gpu, call: Call) -> Layout:
     registers = int(_TILE_COPIES * tile_registers) + sum_registers + octets * other_registers
 
     def fits(layout: Layout) -> bool:
-        shared_bytes = layout.warps * layout.warp_bytes(call) + _inbox_bytes(
-            call, layout, gpu.largest_cluster
-        )
+        inbox_bytes = _inbox_bytes(call, layout, gpu.largest_cluster) if gpu.arch >= 90 else 0
+        shared_bytes = layout.warps * layout.warp_bytes(call) + inbox_bytes
         threads = layout.resident_ctas * layout.warps * WARP
         has_registers = layout.resident_ctas == 1 or threads * registers <= REGISTER_FILE
-        return has_registers and shared_bytes <= gpu.shared_bytes
+        return has_registers and gpu.has_shared_memory_for(layout.resident_ctas, shared_bytes)
 
     return next(filter(fits, (Layout(octets, *ctas) for ctas in _CTAS)))
 

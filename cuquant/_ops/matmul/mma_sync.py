@@ -18,9 +18,10 @@ _PROMOTING_REGISTERS = 32
 _CTAS = (4, 3), (4, 2), (8, 1)
 _STAGES = 3, 2
 _NARROW_COST = 1.05  # of the tallest tile, if it has four warps
-_DRIVER_BYTES = 1024  # of shared memory, that each CTA costs beside its own
 _PANEL_ALIGNMENT = 1024  # in bytes
-_PLACEHOLDER_FLOATS = 16  # stand in for the scales and biases that a product does not have
+_OTHER_WORDS = (
+    24  # hold a tile and a job, and stand in for the scales and biases that a product does not have
+)
 _LEAST_STEPS_SAVED = 4  # for dividing tiles to pay for the kernel that adds them up
 _ADDING_THREADS, _ADDING_COLS = 256, 4
 
@@ -38,7 +39,7 @@ class Tiles(NamedTuple):
     @property
     def epilogue_bytes(self) -> int:
         """Of shared memory, for the outer scales and biases, with the padding that aligns the panels."""
-        return align((self.rows + 2 * self.cols + _PLACEHOLDER_FLOATS) * FLOAT32.itemsize, _PANEL_ALIGNMENT)
+        return align((self.rows + 2 * self.cols + _OTHER_WORDS) * FLOAT32.itemsize, _PANEL_ALIGNMENT)
 
     def stage_bytes(self, product: Product) -> int:
         scale_bytes = FLOAT32.itemsize if product.a.block[1] else 0
@@ -50,8 +51,7 @@ class Tiles(NamedTuple):
     def fits(self, gpu: Gpu, product: Product) -> bool:
         registers = self.rows + _OTHER_REGISTERS + _PROMOTING_REGISTERS * product.promotes
         has_registers = self.resident_ctas * self.warps * WARP * registers <= REGISTER_FILE
-        needed_bytes = self.resident_ctas * (self.shared_bytes(product) + _DRIVER_BYTES)
-        return has_registers and needed_bytes <= gpu.shared_bytes + _DRIVER_BYTES
+        return has_registers and gpu.has_shared_memory_for(self.resident_ctas, self.shared_bytes(product))
 
 
 class StreamK(NamedTuple):
