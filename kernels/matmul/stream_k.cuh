@@ -1,9 +1,12 @@
 // Fills the last wave of a grid: its tiles' steps are laid end to end, and each of its CTAs takes an equal
 // share.
 //
-// The first `whole_tiles` CTAs have a tile each. A later one has a piece of each tile that its share meets,
-// which is one or two. For a piece it leaves partial sums in the slot share + tile, counted from the first
-// that is divided. No other piece has that slot. add_pieces.cu then adds up each tile's.
+// The first `whole_tiles` CTAs have a tile each. The other tiles form gangs, whose members lie above one
+// another. A gang is divided as one tile would be, and each share has a CTA for each member. Those read the
+// same steps of b at the same time, and so find them in the L2 cache.
+//
+// A share meets one or two gangs. For its piece of each, a CTA leaves partial sums in that member's slot
+// share + gang, which no other piece has. add_pieces.cu then adds up each tile's.
 #pragma once
 #include "matmul/schedule.cuh"
 
@@ -15,27 +18,33 @@ struct Piece {
 
 struct StreamK {
   u32 whole_tiles;
-  u32 divided_steps;  // of all the other tiles together
+  u32 gang;           // how many tiles it has
+  u32 divided_steps;  // of all the gangs together
   u32 share_steps;    // no more than a tile has
+  u32 member_slots;   // that serve one tile of each gang
 
   DEVICE void each_piece(const auto& schedule, auto work) const {
     bool is_whole = blockIdx.x < whole_tiles;
-    u32 share = blockIdx.x - whole_tiles;
+    u32 share = (blockIdx.x - whole_tiles) / gang, member = (blockIdx.x - whole_tiles) % gang;
     u32 step = is_whole ? 0 : share * share_steps;
     u32 end = is_whole ? schedule.steps : smaller(step + share_steps, divided_steps);
+    u32 first_tile = is_whole ? blockIdx.x : whole_tiles + member, first_slot = member * member_slots + share;
     ROLLED
     do {
-      u32 tile = step / schedule.steps, tile_start = tile * schedule.steps;
-      u32 piece_end = smaller(end, tile_start + schedule.steps);
-      work(Piece{schedule.tile_of(is_whole ? blockIdx.x : whole_tiles + tile),
-                 {int(step - tile_start), int(piece_end - tile_start)},
-                 is_whole ? -1 : int(share + tile)});
+      u32 number = step / schedule.steps, start = number * schedule.steps;  // of the gang
+      u32 piece_end = smaller(end, start + schedule.steps);
+      work(Piece{schedule.tile_of(first_tile + number * gang),
+                 {int(step - start), int(piece_end - start)},
+                 is_whole ? -1 : int(first_slot + number)});
       step = piece_end;
     } while (step < end);
   }
 
   // The slots of a tile, which is counted from the first that is divided.
   DEVICE RowRange slots_of(u32 tile, u32 tile_steps) const {
-    return {tile * tile_steps / share_steps + tile, ((tile + 1) * tile_steps - 1) / share_steps + tile + 1};
+    u32 number = tile / gang, first_slot = tile % gang * member_slots + number;
+    u32 first_share = number * tile_steps / share_steps;
+    u32 last_share = ((number + 1) * tile_steps - 1) / share_steps;
+    return {first_slot + first_share, first_slot + last_share + 1};
   }
 };

@@ -56,9 +56,9 @@ def test_any_tiles_give_the_product(older, left, right, tiles):
 
 
 @pytest.mark.parametrize(("left", "right"), [(None, "int4"), ("int8_row", "int8_row")], ids=str)
-@pytest.mark.parametrize("n", [130, 8 * 128 + 4])
-def test_a_divided_last_wave_gives_the_product(older, left, right, n):
-    m, k = 40, 2560
+@pytest.mark.parametrize(("m", "n"), [(40, 130), (40, 8 * 128 + 4), (250, 300), (250, 1100)])
+def test_a_divided_last_wave_gives_the_product(older, left, right, m, n):
+    k = 2560
     assert names(product(older.backend.gpu, left, right, m, n, k)) == ["mma_sync", "add_pieces"]
     check_product(operand(older, (m, k), left), operand(older, (n, k), right).T, bias=older.put(normal(n)))
 

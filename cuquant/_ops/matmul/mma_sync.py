@@ -1,5 +1,6 @@
 """Plans kernels/matmul/mma_sync.cu, the product for GPUs without wgmma, and add_pieces.cu."""
 
+from math import gcd
 from typing import NamedTuple
 
 from ..._formats.dtypes import FLOAT32
@@ -23,6 +24,7 @@ _OTHER_WORDS = (
     24  # hold a tile and a job, and stand in for the scales and biases that a product does not have
 )
 _LEAST_STEPS_SAVED = 4  # for dividing tiles to pay for the kernel that adds them up
+_LARGEST_GANG = 16  # it divides the height of a band of tiles
 _ADDING_THREADS, _ADDING_COLS = 256, 4
 
 
@@ -58,12 +60,14 @@ class StreamK(NamedTuple):
     """As in kernels/matmul/stream_k.cuh."""
 
     whole_tiles: int
+    gang: int = 1
     divided_steps: int = 0
     share_steps: int = 1
+    member_slots: int = 0
 
     @property
-    def shares(self) -> int:
-        return ceil_div(self.divided_steps, self.share_steps)
+    def ctas(self) -> int:
+        return self.whole_tiles + self.gang * ceil_div(self.divided_steps, self.share_steps)
 
 
 def takes(gpu: Gpu, product: Product) -> bool:
@@ -93,7 +97,7 @@ def choose_tiles(gpu: Gpu, product: Product) -> Tiles:
     return min((tiles for tiles in candidates if tiles.fits(gpu, product)), key=cost)
 
 
-def divide_last_wave(product: Product, jobs: int, room: int) -> StreamK:
+def divide_last_wave(product: Product, tiles: Tiles, jobs: int, room: int) -> StreamK:
     """Share the steps of a last wave that is not full among all the CTAs that there is `room` for."""
     if product.counts or product.ranges:  # only the kernel knows their tiles and steps
         return StreamK(jobs)
@@ -101,7 +105,10 @@ def divide_last_wave(product: Product, jobs: int, room: int) -> StreamK:
     share_steps = ceil_div(left * product.steps, room)
     if not left or product.steps - share_steps < _LEAST_STEPS_SAVED:
         return StreamK(jobs)
-    return StreamK(jobs - left, left * product.steps, share_steps)
+    gang = gcd(ceil_div(product.a.rows, tiles.rows), room, _LARGEST_GANG)
+    gangs = left // gang
+    shares = ceil_div(gangs * product.steps, share_steps)
+    return StreamK(jobs - left, gang, gangs * product.steps, share_steps, member_slots=shares + gangs - 1)
 
 
 def fuses(fusion: Fusion) -> bool:
@@ -113,7 +120,7 @@ def launch(plan: Plan, product: Product) -> None:
     """Add the launches to the plan."""
     tiles = choose_tiles(plan.gpu, product)
     jobs, room = product.most_jobs(tiles.rows, tiles.cols), plan.gpu.multiprocessors * tiles.resident_ctas
-    stream_k = divide_last_wave(product, jobs, room)
+    stream_k = divide_last_wave(product, tiles, jobs, room)
     divided_tiles = jobs - stream_k.whole_tiles
     common = {
         "a": product.a_part(tiles.rows),
@@ -121,7 +128,7 @@ def launch(plan: Plan, product: Product) -> None:
         "schedule": product.schedule_part(tiles.rows, tiles.cols),
         "stream_k": stream_k._asdict(),
     }
-    slots = stream_k.shares + divided_tiles - 1
+    slots = stream_k.gang * stream_k.member_slots
     partial_sums = plan.scratch((slots, tiles.rows, tiles.cols) if divided_tiles else (1,), FLOAT32)
     config = {
         "STAGES": tiles.stages,
@@ -133,7 +140,7 @@ def launch(plan: Plan, product: Product) -> None:
         "mma_sync",
         config,
         {**common, "partial_sums": writes(partial_sums.slot)},
-        ctas=min(jobs, room) if product.counts else stream_k.whole_tiles + stream_k.shares,
+        ctas=min(jobs, room) if product.counts else stream_k.ctas,
         threads=tiles.warps * WARP,
         shared_bytes=tiles.shared_bytes(product),
         min_ctas=tiles.resident_ctas,
