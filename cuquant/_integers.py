@@ -30,7 +30,11 @@ def ceil_pow2(n: int) -> int:
 
 def floor_pow2(n: int) -> int:
     """The largest power of two that is at most `n`, which must be positive."""
-    return 1 << (n.bit_length() - 1)
+    return 1 << floor_log2(n)
+
+
+def floor_log2(n: int) -> int:
+    return n.bit_length() - 1
 
 
 def clamp(n: int, low: int, high: int) -> int:

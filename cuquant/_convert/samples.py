@@ -9,6 +9,7 @@ import numpy as np
 
 from .._checkpoints.errors import ModelError, Warn
 from .._checkpoints.source import Source
+from .._integers import floor_pow2
 from .._models.arguments import checked_ids, is_listed
 from .._models.config import Config
 from .._models.layout import projections
@@ -58,7 +59,7 @@ def sampled(sequences: list[Any], source: Source, config: Config, warn: Warn) ->
     ids = np.concatenate([_ids_of(sequence, tokenizer, config) for sequence in sequences])
     _check_count(len(ids), config, warn)
 
-    longest = 1 << (len(ids) // _FEWEST_WINDOWS).bit_length() - 1
+    longest = floor_pow2(len(ids) // _FEWEST_WINDOWS)
     length = min(max(longest, _SHORTEST_WINDOW), _LONGEST_WINDOW, config.rope.context)
     # A model whose texts all begin with one token rests its attention on that, so every window gets it.
     opening = tokenizer.encode("")[:1] if tokenizer else []

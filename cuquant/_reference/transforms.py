@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._formats.matrices import Transform
-from .._integers import align
+from .._integers import align, floor_log2
 from .._spec import Array, DType
 
 _SLAB = 1 << 18  # elements transformed at a time: bounds the temporaries, and keeps them in cache
@@ -34,7 +34,7 @@ def hadamard(xp: Any, x: Array, transform: Transform, scale: float, dtype: DType
 
 
 def _sylvester(xp: Any, x: Array) -> Array:
-    for _ in range(x.shape[-1].bit_length() - 1):
+    for _ in range(floor_log2(x.shape[-1])):
         even, odd = x[..., 0::2], x[..., 1::2]
         x = xp.concatenate([even + odd, even - odd], axis=-1)
     return x

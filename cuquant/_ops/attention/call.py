@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._formats.dtypes import FLOAT32
 from ..._formats.matrices import Transform
-from ..._integers import ceil_div
+from ..._integers import ceil_div, floor_log2
 from ..._launch import Buffer, Part, Plan, reads, writes
 from ..._launch.entry import Pointer
 from ..._launch.views import folded
@@ -94,7 +94,7 @@ class Call(NamedTuple):
         flips = np.zeros(transform.width, np.uint8) if transform.seed is None else transform.flips()
         of_row = np.resize(flips, ceil_div(self.keys.width, word_cols) * word_cols)
         words = np.packbits(of_row, bitorder="little").view("<u4").tolist()
-        config = {"LOG2_BLOCK": transform.width.bit_length() - 1, "FLIP_WORDS": len(words)}
+        config = {"LOG2_BLOCK": floor_log2(transform.width), "FLIP_WORDS": len(words)}
         return Part(config, {"flips": words, "scale": transform.width**-0.5})
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._formats.dtypes import FLOAT32
-from ..._integers import align, ceil_div, ceil_pow2, clamp, floor_pow2
+from ..._integers import align, ceil_div, ceil_pow2, clamp, floor_log2, floor_pow2
 from ..._launch import REGISTER_FILE, WARP, Gpu, Part, Plan, fast_divmod, reads, writes
 from ..._spec import VECTOR_BYTES
 from .call import Call, heads_part
@@ -122,7 +122,7 @@ def launch(plan: Plan, call: Call) -> None:
         "part_ranges": writes(part_ranges.slot),
         "queries": tokens * heads,
         "parts": fast_divmod(parts),
-        "log2_round_keys": _log2(layout.round_keys),
+        "log2_round_keys": floor_log2(layout.round_keys),
         "starting_rounds": _STARTING_ROUNDS,
     }
     _attend(
@@ -142,7 +142,7 @@ def launch(plan: Plan, call: Call) -> None:
         "queries": queries,
         "tokens": fast_divmod(tokens),
         "heads": fast_divmod(heads),
-        "log2_query_warps": _log2(query_warps),
+        "log2_query_warps": floor_log2(query_warps),
         "result": call.result_part,
     }
     plan.launch(
@@ -160,13 +160,13 @@ def _attend(
 ) -> None:
     """A part is a whole sequence, or else a share of the batch."""
     warps_bytes = layout.warps * layout.warp_bytes(call)
-    cluster = {"log2_ctas": _log2(layout.cluster), "first_float": warps_bytes // FLOAT32.itemsize}
+    cluster = {"log2_ctas": floor_log2(layout.cluster), "first_float": warps_bytes // FLOAT32.itemsize}
     bundles = {
         "kv_heads": call.keys.heads,
         "head_queries": call.head_queries,
         "group": fast_divmod(call.group),
         "head_bundles": fast_divmod(layout.head_bundles(call)),
-        "log2_bundle_warps": _log2(layout.bundle_warps),
+        "log2_bundle_warps": floor_log2(layout.bundle_warps),
     }
     arguments = {
         "queries": heads_part(call.q, reads(call.q.slot), call.keys.run),
@@ -217,7 +217,3 @@ def _letter_bytes(call: Call) -> int:
 def _inbox_bytes(call: Call, layout: Layout, cluster: int) -> int:
     """The shared memory of `Cluster`, which has a letter from each CTA for each query that this one owns."""
     return _INBOX_BARRIER_BYTES + align(layout.bundle_queries(call), cluster) * _letter_bytes(call)
-
-
-def _log2(power_of_two: int) -> int:
-    return power_of_two.bit_length() - 1

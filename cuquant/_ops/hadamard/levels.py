@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._formats.dtypes import BFLOAT16
 from ..._formats.matrices import Transform
-from ..._integers import ceil_div, clamp, floor_pow2
+from ..._integers import ceil_div, clamp, floor_log2, floor_pow2
 from ..._launch import Gpu
 from ..._spec import DType
 from . import sizes
@@ -264,5 +264,5 @@ def _twist(stride: int, swizzle_bit: int) -> int:
 
     In kernels/hadamard/transform.cuh, bit p of a position flips bit (p - 5) % 3 of the swizzle.
     """
-    lowest_row_bit = stride.bit_length() - 1  # as a bit of a position
+    lowest_row_bit = floor_log2(stride)  # as a bit of a position
     return (swizzle_bit + 5 - lowest_row_bit) % 3
