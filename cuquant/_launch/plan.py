@@ -25,7 +25,7 @@ class Gpu(NamedTuple):
     @property
     def more_registers(self) -> int:
         """How many more than on Hopper a thread needs, if the same source is not to spill."""
-        return 8 if self.arch >= 100 else 0
+        return 16 if self.arch >= 100 else 0
 
     def has_shared_memory_for(self, ctas: int, bytes_each: int) -> bool:
         """Whether so many CTAs fit on one multiprocessor together."""

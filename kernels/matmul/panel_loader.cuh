@@ -71,7 +71,7 @@ struct PanelLoader {
       // Even a copy of no bytes must name a valid address, which the start of the row is.
       int bytes = larger(bytes_left - first_byte, 0),
           row_start = -int(threadIdx.x % ROW_THREADS * CHUNK_BYTES);
-      copy_rows(panels, first_chunk + (bytes ? first_byte : row_start), bytes);
+      copy_rows(panels, here(first_chunk) + (bytes ? first_byte : row_start), bytes);
     }
   }
 

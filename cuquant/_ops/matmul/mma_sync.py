@@ -4,7 +4,7 @@ from math import gcd
 from typing import NamedTuple
 
 from ..._formats.dtypes import FLOAT32
-from ..._integers import align, ceil_div
+from ..._integers import align, ceil_div, floor_log2
 from ..._launch import REGISTER_FILE, WARP, Gpu, Plan, reads, writes
 from .arguments import STEP_BYTES, Product, has_mma, suits_mma
 from .fusion import Fusion
@@ -60,10 +60,14 @@ class StreamK(NamedTuple):
     """As in kernels/matmul/stream_k.cuh."""
 
     whole_tiles: int
-    gang: int = 1
+    log2_gang: int = 0
     divided_steps: int = 0
     share_steps: int = 1
     member_slots: int = 0
+
+    @property
+    def gang(self) -> int:
+        return 1 << self.log2_gang
 
     @property
     def ctas(self) -> int:
@@ -108,7 +112,9 @@ def divide_last_wave(product: Product, tiles: Tiles, jobs: int, room: int) -> St
     gang = gcd(ceil_div(product.a.rows, tiles.rows), room, _LARGEST_GANG)
     gangs = left // gang
     shares = ceil_div(gangs * product.steps, share_steps)
-    return StreamK(jobs - left, gang, gangs * product.steps, share_steps, member_slots=shares + gangs - 1)
+    return StreamK(
+        jobs - left, floor_log2(gang), gangs * product.steps, share_steps, member_slots=shares + gangs - 1
+    )
 
 
 def fuses(fusion: Fusion) -> bool:
