@@ -71,14 +71,16 @@ def test_whole_waves_are_not_divided():
 
 @pytest.mark.parametrize("card", CARDS)
 def test_tiles_and_their_pieces_fit_real_cards(card):
-    gpu = CARDS[card]
+    gpu, k = CARDS[card], 7168
     pairs = [*PAIRS, *((None, scheme) for scheme in SCHEMES)]
     for pair, m, n in itertools.product(pairs, (17, 64, 200, 500), (264, 4096, 28672)):
-        operation, inputs = multiplying(*pair, m, n, dtype=FLOAT16)
+        operation, inputs = multiplying(*pair, m, n, k, FLOAT16)
         plan = planned(operation, gpu, inputs | operation.results(inputs))
-        assert plan.launches[0].kernel.name == "mma_sync"
+        assert next(name for name in names(plan.launches) if name != "dequantize") == "mma_sync"
         assert all(launch.shared_bytes <= gpu.shared_bytes for launch in plan.launches)
-        assert sum(plan.temporaries) <= 256 * 1024 * gpu.multiprocessors
+        widened_rows = [n, m][: names(plan.launches).count("dequantize")]
+        pieces_bytes = sum(plan.temporaries) - sum(widened_rows) * k * FLOAT16.itemsize
+        assert 0 <= pieces_bytes <= 256 * 1024 * gpu.multiprocessors
 
 
 @pytest.mark.parametrize(
@@ -102,8 +104,8 @@ def test_turing_decodes_weights_only_beside_float16(left, dtype, kernel):
 @pytest.mark.parametrize("place", ["cpu80", "gpu80"])
 def test_many_rows_of_fp8_are_widened_once_where_tensor_cores_lack_it(place):
     with targets.get(place).active() as target:
-        assert "dequantize" in names(product(target.backend.gpu, "fp8", "fp8_block", 512, 40, 256))
-        assert "dequantize" not in names(product(target.backend.gpu, "fp8", "fp8_block", 256, 40, 256))
-        a, w = operand(target, (520, 256), "fp8"), operand(target, (40, 256), "fp8_block")
+        assert "dequantize" in names(product(target.backend.gpu, "fp8", "fp8_block", 256, 40, 256))
+        assert "dequantize" not in names(product(target.backend.gpu, "fp8", "fp8_block", 255, 40, 256))
+        a, w = operand(target, (260, 256), "fp8"), operand(target, (40, 256), "fp8_block")
         rounded_a, rounded_w = (to_numpy(dequantize(side, BF16)) for side in (a, w))
         assert_product(matmul(a, w.T), rounded_a, rounded_w.T)

@@ -10,7 +10,7 @@ from ..._spec import DType
 from .arguments import STEP_BYTES, has_mma
 
 # Widening FP8 in software about doubles a product's time. From here on, dequantizing costs less than that.
-_LEAST_ROWS_TO_DEQUANTIZE = 512
+_LEAST_ROWS_TO_DEQUANTIZE = 256
 
 
 class Pair(NamedTuple):
