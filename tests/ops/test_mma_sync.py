@@ -17,7 +17,7 @@ from cuquant._ops.matmul.mma_sync import Tiles
 from ..support import targets
 from ..support.checks import BF16, normal
 from ..support.plans import FLOAT16, gpu_of, multiplying, product
-from ..support.products import assert_product, check_product, operand
+from ..support.products import assert_product, check_groups, check_product, operand
 
 PAIRS = [(None, None), (None, "uint4"), (None, "nvfp4"), ("int8_row", "int8_row"), ("fp8", "fp8_block")]
 
@@ -61,6 +61,24 @@ def test_a_divided_last_wave_gives_the_product(older, left, right, m, n):
     k = 2560
     assert names(product(older.backend.gpu, left, right, m, n, k)) == ["mma_sync", "add_pieces"]
     check_product(operand(older, (m, k), left), operand(older, (n, k), right).T, bias=older.put(normal(n)))
+
+
+@pytest.mark.parametrize("place", ["jaxcpu89", "jaxgpu89"])
+@pytest.mark.parametrize(("left", "right"), [(None, "int4"), ("fp8", "fp8_block")], ids=str)
+def test_jax_runs_the_products_of_older_gpus(place, left, right):
+    with targets.get(place).active() as target:
+        weights = operand(target, (300, 2560), right)
+        for rows in 3, 250:
+            check_product(operand(target, (rows, 2560), left), weights.T, bias=target.put(normal(300)))
+        experts = operand(target, (3, 136, 256), right)
+        check_groups(target, operand(target, (90, 256), left), experts, [70, 0, 17])
+
+
+def test_tiles_that_share_their_weights_are_divided_at_the_same_steps():
+    gpu, tiles = CARDS["A100"], Tiles(128, 8, 3, 1)
+    of_512_rows = mock.Mock(counts=None, ranges=None, steps=64, **{"a.rows": 512})
+    stream_k = mma_sync.divide_last_wave(of_512_rows, tiles, jobs=4 * 16, room=gpu.multiprocessors)
+    assert (stream_k.gang, stream_k.ctas) == (4, gpu.multiprocessors)
 
 
 def test_whole_waves_are_not_divided():

@@ -111,13 +111,17 @@ class JaxTarget(Target):
             yield self
 
 
-class LibraryJaxTarget(JaxTarget):
-    """JAX on a GPU that is told to leave large products to XLA's dot."""
+class DisguisedJaxTarget(JaxTarget):
+    """JAX on a GPU whose plans are made for another."""
+
+    def __init__(self, device, gpu):
+        super().__init__(device)
+        self.gpu = gpu
 
     @contextmanager
     def active(self):
-        gpu = calls.gpu()._replace(prefers_library=True)
-        with super().active(), mock.patch.object(calls, "gpu", return_value=gpu), xla.mode(xla.LIBRARY):
+        disguise = mock.patch.object(calls, "gpu", return_value=self.gpu)
+        with super().active(), disguise, xla.mode(xla.PlannedFor(self.gpu)):
             yield self
 
 
@@ -138,13 +142,13 @@ class EmulatedJaxTarget(JaxTarget):
         with (
             super().active(),
             mock.patch.multiple(calls, call=self.call, gpu=lambda: self.emulator.gpu, ptx=mock.Mock()),
-            xla.mode(xla.EMULATED_LIBRARY if self.emulator.gpu.prefers_library else xla.EMULATED),
+            xla.mode(xla.PlannedFor(self.emulator.gpu)),
         ):
             yield self
 
 
 def _lower_for_cpu(context, *values, **parameters):
-    as_for_gpu = xla.mode.value in (xla.EMULATED, xla.EMULATED_LIBRARY)
+    as_for_gpu = isinstance(xla.mode.value, xla.PlannedFor)
     if as_for_gpu and not parameters["interpret"] and _is_partitioned_by_xla(context):
         # JAX lowers each shard's work in a module of its own, and drops that module's table of callbacks.
         # The program would call one that is not there, and crash. A GPU's custom calls need no such table.
@@ -166,11 +170,27 @@ def _is_partitioned_by_xla(context):
 mlir.register_lowering(primitive.primitive, _lower_for_cpu, platform="cpu")
 
 
-def _jax_gpu(kind=JaxTarget):
+def _jax_gpu():
     need_gpu()
     if jax.default_backend() != "gpu":
         pytest.skip("this JAX has no CUDA plugin")
-    return kind(jax.devices()[0])
+    return JaxTarget(jax.devices()[0])
+
+
+def _jax_with_library():
+    """JAX on this GPU, told to leave large products to XLA's dot."""
+    return DisguisedJaxTarget(_jax_gpu().device, calls.gpu()._replace(prefers_library=True))
+
+
+def _jax_as_older(gpu):
+    device = _jax_gpu().device
+    _need_at_least(gpu)
+    return DisguisedJaxTarget(device, gpu._replace(cuda=calls.gpu().cuda))
+
+
+def _need_at_least(gpu):
+    if _backends.cuda_backend(0).gpu.arch < gpu.arch:
+        pytest.skip(f"this GPU is older than compute capability {gpu.arch / 10}")
 
 
 def unavailable(reason):
@@ -223,8 +243,7 @@ def _as_older(gpu):
     from cuquant._backends import nvrtc
     from cuquant._backends.cuda import Cuda
 
-    if _backends.cuda_backend(0).gpu.arch < gpu.arch:
-        pytest.skip(f"this GPU is older than compute capability {gpu.arch / 10}")
+    _need_at_least(gpu)
 
     class AsOlder(Cuda):
         def compile(self, code, kernel):
@@ -259,10 +278,12 @@ _TARGETS = {
     "jax": lambda: JaxTarget(jax.devices("cpu")[0]),
     "jaxcpu90": EmulatedJaxTarget,
     "jaxgpu": _jax_gpu,
+    "jaxcpu89": lambda: EmulatedJaxTarget(ADA),
+    "jaxgpu89": lambda: _jax_as_older(ADA),
     "cpulibrary": lambda: emulated(WITH_LIBRARY),
     "gpulibrary": _with_cublas,
     "jaxcpulibrary": lambda: EmulatedJaxTarget(WITH_LIBRARY),
-    "jaxgpulibrary": lambda: _jax_gpu(LibraryJaxTarget),
+    "jaxgpulibrary": _jax_with_library,
 }
 KERNELS = ["cpu90", "cpu75", "gpu", "gpu75"]
 OTHER_TENSOR_CORES = ["cpu89", "cpu80", "gpu89", "gpu80"]

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import cache
+from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -11,10 +12,14 @@ from jax._src import compiler
 # JAX's caches are keyed by this. What is traced or compiled `with mode(value)` is never used under another
 # value, so a test that changes how programs are made need not clear them.
 mode = jax.make_user_context(default_value=None)
-EMULATED = "emulated"  # programs for the CPU take the GPU's path
-LIBRARY = "library"  # a GPU leaves large products to XLA's dot
-EMULATED_LIBRARY = "emulated library"  # both
-OPTIMIZED = "optimized"  # they get the machine code that users get
+OPTIMIZED = "optimized"  # programs for the CPU get the machine code that users get
+
+
+class PlannedFor(NamedTuple):
+    """The mode of programs that take the path of this GPU, whatever device they run on."""
+
+    gpu: tuple
+
 
 # These concern only machine code. XLA simplifies, partitions and fuses a program as it always does.
 _QUICK_OPTIONS = {
