@@ -56,7 +56,7 @@ def test_any_tiles_give_the_product(older, left, right, tiles):
 
 
 @pytest.mark.parametrize(("left", "right"), [(None, "int4"), ("int8_row", "int8_row")], ids=str)
-@pytest.mark.parametrize(("m", "n"), [(40, 130), (40, 8 * 128 + 4), (250, 300), (250, 1100)])
+@pytest.mark.parametrize(("m", "n"), [(40, 130), (40, 8 * 128 + 4), (250, 600), (250, 1100)])
 def test_a_divided_last_wave_gives_the_product(older, left, right, m, n):
     k = 2560
     assert names(product(older.backend.gpu, left, right, m, n, k)) == ["mma_sync", "add_pieces"]

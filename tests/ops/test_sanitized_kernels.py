@@ -121,12 +121,13 @@ def run_producers(tool):
 def run_products(tool, place):
     # initcheck counts all 16 bytes of a cp.async that stops short. The CPU build checks each byte.
     ragged = 1120 if place != "gpu" and tool == ComputeSanitizerTool.INITCHECK else 1100
+    many_rows = 250 if place == "gpu80" else 500  # with more, 8.0 would not multiply FP8 codes
     with get(place).active() as target:
         for left, right, m, n, k in [
             ("fp8", "fp8_block", 20, 200, ragged),
             ("fp8_row", "fp8_row", 40, 129, 1024),
             ("int8_row", "int8_row", 300, 264, 1024),
-            ("fp8", "fp8", 500, 9200, 256),
+            ("fp8", "fp8", many_rows, 9200, 256),
             (None, "uint4", 19, 200, 2304),
             (None, "nvfp4", 140, 136, ragged),
         ]:
