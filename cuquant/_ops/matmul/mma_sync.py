@@ -20,9 +20,8 @@ _CTAS = (4, 3), (4, 2), (8, 1)
 _STAGES = 3, 2
 _NARROW_COST = 1.05  # of the tallest tile, if it has four warps
 _PANEL_ALIGNMENT = 1024  # in bytes
-_OTHER_WORDS = (
-    24  # hold a tile and a job, and stand in for the scales and biases that a product does not have
-)
+# These hold a tile and a job, and stand in for the scales and biases that a product does not have.
+_OTHER_WORDS = 24
 _LEAST_STEPS_SAVED = 4  # for dividing tiles to pay for the kernel that adds them up
 _LARGEST_GANG = 16  # it divides the height of a band of tiles
 _ADDING_THREADS, _ADDING_COLS = 256, 4
