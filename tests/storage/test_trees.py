@@ -15,7 +15,7 @@ import cuquant
 from cuquant import Folded, Quantized, dequantize, load, quantize, save
 from cuquant._storage import trees
 
-from .test_storage import STORED
+from .common import STORED
 
 X = np.linspace(-1, 1, 64, dtype=np.float32).reshape(2, 32)
 KEYS = st.sampled_from(
