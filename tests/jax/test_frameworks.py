@@ -14,7 +14,7 @@ import cuquant
 from cuquant.jax import _running, quantize_params, with_quantized
 
 from ..backends.test_sharding import mesh_of
-from .test_any_model import array, dequantized, is_quantized, layers, operations
+from .common import array, dequantized, is_quantized, layers, operations
 from .test_training import error
 
 pytestmark = pytest.mark.usefixtures("on_cpu")

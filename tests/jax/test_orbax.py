@@ -13,7 +13,7 @@ import pytest
 import cuquant
 from cuquant import Rotation, Scheme
 
-from .test_any_model import array, einsum
+from .common import array, einsum
 from .test_training import error
 
 W = array(128, 128)

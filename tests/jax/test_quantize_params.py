@@ -11,7 +11,7 @@ import pytest
 import cuquant
 from cuquant.jax import quantize_params, with_quantized
 
-from .test_any_model import (
+from .common import (
     array,
     assert_only_matmul,
     dequantized,
