@@ -121,7 +121,7 @@ def run_producers(tool):
 def run_products(tool, place):
     # initcheck counts all 16 bytes of a cp.async that stops short. The CPU build checks each byte.
     ragged = 1120 if place != "gpu" and tool == ComputeSanitizerTool.INITCHECK else 1100
-    many_rows = 250 if place == "gpu80" else 500  # with more, 8.0 would not multiply FP8 codes
+    many_rows = 250 if place == "gpu80" else 500  # from 256 rows on, 8.0 dequantizes FP8 first
     with get(place).active() as target:
         for left, right, m, n, k in [
             ("fp8", "fp8_block", 20, 200, ragged),
